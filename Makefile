@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH ?= 2.11.0
+
+.PHONY: test lint demo bench notebooks test-torch
+
+test: lint
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(VENV)/.demo
+	$(BIN)/python notebooks/quickstart.py
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks
+
+# Runs the notebooks and stores their new outputs.
+notebooks: $(VENV)/.test
+	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+
+# The tests on another torch, in an environment of its own: make test-torch TORCH=2.14.1
+test-torch:
+	$(PYTHON) -m venv .venv-$(TORCH)
+	.venv-$(TORCH)/bin/pip install -q "torch==$(TORCH)" -e ".[test]"
+	.venv-$(TORCH)/bin/pytest -q -n auto --maxprocesses 4
+
+# One stamp for each extra, so that the demo does not wait for the test tools.
+$(VENV)/.%: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c constraints.txt torch==2.13.0 -e ".[$*]"
+	touch $@

@@ -1,0 +1,42 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def compiled():
+    """torch.compile as one graph. `compiled.graphs` lists what was compiled."""
+
+    def backend(graph, inputs):
+        run.graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def run(fn, **options):
+        return torch.compile(fn, fullgraph=True, backend=backend, **options)
+
+    run.graphs = []
+    torch.compiler.reset()
+    yield run
+    # The compiler turns validation off for the whole process.
+    torch.distributions.Distribution.set_default_validate_args(True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

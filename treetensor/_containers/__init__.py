@@ -1,0 +1,1 @@
+"""Containers: TensorStruct and TensorWrapper."""

@@ -1,0 +1,207 @@
+"""Casts, updates and reductions over all the tensors of a tree."""
+
+import numbers
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treetensor._errors import StructureError
+from treetensor._tree.leaves import is_lifted, show
+from treetensor._tree.ties import map_tied, same_values, tie_key
+from treetensor._tree.walk import flatten_checked, flatten_like, paths_of, tree_flatten
+
+
+def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Apply `fn` to each tensor, keep ties, and pass the other leaves through."""
+    leaves, treedef = flatten_checked(tree)
+    return treedef.unflatten(map_tied(fn, leaves))
+
+
+def tree_to(tree: Any, *args: Any, **kwargs: Any) -> Any:
+    """Move or cast each tensor, with the arguments of `Tensor.to`. Ties are kept.
+
+    A floating or complex dtype leaves integer and bool tensors as they are, and a floating one
+    gives complex tensors the matching precision.
+
+    >>> tt.tree_to({"ids": torch.tensor([1001]), "x": torch.ones(1)}, torch.bfloat16)
+    {'ids': tensor([1001]), 'x': tensor([1.], dtype=torch.bfloat16)}
+    """
+    dtype = kwargs.pop("dtype", None)
+    flags = iter(("non_blocking", "copy"))
+    for arg in args:
+        if isinstance(arg, Tensor):
+            dtype, kwargs["device"] = arg.dtype, arg.device
+        elif isinstance(arg, torch.dtype):
+            dtype = arg
+        else:
+            kwargs[next(flags) if isinstance(arg, bool) else "device"] = arg
+    return map_tensors(lambda x: x.to(dtype=_cast_to(x, dtype), **kwargs), tree)
+
+
+def _cast_to(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    if dtype is None:
+        return tensor.dtype
+    if tensor.is_complex() and dtype.is_floating_point:
+        return torch.complex128 if dtype == torch.float64 else torch.complex64
+    exact = not (tensor.is_floating_point() or tensor.is_complex())
+    return tensor.dtype if exact and (dtype.is_floating_point or dtype.is_complex) else dtype
+
+
+def tree_detach(tree: Any) -> Any:
+    """Detach each tensor from the autograd graph. Ties are kept.
+
+    >>> tt.tree_detach([torch.ones(1, requires_grad=True), "text"])
+    [tensor([1.]), 'text']
+    """
+    return map_tensors(lambda x: x.detach(), tree)
+
+
+def tree_zeros_like(tree: Any) -> Any:
+    """Zeros in place of each tensor. Ties are kept.
+
+    >>> tt.tree_zeros_like({"w": torch.ones(2), "name": "w"})
+    {'w': tensor([0., 0.]), 'name': 'w'}
+    """
+    return map_tensors(lambda x: torch.zeros_like(x), tree)
+
+
+def apply_updates(tree: Any, updates: Any, scale: float | Tensor = 1.0) -> Any:
+    """`tree + scale * updates`, in the dtypes of `tree`. A `None` update changes nothing.
+
+    Tied tensors stay tied, so their updates must be equal, as `treetensor.func.grad` gives them.
+
+    >>> tt.apply_updates({"w": torch.ones(1), "n": 3}, {"w": torch.ones(1), "n": None}, -0.5)
+    {'w': tensor([0.5000]), 'n': 3}
+    """
+    steps, outline = tree_flatten(updates, lambda x: x is None)
+    if any(step is None for step in steps):
+        # A None may stand for a whole subtree, so spread it over that subtree's leaves.
+        parts = flatten_like(updates, outline, tree, lambda x: x is None)
+        holes = [tree_flatten(part)[1] for part in parts]
+        updates = outline.unflatten(
+            [h.unflatten([None] * h.num_leaves) if s is None else s for s, h in zip(steps, holes)]
+        )
+    leaves, treedef = flatten_checked(tree)
+    done: dict[Hashable, tuple[int, Any, Any]] = {}
+    results = []
+    for i, (leaf, step) in enumerate(zip(leaves, flatten_like(tree, treedef, updates))):
+        if not isinstance(leaf, Tensor):
+            results.append(leaf if step is None or isinstance(leaf, str) else leaf + scale * step)
+            continue
+        key = tie_key(leaf)
+        if key not in done:
+            problem = None if step is None else _misfit(leaf, step)
+            if problem:
+                raise StructureError(f"The update at {show(paths_of(treedef)[i])} {problem}.")
+            new = leaf if step is None else leaf + (step if _is_one(scale) else scale * step)
+            if new.dtype != leaf.dtype and not (leaf.is_floating_point() or leaf.is_complex()):
+                raise StructureError(
+                    f"The update at {show(paths_of(treedef)[i])} would turn {leaf.dtype} into "
+                    f"{new.dtype}. Give None as the update of an integer or bool tensor."
+                )
+            done[key] = i, step, new.to(leaf.dtype)
+        first, first_step, new = done[key]
+        if not same_values(first_step, step):
+            paths = paths_of(treedef)
+            raise StructureError(
+                f"The tensors at {show(paths[first])} and {show(paths[i])} are tied, but their "
+                "updates differ. Use treetensor.func.grad, which gives both the total derivative."
+            )
+        results.append(new)
+    return treedef.unflatten(results)
+
+
+def _is_one(scale: float | Tensor) -> bool:
+    return not isinstance(scale, Tensor) and scale == 1
+
+
+def _misfit(leaf: Tensor, other: Any) -> str | None:
+    if not isinstance(other, (Tensor, numbers.Number)):
+        return f"is a {type(other).__name__}, where a tensor was expected"
+    if isinstance(other, Tensor) and other.shape != leaf.shape:
+        return f"has shape {tuple(other.shape)}, where {tuple(leaf.shape)} was expected"
+    return None
+
+
+def _tensor(leaf: Any) -> Any:
+    return torch.tensor(leaf) if isinstance(leaf, (np.ndarray, np.generic)) else leaf
+
+
+def _total(terms: list[Any]) -> Tensor:
+    total = sum(terms[1:], terms[0]) if terms else 0.0
+    return total if isinstance(total, Tensor) else torch.tensor(total)
+
+
+def tree_sum(tree: Any) -> Tensor:
+    """The sum of all entries of all tensors, and of the Python numbers.
+
+    >>> tt.tree_sum({"a": torch.ones(3), "b": 2})
+    tensor(5.)
+    """
+    leaves = [_tensor(leaf) for leaf in flatten_checked(tree)[0]]
+    terms = [x for x in leaves if isinstance(x, (Tensor, int, float, complex))]
+    return _total([x.sum() if isinstance(x, Tensor) else x for x in terms])
+
+
+def tree_dot(a: Any, b: Any) -> Tensor:
+    """The inner product of two trees over all tensors. `a` is conjugated, and `None` counts as 0.
+
+    >>> tt.tree_dot([torch.tensor([1.0, 2.0])], [torch.tensor([3.0, 4.0])])
+    tensor(11.)
+    """
+    leaves, treedef = flatten_checked(a, lambda x: x is None)
+    terms = []
+    for i, (x, y) in enumerate(zip(leaves, flatten_like(a, treedef, b, lambda x: x is None))):
+        x, y = _tensor(x), _tensor(y)
+        if isinstance(x, Tensor) and y is not None:
+            problem = _misfit(x, y)
+            if problem:
+                raise StructureError(f"The second tree at {show(paths_of(treedef)[i])} {problem}.")
+            terms.append((x.conj() * y).sum())
+    return _total(terms)
+
+
+def tree_norm(tree: Any) -> Tensor:
+    """The Euclidean norm of all tensors together. A tied tensor counts at each of its places.
+
+    >>> tt.tree_norm([torch.tensor([3.0]), torch.tensor([4.0])])
+    tensor(5.)
+    """
+    leaves = [_tensor(leaf) for leaf in flatten_checked(tree)[0]]
+    # Half precision overflows at modest norms, and integers have none.
+    wide = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in leaves if torch.is_tensor(x)]
+    norms = [torch.linalg.vector_norm(x) for x in wide]
+    return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.tensor(0.0)
+
+
+def tree_allclose(
+    a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    """Whether all leaves are close. Integers must be equal, and shapes are never broadcast.
+
+    Trees of different structure raise `StructureError`.
+
+    >>> tt.tree_allclose({"a": torch.ones(2)}, {"a": torch.ones(2) + 1e-7})
+    True
+    """
+    leaves, treedef = flatten_checked(a)
+    others = flatten_like(a, treedef, b)
+    return all(is_close(x, y, rtol, atol, equal_nan) for x, y in zip(leaves, others))
+
+
+def is_close(a: Any, b: Any, rtol: float, atol: float, equal_nan: bool) -> bool:
+    a, b = _tensor(a), _tensor(b)
+    if isinstance(a, (float, complex)) and isinstance(b, (int, float, complex)):
+        return bool(np.isclose(a, b, rtol, atol, equal_nan))
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        return not any(isinstance(x, Tensor) or is_lifted(x) for x in (a, b)) and bool(a == b)
+    if a.shape != b.shape:
+        return False
+    dtype = torch.promote_types(a.dtype, b.dtype)
+    a, b = a.to(dtype), b.to(a.device, dtype)
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.allclose(a, b, rtol, atol, equal_nan)
+    return torch.equal(a, b)

@@ -1,0 +1,91 @@
+"""What counts as an array, and which other leaves may pass through a function untouched."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.distributions import Distribution, Transform
+
+from treetensor._errors import StructureError
+from treetensor._tree.registry import Keys
+
+
+class Lifted:
+    """A node that stands for one tensor and hides some of its axes: the base of `Plated`.
+
+    The layers below the plates reach them only through this interface. The one child is the raw
+    tensor, whose leading `ndim` axes are the visible ones.
+    """
+
+    __slots__ = ()
+
+    @property
+    def ndim(self) -> int:
+        raise NotImplementedError
+
+    def _call_per_element(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call `fn` for each element of the hidden axes, with independent randomness."""
+        raise NotImplementedError
+
+    def _jacobian(self, block: Tensor, argument: Any) -> Any:
+        """Label `block`, the raw Jacobian of this value by the raw `argument`."""
+        raise NotImplementedError
+
+
+ARRAYS = (Tensor, np.ndarray, Lifted)
+
+
+def is_lifted(value: Any) -> bool:
+    return isinstance(value, Lifted)
+
+
+def is_inexact(value: Any) -> bool:
+    """Whether `value` is a floating or complex tensor, and so has derivatives."""
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def splice(entries: Sequence[Any]) -> tuple[Any, ...]:
+    """A path with each `Keys` entry spelled out."""
+    return tuple(key for entry in entries for key in (entry if type(entry) is Keys else (entry,)))
+
+
+def show(path: Sequence[Any]) -> str:
+    """A path as error messages print it."""
+    keys = splice(path)
+    return f"path {keys!r}" if keys else "the root"
+
+
+def hides_tensors(leaf: Any) -> bool:
+    """Whether a leaf is an unregistered container, which a cut or a cast would miss."""
+    if leaf is None or isinstance(leaf, (*ARRAYS, str, int, float, type)):
+        return False
+    if isinstance(leaf, (Distribution, Transform)):
+        return True
+    if isinstance(leaf, Mapping):
+        values = list(leaf.values())
+    elif isinstance(leaf, (list, tuple, set, frozenset)):
+        values = list(leaf)
+    elif dataclasses.is_dataclass(leaf):
+        values = [getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)]
+    elif callable(leaf):  # functions and modules are constants by intent
+        return False
+    else:
+        values = list(getattr(leaf, "__dict__", {}).values())
+    return any(isinstance(value, ARRAYS) for value in values)
+
+
+def unregistered(leaf: Any, path: Sequence[Any]) -> StructureError:
+    """The error for a leaf for which `hides_tensors` holds."""
+    name = type(leaf).__name__
+    if isinstance(leaf, (Distribution, Transform)):
+        fix = f"Call tt.register_distribution({name}) first."
+    elif dataclasses.is_dataclass(leaf):
+        fix = f"Call tt.register_dataclass({name}) first, or derive it from tt.TensorWrapper."
+    else:
+        fix = f"Turn it into a dict or list, or call tt.register_node({name}, ...) first."
+    return StructureError(
+        f"The {name} at {show(path)} is not a registered node, so its tensors would be "
+        f"left out. {fix}"
+    )

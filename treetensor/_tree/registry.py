@@ -1,0 +1,199 @@
+"""One registration for torch, optree and files. The only user of torch's private pytree.
+
+Every `unflatten` must only store. torch.func calls `requires_grad_()` after unflattening, so a
+value computed there gets gradient 0, and it unflattens with ints and whole trees as leaves.
+"""
+
+import ast
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import optree
+import torch
+import torch.utils._cxx_pytree  # mirrors torch's registry into optree
+from torch.utils import _pytree
+
+from treetensor._errors import StructureError
+
+T = TypeVar("T")
+
+# Sharing torch's namespace makes other libraries' nodes ours, and keeps dicts in their order.
+NAMESPACE = "torch"
+
+
+class Keys(tuple[Any, ...]):
+    """Several steps of a path at once, for a node that holds nested keys in one flat list."""
+
+    __slots__ = ()
+
+
+def _same(aux: Any) -> Any:
+    return aux
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    """How to take one class apart and put it together again.
+
+    Attributes:
+        name: What files call the class.
+        keys: The path entry of each child, from the aux data. Positions by default.
+        attributes: Whether the keys are attribute names rather than subscripts.
+        dump, load: Turn the aux data into builtin values and back.
+        level: The children one key deep and a function that rebuilds from them, for a node
+            whose `flatten` goes deeper.
+        rank: How many leading axes, shared by all leaves, may be cut and joined.
+        rows: Splits nodes into `Slots`, for a node that gives its axes roles.
+        derivative: Marks a rebuilt node as holding derivatives rather than parameters.
+    """
+
+    cls: type
+    name: str
+    flatten: Callable[[Any], tuple[Sequence[Any], Any]]
+    unflatten: Callable[[Any, Any], Any]
+    keys: Callable[[Any], Sequence[Any]] | None = None
+    attributes: bool = False
+    dump: Callable[[Any], Any] = _same
+    load: Callable[[Any], Any] = _same
+    level: Callable[[Any], tuple[dict[Any, Any], Callable[[list[Any]], Any]]] | None = None
+    rank: Callable[[Any], int] | None = None
+    rows: Callable[..., Any] | None = None
+    derivative: Callable[[Any], None] | None = None
+
+
+NODES: dict[type, Node] = {}
+NODES_BY_NAME: dict[str, Node] = {}
+
+
+def qualified_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def is_registered(cls: type) -> bool:
+    return cls in _pytree.SUPPORTED_NODES
+
+
+def register(node: Node) -> None:
+    """Make `node.cls` known to torch, optree, torch.load and our own files."""
+    cls, flatten, unflatten, keys = node.cls, node.flatten, node.unflatten, node.keys
+    if is_registered(cls):
+        raise StructureError(
+            f"{qualified_name(cls)} is a pytree node already. A class can be registered once: "
+            "remove this call, or define the class again."
+        )
+
+    def flatten_for_torch(obj: Any) -> tuple[list[Any], Any]:
+        children, aux = flatten(obj)
+        return list(children), aux
+
+    def flatten_for_optree(obj: Any) -> Any:
+        children, aux = flatten(obj)
+        return (children, aux) if keys is None else (children, aux, keys(aux))
+
+    def flatten_with_keys(obj: Any) -> tuple[list[tuple[Any, Any]], Any]:
+        children, aux = flatten(obj)
+        if keys is None:
+            return [(_ChildKey(i, flatten), child) for i, child in enumerate(children)], aux
+        entry: Any = _pytree.GetAttrKey if node.attributes else _pytree.MappingKey
+        return [(entry(key), child) for key, child in zip(keys(aux), children)], aux
+
+    # torch's public call would also register with optree, but without the keys.
+    _pytree._private_register_pytree_node(
+        cls,
+        flatten_for_torch,
+        lambda children, aux: unflatten(aux, children),
+        serialized_type_name=node.name,
+        to_dumpable_context=lambda aux: repr(node.dump(aux)),
+        from_dumpable_context=lambda text: node.load(ast.literal_eval(text)),
+        flatten_with_keys_fn=flatten_with_keys,
+    )
+    optree.register_pytree_node(
+        cls,
+        flatten_for_optree,
+        unflatten,
+        path_entry_type=optree.GetAttrEntry if node.attributes else optree.AutoEntry,
+        namespace=NAMESPACE,
+    )
+    torch.serialization.add_safe_globals([cls])
+    NODES[cls] = NODES_BY_NAME[node.name] = node
+
+
+@dataclasses.dataclass(frozen=True)
+class _ChildKey(_pytree.SequenceKey):  # type: ignore[type-arg]
+    """The position of a child in a node that has no subscripts."""
+
+    flatten: Callable[[Any], Any] = dataclasses.field(compare=False, repr=False)
+
+    def get(self, sequence: Any) -> Any:
+        return list(self.flatten(sequence)[0])[self.idx]
+
+
+def register_node(
+    cls: type[T],
+    flatten: Callable[[T], tuple[Sequence[Any], Any]],
+    unflatten: Callable[[Any, Sequence[Any]], T],
+) -> type[T]:
+    """Make a class a node for torch.func, torch.compile, optree and `save`.
+
+    `flatten(obj)` gives `(children, aux)` and `unflatten(aux, children)` rebuilds. `aux` must be
+    hashable, and made of builtin values if the node is to be saved. `unflatten` must only store
+    the children: torch.func passes it placeholders, and does not differentiate what it computes.
+
+    >>> class Point:
+    ...     def __init__(self, x, y):
+    ...         self.x, self.y = x, y
+    >>> _ = tt.register_node(Point, lambda p: ((p.x, p.y), None), lambda _, xy: Point(*xy))
+    >>> tt.tree_map(abs, Point(-1, 2)).x
+    1
+    """
+    register(Node(cls, qualified_name(cls), flatten, lambda aux, xs: unflatten(aux, tuple(xs))))
+    return cls
+
+
+def register_dataclass(cls: type[T]) -> type[T]:
+    """Make a dataclass a node whose children are its fields. It serves as a decorator too.
+
+    A field declared with `tt.field(static=True)` is part of the structure instead. Rebuilding
+    runs neither `__init__` nor `__post_init__`.
+
+    >>> import dataclasses
+    >>> @tt.register_dataclass
+    ... @dataclasses.dataclass
+    ... class Layer:
+    ...     weight: torch.Tensor
+    ...     name: str = tt.field(static=True, default="dense")
+    >>> tt.tree_paths(Layer(torch.ones(2)))
+    [('weight',)]
+    """
+    if not (inspect.isclass(cls) and dataclasses.is_dataclass(cls)):
+        raise TypeError(f"register_dataclass needs a dataclass, not {cls!r}. Add @dataclass.")
+    fields = dataclasses.fields(cls)
+    declared = tuple(field.name for field in fields)
+    static = tuple(field.name for field in fields if field.metadata.get("static"))
+
+    def flatten(obj: Any) -> tuple[list[Any], Any]:
+        names = tuple(name for name in attribute_names(obj, declared) if name not in static)
+        constants = tuple((name, getattr(obj, name)) for name in static)
+        for name, value in constants:
+            if isinstance(value, torch.Tensor):
+                raise StructureError(
+                    f"The static field {name!r} of {cls.__name__} holds a tensor, which no "
+                    "transform would see. Remove static=True from it."
+                )
+        return [getattr(obj, name) for name in names], (names, constants)
+
+    def unflatten(aux: Any, children: Iterable[Any]) -> Any:
+        obj = object.__new__(cls)
+        for name, value in (*zip(aux[0], children), *aux[1]):
+            object.__setattr__(obj, name, value)
+        return obj
+
+    register(Node(cls, qualified_name(cls), flatten, unflatten, lambda aux: aux[0], True))
+    return cls
+
+
+def attribute_names(obj: Any, fields: Sequence[str]) -> list[str]:
+    """A dataclass's fields, then whatever else was set on the instance."""
+    return [*fields, *(name for name in getattr(obj, "__dict__", ()) if name not in fields)]

@@ -1,0 +1,161 @@
+"""Trees seen along one axis, so that each cut and join is written once for all nodes.
+
+Nodes disagree about what an axis number means. A distribution counts only its batch axes, a
+plated tensor only those of one element, and a wrapper gives each field its own batch and
+sequence axis, lists included. `along` settles that, and leaves the caller with plain slots.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from treetensor._errors import StructureError
+from treetensor._tree.leaves import ARRAYS, Lifted, is_lifted, show
+from treetensor._tree.registry import NODES
+from treetensor._tree.walk import Path, flatten_checked, flatten_like
+
+# What an operation does to the axis. vmap hides an axis of the arrays, but leaves lists whole.
+KEEP, DROP, ADD, HIDE, REVEAL = "keep", "drop", "add", "hide", "reveal"
+
+
+class Rows:
+    """Python data with one entry for each row, boxed so that torch.compile does not read it."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rows) and (self is other or self.value == other.value)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Slot:
+    """One place in several trees: the value that each has there, and the axis to act on.
+
+    A value is an array, `Rows` or a constant. `axis` is None where the operation passes it by.
+    `hint` is the fix to suggest if the sizes turn out wrong, and `owner` the path of the wrapper
+    whose slots must all have one size.
+    """
+
+    __slots__ = ("axis", "hint", "owner", "path", "values")
+
+    def __init__(self, path: Path, values: Sequence[Any], axis: int | None, hint: str = "") -> None:
+        self.path, self.values, self.axis, self.hint = path, values, axis, hint
+        self.owner: Path | None = None
+
+    def sizes(self, tree: int = 0) -> list[int]:
+        """The lengths along the axis: one, or one for each row of a list of lists."""
+        value, axis = self.values[tree], self.axis
+        if axis is None:
+            return []
+        if not isinstance(value, Rows):
+            return [value.shape[axis]]
+        if axis == 0:
+            return [len(value.value)]
+        return list({len(row) if isinstance(row, (list, tuple)) else -1 for row in value.value})
+
+
+Rebuild = Callable[[Sequence[Any]], Any]
+Slots = tuple[list[Slot], Rebuild]
+
+
+def has_own_axes(value: Any) -> bool:
+    """Whether `value` is a node that decides itself what an axis number means."""
+    if isinstance(value, Tensor):
+        return False
+    node = NODES.get(type(value))
+    if node is None:
+        return False
+    return node.rank is not None or node.rows is not None or isinstance(value, Lifted)
+
+
+def columns(trees: Sequence[Any], is_leaf: Any, path: Path) -> tuple[list[Any], list[Path], Any]:
+    """The matching leaves of several trees, their paths, and the first tree's structure."""
+    leaves, treedef = flatten_checked(trees[0], is_leaf)
+    others = [flatten_like(trees[0], treedef, tree, is_leaf, path) for tree in trees[1:]]
+    return list(zip(leaves, *others)), [path + p for p in treedef.paths()], treedef
+
+
+def along(trees: Sequence[Any], dim: int, change: str, path: Path = ()) -> Slots:
+    """The slots of `trees` along `dim`, and a function that builds one tree from new values."""
+    found, paths, treedef = columns(trees, has_own_axes, path)
+    return nest([along_leaf(c, dim, change, p) for c, p in zip(found, paths)], treedef.unflatten)
+
+
+def along_leaf(column: Sequence[Any], dim: int, change: str, path: Path) -> Slots:
+    """`along` for values that are leaves, or nodes with their own axes."""
+    first = column[0]
+    if isinstance(first, ARRAYS):
+        axis = resolve_axis(dim, first.ndim, change, path)
+        return [Slot(path, column, axis)], first_value
+    node = NODES.get(type(first))
+    if node is not None and node.rows is not None:
+        slots: Slots = node.rows(column, dim, change, path)
+        return slots
+    if node is None or node.rank is None:
+        return [Slot(path, column, None)], first_value
+    return along_batch(column, resolve_axis(dim, node.rank(first), change, path), path)
+
+
+def along_batch(column: Sequence[Any], axis: int | None, path: Path, hint: str = "") -> Slots:
+    """The slots of nodes whose arrays all share their leading axes."""
+    found, paths, treedef = columns(column, is_lifted, path)
+    slots = [
+        Slot(p, c, axis if isinstance(c[0], ARRAYS) else None, hint) for c, p in zip(found, paths)
+    ]
+    return slots, treedef.unflatten
+
+
+def first_value(values: Sequence[Any]) -> Any:
+    return values[0]
+
+
+def nest(parts: Sequence[Slots], outer: Callable[[list[Any]], Any]) -> Slots:
+    """Put the slots of a node's children in one list."""
+
+    def rebuild(values: Sequence[Any]) -> Any:
+        children, start = [], 0
+        for slots, build in parts:
+            children.append(build(values[start : start + len(slots)]))
+            start += len(slots)
+        return outer(children)
+
+    return [slot for slots, _ in parts for slot in slots], rebuild
+
+
+def resolve_axis(dim: int, rank: int, change: str, path: Path) -> int | None:
+    """`dim` as a non-negative axis, or None for a value with no axis at all."""
+    count = rank + 1 if change in (ADD, REVEAL) else rank
+    if count == 0:
+        return None
+    if not -count <= dim < count:
+        raise StructureError(
+            f"The value at {show(path)} has {rank} axes, so dim={dim} is out of range. "
+            f"Use a dim from {-count} to {count - 1}."
+        )
+    return dim % count
+
+
+def common_size(slots: Sequence[Slot], tree: int = 0) -> int | None:
+    """The length that all slots have along their axes, or None if none has an axis."""
+    size, witness = None, None
+    # Arrays go first, so that a list is the one to be blamed.
+    for slot in sorted(slots, key=lambda slot: isinstance(slot.values[tree], Rows)):
+        for found in slot.sizes(tree):
+            if witness is None:
+                size, witness = found, slot
+            elif found != size:
+                raise StructureError(
+                    f"The value at {show(slot.path)} has size {found} along its axis {slot.axis}, "
+                    f"but the one at {show(witness.path)} has {size}. "
+                    + (slot.hint or "Give them the same size, or keep them in separate trees.")
+                )
+    return size
