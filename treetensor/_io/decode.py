@@ -1,0 +1,148 @@
+"""JSON values back to a tree.
+
+The data is not trusted. Only arrays can be referred to twice, and nothing is allocated from a
+number in the text, so the work is linear in its length. Callers wrap this in `schema.reading`,
+which turns the errors of malformed data into a FormatError.
+"""
+
+import base64
+import collections
+import enum
+import functools
+import math
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+import torch
+
+from treetensor._errors import FormatError
+from treetensor._io import schema
+from treetensor._tree.registry import Node, qualified_name
+
+
+def from_base64(text: str) -> bytes:
+    return base64.b64decode(text, validate=True)
+
+
+def _mapping(mapping: dict[Any, Any], items: Sequence[Any]) -> dict[Any, Any]:
+    mapping.update(zip(items[::2], items[1::2], strict=True))
+    if 2 * len(mapping) != len(items):
+        raise ValueError("a dict has one key twice")
+    return mapping
+
+
+def _deque(maxlen: int | None, *items: Any) -> Any:
+    if maxlen is not None and len(items) > maxlen:
+        raise ValueError("a deque is longer than its maxlen")
+    return collections.deque(items, maxlen)
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "list": lambda *items: list(items),
+    "tuple": lambda *items: items,
+    "set": lambda *items: set(items),
+    "frozenset": lambda *items: frozenset(items),
+    "Size": lambda *items: torch.Size(items),
+    "dict": lambda *items: _mapping({}, items),
+    "OrderedDict": lambda *items: _mapping(collections.OrderedDict(), items),
+    "defaultdict": lambda factory, *items: _mapping(collections.defaultdict(factory), items),
+    "deque": _deque,
+    "slice": lambda start, stop, step: slice(start, stop, step),
+    "ellipsis": lambda: ...,
+    "int": lambda text: int(text, 16),
+    "float": lambda text: {"nan": float("nan"), "inf": math.inf, "-inf": -math.inf}[text],
+    "complex": lambda real, imag: complex(real, imag),
+    "str": lambda text: from_base64(text).decode("utf-8", "surrogatepass"),
+    "bytes": from_base64,
+    "dtype": schema.dtype_named,
+    "device": lambda text: torch.device(text),
+    "scalar": lambda array: array.reshape(())[()],
+}
+_NAMED = {"device", "dtype", "enum", "namedtuple", "node", "type"}
+
+
+class Decoder:
+    """Decodes one tree, whose arrays are given."""
+
+    def __init__(self, arrays: Sequence[Any] = ()) -> None:
+        self._arrays = arrays
+        self._builders = _BUILDERS | {
+            "array": self._array,
+            "node": self._node,
+            "namedtuple": self._namedtuple,
+            "enum": self._enum,
+            "type": lambda name: schema.BUILTIN_TYPES.get(name) or self._find_node(name).cls,
+        }
+
+    def decode(self, value: Any, depth: int = 0) -> Any:
+        if type(value) is dict:
+            raise ValueError("a JSON object stands where a value should")
+        if type(value) is not list:
+            return value
+        if depth > schema.MAX_DEPTH:
+            raise schema.too_deep()
+        if not value or type(value[0]) is not str or value[0] not in self._builders:
+            raise ValueError(f"the list {reprlib.repr(value)} starts with no known tag")
+        if value[0] in _NAMED and type(value[1]) is not str:
+            raise ValueError(f"the tag {value[0]!r} is not followed by a string")
+        items = [self.decode(x, depth + 1) if type(x) in (list, dict) else x for x in value[1:]]
+        return self._builders[value[0]](*items)
+
+    @functools.cached_property
+    def _nodes(self) -> dict[str, Node]:
+        return schema.known_nodes()
+
+    @functools.cached_property
+    def _tuples(self) -> dict[tuple[str, Any], type]:
+        found = ((cls, schema.tuple_fields(cls)) for cls in schema.subclasses(tuple))
+        return {(qualified_name(cls), fields): cls for cls, fields in found if fields is not None}
+
+    @functools.cached_property
+    def _enums(self) -> dict[str, Any]:
+        return {qualified_name(cls): cls for cls in schema.subclasses(enum.Enum)}
+
+    def _array(self, position: int) -> Any:
+        if type(position) is not int or not 0 <= position < len(self._arrays):
+            raise ValueError(f"there is no array {reprlib.repr(position)}")
+        return self._arrays[position]
+
+    def _find_node(self, name: str) -> Node:
+        if name not in self._nodes:
+            raise FormatError(
+                f"The class {name[:200]!r} is not registered, and files import nothing. First "
+                "import the module that defines it, or register a class of that name."
+            )
+        return self._nodes[name]
+
+    def _node(self, name: str, aux: Any, *children: Any) -> Any:
+        node = self._find_node(name)
+        rebuilt = node.unflatten(node.load(aux), children)
+        # Unflattening only stores, so it would not notice a child too many or too few.
+        expected = len(list(node.flatten(rebuilt)[0]))
+        if expected != len(children):
+            raise FormatError(
+                f"The class {name!r} has {expected} children, but {len(children)} were saved. "
+                "Load it with the definition that it was saved with."
+            )
+        return rebuilt
+
+    def _namedtuple(self, name: str, fields: tuple[str, ...], *items: Any) -> Any:
+        cls = self._tuples.get((name, fields))
+        if cls is None:
+            raise FormatError(
+                f"No namedtuple {name[:200]!r} with the fields {reprlib.repr(fields)} is defined, "
+                "and files import nothing. First import the module that defines it."
+            )
+        if len(items) != len(fields):
+            raise ValueError(f"{name} has {len(fields)} fields and {len(items)} values")
+        return tuple.__new__(cls, items) if optree.is_namedtuple_class(cls) else cls(items)
+
+    def _enum(self, name: str, member: str) -> Any:
+        if name not in self._enums or member not in self._enums[name].__members__:
+            raise FormatError(
+                f"No enum {name[:200]!r} with the member {reprlib.repr(member)} is defined, and "
+                "files import nothing. First import the module that defines it."
+            )
+        return self._enums[name][member]

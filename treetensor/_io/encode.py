@@ -1,0 +1,191 @@
+"""A tree as JSON values, with its arrays set aside.
+
+A value that JSON holds exactly stands for itself. Any other is a list that starts with a tag,
+as in `["tuple", 1, 2]`, so no user data can be mistaken for markup.
+"""
+
+import base64
+import collections
+import enum
+import functools
+import math
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treetensor._errors import FormatError
+from treetensor._io import schema
+from treetensor._tree.leaves import hides_tensors, show, splice, unregistered
+from treetensor._tree.registry import NODES, Node, qualified_name
+from treetensor._tree.ties import tie_key
+from treetensor._tree.walk import Path
+
+
+def to_base64(data: Any) -> str:
+    return base64.b64encode(data).decode("ascii")
+
+
+class Encoder:
+    """Encodes one tree. `arrays` gathers its distinct arrays, each with its first path."""
+
+    def __init__(self) -> None:
+        self.arrays: list[tuple[Path, Any]] = []
+        self._positions: dict[Hashable, int] = {}
+        self._open: set[int] = set()
+        # A subtree held twice is encoded once, so that a small tree which unfolds to a vast one
+        # reaches the size limit at once. Holding the value keeps its id from being reused.
+        self._done: dict[tuple[int, int], tuple[Any, Any, int]] = {}
+        self._size = 0  # a lower bound on the length of the text
+
+    def encode(self, value: Any, path: Path = (), depth: int = 0) -> Any:
+        if is_plain(value):
+            return value
+        if depth > schema.MAX_DEPTH or id(value) in self._open:
+            raise schema.too_deep()
+        if (id(value), depth) in self._done:
+            _, encoded, size = self._done[id(value), depth]
+            self._grow(size)
+            return encoded
+        start = self._size
+        self._open.add(id(value))
+        encoded, items = self._split(value, path)
+        for key, item in items:
+            if not is_plain(item):
+                item = self.encode(item, path if key is _HERE else (*path, key), depth + 1)
+            encoded.append(item)
+        self._grow(sum(len(item) + 3 if type(item) is str else 2 for item in encoded))
+        self._open.remove(id(value))
+        self._done[id(value), depth] = value, encoded, self._size - start
+        return encoded
+
+    def _grow(self, characters: int) -> None:
+        self._size += characters
+        schema.check_size(self._size)
+
+    @functools.cached_property
+    def _foreign(self) -> dict[type, Node]:
+        return {node.cls: node for node in schema.known_nodes().values()}
+
+    def _split(self, value: Any, path: Path) -> tuple[list[Any], Iterable[tuple[Any, Any]]]:
+        """The start of a value's list, and the keys and values that are still to be encoded."""
+        cls = type(value)
+        if isinstance(value, Tensor) or cls is np.ndarray:
+            return ["array", self._position(value, path)], ()
+        if cls in (list, tuple, torch.Size):
+            schema.check_size(2 * len(value))
+            return [cls.__name__], enumerate(value)
+        if cls in (dict, collections.OrderedDict):
+            return [cls.__name__], _pairs(value)
+        if cls is collections.defaultdict:
+            return [cls.__name__], [(_HERE, value.default_factory), *_pairs(value)]
+        if cls is collections.deque:
+            return [cls.__name__], [(_HERE, value.maxlen), *enumerate(value)]
+        if cls in (set, frozenset):  # sorted, so that equal sets have equal text
+            return [cls.__name__], _unkeyed(*sorted(value, key=repr))
+        if cls is slice:
+            return [cls.__name__], _unkeyed(value.start, value.stop, value.step)
+        if cls is complex:
+            return [cls.__name__], _unkeyed(value.real, value.imag)
+        if isinstance(value, np.generic):
+            return ["scalar"], _unkeyed(np.asarray(value))
+        if cls in NODES:
+            return _split_node(NODES[cls], value)
+        fields = schema.tuple_fields(cls)
+        if fields is not None and not getattr(value, "__dict__", None):
+            return ["namedtuple", qualified_name(cls)], [(_HERE, fields), *zip(fields, value)]
+        atom = self._atom(value)
+        if atom is not None:
+            return atom, ()
+        if cls in self._foreign:
+            return _split_node(self._foreign[cls], value)
+        raise _refusal(value, path)
+
+    def _atom(self, value: Any) -> list[Any] | None:
+        cls = type(value)
+        if cls is int:
+            return ["int", hex(value)]  # decimal text is quadratic, and Python caps its length
+        if cls is float:
+            return ["float", repr(value)]
+        if cls is str:
+            return ["str", to_base64(value.encode("utf-8", "surrogatepass"))]
+        if cls is bytes:
+            schema.check_size(len(value))
+            return ["bytes", to_base64(value)]
+        if cls is torch.dtype:
+            return ["dtype", schema.dtype_name(value)]
+        if cls is torch.device:
+            return ["device", str(value)]
+        if value is Ellipsis:
+            return ["ellipsis"]
+        if isinstance(value, enum.Enum) and value.name in cls.__members__:
+            return ["enum", qualified_name(cls), value.name]
+        if isinstance(value, type):
+            if value in schema.BUILTIN_TYPES.values():
+                return ["type", qualified_name(value)]
+            node = NODES.get(value) or self._foreign.get(value)
+            return None if node is None else ["type", node.name]
+        return None
+
+    def _position(self, array: Any, path: Path) -> int:
+        key: Hashable = id(array)
+        if isinstance(array, Tensor) and not array.is_nested:
+            # A parameter and its detached twin share memory, but stay two objects.
+            key = tie_key(array), type(array), array.requires_grad
+        if key not in self._positions:
+            self._positions[key] = len(self.arrays)
+            self.arrays.append((splice(path), array))
+        return self._positions[key]
+
+
+_HERE = object()  # the key of a part that has no path of its own
+
+
+def is_plain(value: Any) -> bool:
+    """Whether JSON holds `value` exactly."""
+    cls = type(value)
+    if cls is str:
+        try:
+            return bool(value.isascii() or value.encode())
+        except UnicodeEncodeError:  # a lone surrogate
+            return False
+    if cls is int:
+        return bool(abs(value) <= schema.MAX_EXACT_INT)
+    return value is None or cls is bool or (cls is float and math.isfinite(value))
+
+
+def _unkeyed(*values: Any) -> list[tuple[Any, Any]]:
+    return [(_HERE, value) for value in values]
+
+
+def _pairs(mapping: dict[Any, Any]) -> Iterable[tuple[Any, Any]]:
+    for key, value in mapping.items():
+        yield _HERE, key
+        yield key, value
+
+
+def _split_node(node: Node, value: Any) -> tuple[list[Any], Iterable[tuple[Any, Any]]]:
+    children, aux = node.flatten(value)
+    items = enumerate(children) if node.keys is None else zip(node.keys(aux), children)
+    return ["node", node.name], [(_HERE, node.dump(aux)), *items]
+
+
+def _refusal(value: Any, path: Path) -> FormatError:
+    if hides_tensors(value):
+        return FormatError(f"Cannot save this tree. {unregistered(value, path)}")
+    name = type(value).__name__
+    if isinstance(value, torch.nn.Module):
+        fix = "Save its state_dict() instead."
+    elif callable(value):
+        fix = "Files hold no code: keep a name or plain data in its place, or in its holder's."
+    else:
+        fix = (
+            f"Replace it with builtin values, or call tt.register_dataclass({name}) or "
+            f"tt.register_node({name}, ...) first."
+        )
+    return FormatError(
+        f"Cannot save the {qualified_name(type(value))} at {show(path)}, as its class is not "
+        f"registered. {fix}"
+    )

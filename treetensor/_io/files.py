@@ -1,0 +1,159 @@
+"""A tree as one safetensors file, with its structure in the metadata.
+
+Files are read, not mapped: a mapped tensor changes when its file is overwritten, and kills the
+process when the file is cut.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
+from torch import Tensor
+
+from treetensor._errors import FormatError
+from treetensor._io import schema
+from treetensor._io.arrays import Block, bytes_of, pack, unpack
+from treetensor._io.decode import Decoder
+from treetensor._io.encode import Encoder
+
+_VERSION, _STRUCTURE, _CRC = "treetensor.version", "treetensor.structure", "treetensor.crc32"
+_PAGE = 4096
+# What safetensors has a name for. Anything else is written as bytes.
+_NATIVE = re.compile(
+    r"bool|u?int(8|16|32|64)|bfloat16|float(16|32|64)|float8_e(4m3fn|5m2)|complex64"
+)
+
+
+def save(tree: Any, path: str | os.PathLike[str]) -> None:
+    """Write a tree to one safetensors file. A failed or killed save leaves the old file whole.
+
+    Every node, builtin container, constant, dtype, tie and view is kept. Nothing is pickled: a
+    value of an unregistered class is a `FormatError`.
+
+    >>> import os, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = os.path.join(folder, "state.safetensors")
+    ...     tt.save({"w": torch.ones(2), "step": 3}, path)
+    ...     tt.load(path)
+    {'w': tensor([1., 1.]), 'step': 3}
+    """
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"Call save(tree, path) with a file's path, not a {type(path).__name__}.")
+    encoder = Encoder()
+    encoded = encoder.encode(tree)
+    records, blocks = pack(encoder.arrays)
+    checksums = {name: checksum(block.data) for name, block in blocks.items()}
+    text = schema.dumps({"tree": encoded, "arrays": records, "checksums": checksums})
+    metadata = {"format": "pt", _VERSION: str(schema.VERSION), _STRUCTURE: text, _CRC: _crc(text)}
+    with _replacing(Path(path)) as draft:
+        try:
+            serialize_file({name: _spec(block) for name, block in blocks.items()}, draft, metadata)
+        except SafetensorError as error:
+            raise _write_error(error, path) from None
+
+
+def load(path: str | os.PathLike[str], device: torch.device | str | int | None = None) -> Any:
+    """Read the tree that `save` wrote. A plain safetensors file gives a dict of its tensors.
+
+    The tensors go to `device`, by default the CPU. Classes are looked up among those that the
+    program has defined, and never imported. A cut, damaged or newer file is a `FormatError`.
+
+    >>> import os, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = os.path.join(folder, "ids.safetensors")
+    ...     tt.save((torch.arange(2), ["a", "b"]), path)
+    ...     tt.load(path, device="cpu")
+    (tensor([0, 1]), ['a', 'b'])
+    """
+    # A device that is not there must not read as a fault of the file.
+    target = torch.empty(0, device="cpu" if device is None else device).device
+    Path(path).open("rb").close()  # Python's errors have an errno and a name; safetensors' do not
+    with schema.reading(repr(os.fspath(path))), safe_open(path, "pt", backend="pread") as file:
+        metadata = file.metadata() or {}
+        if not metadata.keys() & {_VERSION, _STRUCTURE, _CRC}:
+            return {name: file.get_tensor(name).to(target) for name in file.keys()}  # noqa: SIM118
+        schema.check_version(int(metadata[_VERSION]))
+        if _crc(metadata[_STRUCTURE]) != metadata[_CRC]:
+            raise _damaged("its structure")
+        document = schema.loads(metadata[_STRUCTURE])
+        blocks = _read_blocks(file, document["checksums"])
+        return Decoder(unpack(document["arrays"], blocks, target)).decode(document["tree"])
+
+
+def checksum(data: np.ndarray) -> int:
+    """The CRC-32 of each page's sum of words, then of the rest. A plain CRC is slower than I/O."""
+    whole = len(data) - len(data) % _PAGE
+    sums = data[:whole].view("<u8").reshape(-1, _PAGE // 8).sum(axis=1)
+    return zlib.crc32(data[whole:].data, zlib.crc32(sums.data))
+
+
+def _crc(text: str) -> str:
+    return str(zlib.crc32(text.encode()))
+
+
+def _damaged(part: str) -> FormatError:
+    return FormatError(f"It is damaged: the checksum of {part} is wrong. Get a whole copy.")
+
+
+def _read_blocks(file: Any, checksums: dict[str, int]) -> dict[str, Tensor]:
+    blocks, found = {}, {}
+    with ThreadPoolExecutor(1) as pool:  # checks one block while the next is read
+        for name in file.offset_keys():
+            blocks[name] = bytes_of(file.get_tensor(name))
+            found[name] = pool.submit(checksum, blocks[name].numpy())
+    if found.keys() != checksums.keys():
+        raise ValueError("its tensors are not those that its structure lists")
+    for name, expected in checksums.items():
+        if found[name].result() != expected:
+            raise _damaged(f"the tensor {name!r}")
+    return blocks
+
+
+def _spec(block: Block) -> TensorSpec:
+    data = block.data
+    native = _NATIVE.fullmatch(block.dtype)
+    dtype, shape = (block.dtype, block.shape) if native else ("uint8", data.shape)
+    return TensorSpec(dtype=dtype, shape=shape, data_ptr=data.ctypes.data, data_len=data.nbytes)
+
+
+def _write_error(error: SafetensorError, path: Any) -> Exception:
+    code = re.search(r"os error (\d+)", str(error))
+    if code is not None:
+        return OSError(int(code[1]), os.strerror(int(code[1])), os.fspath(path))
+    return FormatError(
+        f"Cannot save this tree ({error}). The limit on a header is {schema.MAX_TEXT:,} bytes: "
+        "hold bulk data in a few tensors, or split the tree."
+    )
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which then takes the place of `path` in one step."""
+    target = Path(os.path.realpath(path))  # write through a symbolic link
+    exists = target.exists()
+    if exists and not target.is_file():
+        raise OSError(errno.EISDIR if target.is_dir() else errno.EINVAL, "Not a file", str(path))
+    if exists and not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, "The file is read-only", str(path))
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such directory", str(path.parent))
+    with tempfile.TemporaryDirectory(prefix=".treetensor-", dir=target.parent) as folder:
+        draft, fresh = Path(folder, "draft"), Path(folder, "fresh")
+        yield draft
+        if exists:  # a power cut must not swap the old data for some that never reached the disk
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+        fresh.touch()  # shows the mode that the umask gives; safetensors' own is private
+        shutil.copymode(target if exists else fresh, draft)
+        draft.replace(target)

@@ -1,0 +1,133 @@
+"""What the writer and the reader of the format agree on: its version, limits and names.
+
+A name in a file is only ever looked up among classes that the program has defined already.
+Nothing is imported, so a file cannot bring in code.
+"""
+
+import contextlib
+import json
+import reprlib
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import optree
+import torch
+
+from treetensor._errors import FormatError
+from treetensor._tree.registry import NAMESPACE, NODES_BY_NAME, Node, qualified_name
+
+VERSION = 1
+MAX_DEPTH = 200
+MAX_TEXT = 100_000_000  # the largest header that safetensors reads
+MAX_EXACT_INT = 2**53  # other languages read larger JSON numbers as rounded floats
+
+# Classes that may stand as values, such as the factory of a defaultdict.
+BUILTIN_TYPES = {
+    qualified_name(cls): cls
+    for cls in (bool, int, float, complex, str, bytes, list, tuple, dict, set)
+}
+DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+
+
+def too_deep() -> FormatError:
+    return FormatError(
+        f"The tree contains itself, or is nested more than {MAX_DEPTH} levels deep, which is the "
+        "limit of the format. Break the cycle, or hold the items in one list."
+    )
+
+
+def check_size(characters: int) -> None:
+    if characters > MAX_TEXT:
+        raise FormatError(
+            f"The text of this tree exceeds the limit of {MAX_TEXT:,} characters. Hold bulk data "
+            "in tensors and write them with tt.save, or split the tree."
+        )
+
+
+def check_version(version: Any) -> None:
+    if type(version) is not int or version < 1:
+        raise ValueError(f"the format version is {reprlib.repr(version)}")
+    if version > VERSION:
+        raise FormatError(
+            f"The data has format version {version}, but this treetensor reads up to version "
+            f"{VERSION}. Upgrade treetensor."
+        )
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if name not in DTYPES:
+        raise FormatError(f"This torch has no dtype {reprlib.repr(name)}. Upgrade torch.")
+    return DTYPES[name]
+
+
+def dumps(document: Any) -> str:
+    text = json.dumps(document, allow_nan=False, separators=(",", ":"))
+    check_size(len(text))
+    return text
+
+
+def loads(text: str | bytes) -> Any:
+    return json.loads(text, parse_constant=_refuse_constant)
+
+
+def _refuse_constant(word: str) -> NoReturn:
+    raise ValueError(f"{word} is not strict JSON")
+
+
+@contextlib.contextmanager
+def reading(source: str) -> Iterator[None]:
+    """Report whatever malformed data trips over, in our code or in a node's, as a FormatError."""
+    try:
+        yield
+    except FormatError as error:
+        raise FormatError(f"Cannot read {source}. {error}") from None
+    except RecursionError:
+        raise FormatError(f"Cannot read {source}. {too_deep()}") from None
+    except (MemoryError, torch.OutOfMemoryError, OSError):
+        raise
+    except Exception as error:
+        raise FormatError(
+            f"Cannot read {source}: it is cut short, damaged or of another format "
+            f"({type(error).__name__}: {str(error)[:300]}). Get a whole copy, or write it again."
+        ) from error
+
+
+def known_nodes() -> dict[str, Node]:
+    """Our nodes, and those that other libraries registered with torch, by their names in files."""
+    entries = optree.register_pytree_node.get(namespace=NAMESPACE)  # type: ignore[attr-defined]
+    ours = {node.cls for node in NODES_BY_NAME.values()}
+    foreign = [
+        _foreign(entry)
+        for entry in entries.values()
+        if entry.namespace == NAMESPACE and entry.type not in ours
+    ]
+    return {**{node.name: node for node in foreign}, **NODES_BY_NAME}
+
+
+def _foreign(entry: Any) -> Node:
+    name = qualified_name(entry.type)
+    return Node(entry.type, name, lambda obj: entry.flatten_func(obj)[:2], entry.unflatten_func)
+
+
+def subclasses(base: type) -> Iterator[type]:
+    """Every class now defined that derives from `base`. A redefinition follows its original."""
+    for cls in type.__subclasses__(base):
+        yield cls
+        yield from subclasses(cls)
+
+
+def tuple_fields(cls: type) -> tuple[str, ...] | None:
+    """The fields of a namedtuple or of one of torch.return_types, and None for other classes."""
+    if optree.is_namedtuple_class(cls):
+        return optree.namedtuple_fields(cls)
+    if cls.__module__ == "torch.return_types":
+        return optree.structseq_fields(cls)
+    return None

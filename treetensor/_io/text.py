@@ -1,0 +1,54 @@
+"""A tree as one JSON text: the document of a file, with its blocks inside as base64."""
+
+from typing import Any
+
+import numpy as np
+
+from treetensor._errors import FormatError
+from treetensor._io import schema
+from treetensor._io.arrays import bytes_of, pack, unpack
+from treetensor._io.decode import Decoder, from_base64
+from treetensor._io.encode import Encoder, to_base64
+
+
+def to_json(tree: Any) -> str:
+    """A tree as strict, ASCII-only JSON. It takes whatever `save` takes, and is as exact.
+
+    >>> tt.to_json((1, float("nan")))
+    '{"treetensor":1,"tree":["tuple",1,["float","nan"]],"arrays":[],"blocks":{}}'
+    """
+    encoder = Encoder()
+    encoded = encoder.encode(tree)
+    records, blocks = pack(encoder.arrays)
+    schema.check_size(sum(block.data.nbytes for block in blocks.values()) * 4 // 3)
+    texts = {name: to_base64(block.data) for name, block in blocks.items()}
+    return schema.dumps(
+        {"treetensor": schema.VERSION, "tree": encoded, "arrays": records, "blocks": texts}
+    )
+
+
+def from_json(text: str | bytes) -> Any:
+    """The tree that `to_json` wrote, with its tensors on the CPU.
+
+    >>> tt.from_json(tt.to_json({"x": torch.tensor([1.0, float("inf")]), "name": "a"}))
+    {'x': tensor([1., inf]), 'name': 'a'}
+    """
+    if not isinstance(text, (str, bytes, bytearray)):
+        raise TypeError(
+            f"from_json takes JSON text as str or bytes, not a {type(text).__name__}. For a file, "
+            "pass path.read_bytes()."
+        )
+    with schema.reading("the JSON text"):
+        schema.check_size(len(text))
+        document = schema.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        if type(document) is not dict or "treetensor" not in document:
+            raise FormatError(
+                'It has no "treetensor" key, so tt.to_json did not write it. Read other JSON with '
+                "json.loads."
+            )
+        schema.check_version(document["treetensor"])
+        blocks = {
+            name: bytes_of(np.frombuffer(from_base64(data), np.uint8))
+            for name, data in document["blocks"].items()
+        }
+        return Decoder(unpack(document["arrays"], blocks)).decode(document["tree"])
