@@ -1,0 +1,196 @@
+"""Run torch's distribution code under vmap, by rewriting the few calls that cannot be batched.
+
+torch's samplers fill an unmapped buffer in place, its densities write through boolean masks, and
+its checks branch on values. A TorchFunctionMode sees those calls without replacing anything in
+torch, and lasts only as long as the transform that opened it. A rewrite that would change what
+other code means applies only where the caller is torch.distributions.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch  # to _torch
+from torch.compiler import is_compiling
+from torch.distributions import Distribution
+from torch.overrides import TorchFunctionMode
+
+from treetensor import _torch
+
+_without_transforms = torch._C._DisableFuncTorch  # to _torch
+
+_NOTHING = contextlib.nullcontext()
+_TORCH = "torch.distributions."
+_DISPATCHERS = ("__torch_function__", "handle_torch_function")
+
+
+def batchable() -> contextlib.AbstractContextManager[Any]:
+    """A context in which the code of torch.distributions can be mapped by vmap."""
+    if not is_compiling() and type(_torch.current_function_mode()) is _Batchable:
+        return _NOTHING
+    return _Batchable()
+
+
+class _Batchable(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _REWRITES:
+            result = _REWRITES[func](func, args, kwargs or {})
+            if result is not NotImplemented:
+                return result
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+def _vmap_levels() -> list[Any]:  # to _torch
+    stack = _functorch.get_interpreter_stack() or ()
+    vmap = _functorch.TransformType.Vmap
+    return [_functorch.CVmapInterpreterPtr(level) for level in stack if level.key() == vmap]
+
+
+@_torch.run_while_tracing
+def _draws_differ() -> bool:
+    """Whether some vmap draws anew for each element, and none forbids drawing."""
+    kinds = [level.randomness() for level in _vmap_levels()]
+    return (
+        _functorch.RandomnessType.Different in kinds
+        and _functorch.RandomnessType.Error not in kinds
+    )
+
+
+def _caller() -> FrameType:
+    """The frame that made the call which the calling rewrite has been handed."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_name in _DISPATCHERS and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_mapped(value: Any) -> bool:
+    """Whether `value` is a tensor with a mapped axis, under however many derivatives."""
+    if not isinstance(value, Tensor):
+        return False
+    return is_compiling() or _torch.physical(value).ndim > value.ndim
+
+
+def _buffer(func: Any, args: Any, kwargs: Any) -> Any:
+    """Give an empty tensor the mapped axes, so that a random fill can differ along them."""
+    if not is_compiling():  # compiled code has no frames, but any values may fill an empty tensor
+        frame = _caller()
+        name = frame.f_code.co_varnames[:1]
+        method = name == ("self",) and isinstance(frame.f_locals.get("self"), Distribution)
+        if not (method or _module(frame).startswith(_TORCH)):
+            return NotImplemented
+    if func is Tensor.new:
+        if len(args) != 2 or not isinstance(args[1], torch.Size):
+            return NotImplemented
+        func = Tensor.new_empty  # Tensor.new itself has no batching rule
+    empty = func(*args, **kwargs)
+    if not _draws_differ():
+        return empty
+    # A draw of no numbers has just the axes along which draws differ, and uses no randomness.
+    return torch.rand(0, device=empty.device).new_empty(empty.shape, dtype=empty.dtype)
+
+
+def _clone(func: Any, args: Any, kwargs: Any) -> Any:
+    """Give a copy every mapped axis, as it is about to be written through a mapped mask."""
+    if is_compiling() or not _module(_caller()).startswith(_TORCH):
+        return NotImplemented
+    levels = _vmap_levels()
+    with _without_transforms():
+        zero = torch.zeros((), dtype=args[0].dtype, device=args[0].device)
+        zero = zero.expand([level.batchSize() for level in levels])
+    for level in levels:
+        zero = _functorch._add_batch_dim(zero, 0, level.level())
+    return args[0] + zero
+
+
+def _is_mapped_mask(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dtype == torch.bool and _is_mapped(index)
+
+
+def _read_masked(func: Any, args: Any, kwargs: Any) -> Any:
+    """Keep all entries: torch reads through a mask only to write back, or to report an error."""
+    if is_compiling() or not _is_mapped_mask(args[1]):
+        return NotImplemented
+    return args[0] if _module(_caller()) in _READ_MASKED else NotImplemented
+
+
+def _write_masked(func: Any, args: Any, kwargs: Any) -> Any:
+    target, mask, value = args
+    if not _is_mapped_mask(mask) or mask.shape != target.shape[: mask.ndim]:
+        return NotImplemented
+    mask = mask.reshape(mask.shape + (1,) * (target.ndim - mask.ndim))
+    if isinstance(value, (int, float)):
+        target.masked_fill_(mask, value)
+    elif not is_compiling() and _module(_caller()) in _READ_MASKED:
+        target.copy_(torch.where(mask, value, target))
+    else:
+        return NotImplemented
+    return None
+
+
+def _reduce(func: Any, args: Any, kwargs: Any) -> Any:
+    """Reduce over the mapped axes too, as torch goes on to branch on the result."""
+    if is_compiling() or len(args) > 1 or kwargs or not _is_mapped(args[0]):
+        return NotImplemented
+    frame = _caller()
+    if not _module(frame).startswith(_TORCH):
+        return NotImplemented
+    if frame.f_code.co_qualname == "Wishart.rsample":
+        return False  # drawing again for just the singular samples would take dynamic shapes
+    return func(_torch.physical(args[0]))
+
+
+def _clamp(func: Any, args: Any, kwargs: Any) -> Any:
+    """clamp_ would fall back to a loop, with a warning."""
+    if len(args) > 1 or list(kwargs) != ["min"]:
+        return NotImplemented
+    return args[0].clamp_min_(kwargs["min"])
+
+
+def _isclose(func: Any, args: Any, kwargs: Any) -> Any:
+    """So would isclose."""
+    if is_compiling() or not _module(_caller()).startswith(_TORCH) or set(kwargs) - {"atol"}:
+        return NotImplemented
+    a, b = args
+    return (a == b) | ((a - b).abs() - 1e-5 * b.abs() <= kwargs.get("atol", 1e-8))
+
+
+def _data(func: Any, args: Any, kwargs: Any) -> Any:
+    if is_compiling() or not _module(_caller()).startswith(_TORCH):
+        return NotImplemented
+    return args[0].detach()
+
+
+def _format(func: Any, args: Any, kwargs: Any) -> Any:
+    """Show the values of all elements, so that a failed validation can finish its message."""
+    if is_compiling() or args[1] or not _is_mapped(args[0]):
+        return NotImplemented
+    with _without_transforms():
+        return str(_torch.physical(args[0]).detach())
+
+
+_READ_MASKED = (_TORCH + "kl", _TORCH + "geometric")
+_REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
+    torch.empty: _buffer,
+    Tensor.new: _buffer,
+    Tensor.new_empty: _buffer,
+    Tensor.clone: _clone,
+    Tensor.__getitem__: _read_masked,
+    Tensor.__setitem__: _write_masked,
+    Tensor.all: _reduce,
+    Tensor.any: _reduce,
+    Tensor.max: _reduce,
+    Tensor.min: _reduce,
+    Tensor.clamp_: _clamp,
+    torch.isclose: _isclose,
+    Tensor.data.__get__: _data,  # type: ignore[attr-defined]
+    Tensor.__format__: _format,
+}
