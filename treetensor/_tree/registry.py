@@ -5,6 +5,7 @@ value computed there gets gradient 0, and it unflattens with ints and whole tree
 """
 
 import ast
+import collections
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Sequence
@@ -63,6 +64,7 @@ class Node:
     derivative: Callable[[Any], None] | None = None
 
 
+_BUILTIN = (dict, list, tuple, collections.OrderedDict, collections.defaultdict, collections.deque)
 NODES: dict[type, Node] = {}
 NODES_BY_NAME: dict[str, Node] = {}
 
@@ -73,6 +75,11 @@ def qualified_name(cls: type) -> str:
 
 def is_registered(cls: type) -> bool:
     return cls in _pytree.SUPPORTED_NODES
+
+
+def is_custom_node(value: Any) -> bool:
+    """Whether `value` is a node of another class than Python's own containers."""
+    return type(value) not in _BUILTIN and is_registered(type(value))
 
 
 def register(node: Node) -> None:

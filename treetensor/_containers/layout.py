@@ -1,0 +1,125 @@
+"""The nested keys of a struct, kept apart from its flat list of values.
+
+An operation passes its argument's layout on to its result, so it never walks the nesting. Layouts
+compare by value, because torch.compile sees neither caches nor identity.
+"""
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from treetensor._errors import StructureError
+from treetensor._tree.leaves import show
+from treetensor._tree.registry import Keys
+from treetensor._tree.walk import Path, check_keys
+
+MAX_DEPTH = 100
+
+
+class Layout:
+    """Where each key of a nested dict lies in the flat list of its values.
+
+    Attributes:
+        outline: None for one value, or a (key, outline) pair for each key. Files store this.
+        children: The start, stop and layout of each key.
+        paths: The keys that lead to each value.
+    """
+
+    __slots__ = ("children", "outline", "paths", "size")
+
+    def __init__(self, parts: "dict[str, Layout] | None") -> None:
+        self.children: dict[str, tuple[int, int, Layout]] = {}
+        paths = [Keys(())] if parts is None else []
+        outline = []
+        for key, part in () if parts is None else parts.items():
+            self.children[key] = len(paths), len(paths) + part.size, part
+            paths += [Keys((key, *path)) for path in part.paths]
+            outline.append((key, part.outline))
+        self.outline: Any = None if parts is None else tuple(outline)
+        self.paths = tuple(paths)
+        self.size = len(paths)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Layout) and self.outline == other.outline)
+
+    def __hash__(self) -> int:
+        return hash(self.outline)
+
+    def __repr__(self) -> str:
+        return repr(self.nest(["*"] * self.size))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_layout, (self.outline,)
+
+    def nest(self, values: Sequence[Any], offset: int = 0) -> Any:
+        """The nested dict of `values`."""
+        if self.outline is None:
+            return values[offset]
+        return {
+            key: part.nest(values, offset + start)
+            for key, (start, _, part) in self.children.items()
+        }
+
+    def pick(self, data: dict[str, Any], values: list[Any]) -> bool:
+        """Append the tensors of a plain nested dict to `values`, if it has just these keys."""
+        if data.keys() != self.children.keys() or self.outline is None:
+            return False
+        for key, (_, _, part) in self.children.items():
+            value = data[key]
+            if part.outline is None and type(value) is Tensor:
+                values.append(value)
+            elif type(value) is not dict or not part.pick(value, values):
+                return False
+        return True
+
+    def arrange(self, layout: "Layout", values: list[Any], path: Path = ()) -> list[Any]:
+        """`values`, which follow `layout`, in the order of this one. The keys must agree."""
+        if self is layout or self.outline == layout.outline:
+            return values
+        if self.outline is None or layout.outline is None:
+            raise StructureError(
+                f"The structs differ at {show(path)}: expected {self._kind()}, found "
+                f"{layout._kind()}. Give them the same keys."
+            )
+        check_keys(self.children, layout.children, path)
+        arranged = []
+        for key, (_, _, ours) in self.children.items():
+            start, stop, theirs = layout.children[key]
+            arranged += ours.arrange(theirs, values[start:stop], (*path, key))
+        return arranged
+
+    def _kind(self) -> str:
+        keys = reprlib.repr(list(self.children))
+        return "one value" if self.outline is None else f"a dict with the keys {keys}"
+
+
+BARE = Layout(None)
+
+
+def check_depth(depth: int) -> None:
+    if depth >= MAX_DEPTH:
+        raise StructureError(
+            f"The dict contains itself, or is nested too deeply (the limit for a TensorStruct is "
+            f"{MAX_DEPTH} levels). Break the cycle, or use fewer levels."
+        )
+
+
+def load_layout(outline: Any, depth: int = 0) -> Layout:
+    """The layout of an outline, which may come from a damaged file."""
+    if outline is None:
+        return BARE
+    check_depth(depth)
+    if not (isinstance(outline, tuple) and all(map(_is_entry, outline))):
+        raise StructureError(
+            f"Expected the (key, outline) pairs of a TensorStruct, found {reprlib.repr(outline)}."
+        )
+    parts = {key: load_layout(part, depth + 1) for key, part in outline}
+    if len(parts) != len(outline):
+        raise StructureError(f"A key of a TensorStruct is repeated in {reprlib.repr(outline)}.")
+    return Layout(parts)
+
+
+def _is_entry(entry: Any) -> bool:
+    return isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[0], str)

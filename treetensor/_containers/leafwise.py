@@ -1,0 +1,221 @@
+"""Tensor methods, operators and torch functions, applied to the leaves of structs.
+
+Nothing here is written for one operation: the call is repeated for each tensor, with each struct
+among the arguments replaced by what it holds in that place.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from treetensor import _torch
+from treetensor._containers.members import TENSORS, all_plain, fresh
+from treetensor._containers.store import Store
+from treetensor._errors import StructureError
+from treetensor._tree.leaves import is_lifted, show
+from treetensor._tree.registry import NODES
+from treetensor._tree.slots import KEEP, Rows, Slot, Slots, along, columns, has_own_axes, nest
+from treetensor._tree.walk import Path
+
+_BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
+_BINARY += ["and", "or", "xor", "lshift", "rshift"]
+_OTHERS = ["eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"]
+_WRITES = frozenset(["__setitem__", *(f"__i{name}__" for name in _BINARY)])
+_FUSED = {"__add__": "add", "__sub__": "sub", "__mul__": "mul", "__truediv__": "div"}
+# These leave each entry where it is, so Python data that lies beside the rows stays true.
+_KEEP_ROWS = frozenset(
+    {"to", "cpu", "cuda", "type", "float", "double", "half", "bfloat16", "pin_memory", "apply"}
+    | {"clone", "contiguous", "detach", "detach_", "requires_grad_", "share_memory_"}
+)
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+def call(
+    name: str,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    keep_struct: bool = False,
+) -> Any:
+    """`fn(*args, **kwargs)` for each tensor of the structs among the arguments."""
+    structs = [x for arg in (*args, *kwargs.values()) for x in _parts(arg) if isinstance(x, Store)]
+    # Beside a struct with keys, a bare one is the tensor that it holds.
+    first = ([struct for struct in structs if not struct._is_bare()] or structs)[0]
+    layout, bare = first._layout, first._is_bare()
+    writes = bool(args) and (name in _WRITES or (name.endswith("_") and not name.endswith("__")))
+    if writes and not bare and args[0] is not first:
+        raise TypeError(f"{name} would write all of a TensorStruct into one tensor. Pick a key.")
+    aligned = [
+        s._values() * layout.size if s._is_bare() else layout.arrange(s._layout, s._values())
+        for s in structs
+    ]
+    found: Sequence[Any] = list(zip(*aligned))
+    paths: Sequence[Path] = layout.paths
+    rebuild: Callable[[Sequence[Any]], list[Any]] = list
+    if not all(all_plain(values) for values in aligned):
+        slots, rebuild = nest([_open(name, c, p) for c, p in zip(found, paths)], list)
+        found, paths = [slot.values for slot in slots], [slot.path for slot in slots]
+    results = _run(name, fn, args, kwargs, found, paths)
+    if writes and args[0] is first and (keep_struct or not bare):
+        first._replace([fresh(value) for value in first._values()])
+        return first
+    if bare and not keep_struct and results:
+        return results[0] if isinstance(aligned[0][0], TENSORS) else rebuild(results)[0]
+    return _collect(name, first, results, rebuild)
+
+
+def _parts(arg: Any) -> Sequence[Any]:
+    return arg if type(arg) in (list, tuple) else (arg,)
+
+
+def _run(
+    name: str,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    found: Sequence[Sequence[Any]],
+    paths: Sequence[Path],
+) -> list[Any]:
+    rest = args[1:]
+    alone = bool(args) and isinstance(args[0], Store)
+    results: list[Any] = []
+    try:
+        for column in found:
+            if alone and len(column) == 1:
+                results.append(fn(column[0], *rest, **kwargs))
+                continue
+            values = list(reversed(column))
+            given = [_fill(arg, values) for arg in args]
+            results.append(fn(*given, **{key: _fill(arg, values) for key, arg in kwargs.items()}))
+    except Exception as error:
+        error.add_note(f"Raised by {name} at {show(paths[len(results)])} of a TensorStruct.")
+        raise
+    return results
+
+
+def _fill(arg: Any, values: list[Any]) -> Any:
+    if type(arg) in (list, tuple):
+        return type(arg)([values.pop() if isinstance(x, Store) else x for x in arg])
+    return values.pop() if isinstance(arg, Store) else arg
+
+
+def _open(name: str, column: Sequence[Any], path: Path) -> Slots:
+    """The tensors within the matching values of some structs, and how to put results back."""
+    first = column[0]
+    if all(isinstance(value, TENSORS) for value in column):
+        return [Slot(path, column, None)], lambda results: results[0]
+    if any(isinstance(x, TENSORS) or (x is None) != (first is None) for x in column):
+        raise StructureError(
+            f"The structs differ at {show(path)}: found "
+            f"{' and '.join([type(value).__name__ for value in column])}. Give them the same "
+            "structure; tt.apply_updates takes None for an update."
+        )
+    node = NODES[type(first)] if has_own_axes(first) else None
+    if node is not None and node.rows is not None and name not in _KEEP_ROWS:
+        _refuse_lists(name, first, path)
+    inner = is_lifted if node is not None else has_own_axes
+    found, paths, treedef = columns(column, inner, path)
+    slots, rebuild = nest(
+        [
+            _open(name, c, p) if isinstance(c[0], TENSORS) or inner(c[0]) else _constant(c[0])
+            for c, p in zip(found, paths)
+        ],
+        treedef.unflatten,
+    )
+
+    def checked(results: Sequence[Any]) -> Any:
+        if node is not None and node.rank is not None:
+            _check_events(name, slots, results, node.rank(first))
+        return rebuild(results)
+
+    return slots, checked
+
+
+def _constant(value: Any) -> Slots:
+    return [], lambda _: value
+
+
+def _refuse_lists(name: str, wrapper: Any, path: Path) -> None:
+    for slot in along([wrapper], 0, KEEP, path)[0]:
+        if isinstance(slot.values[0], Rows):
+            raise StructureError(
+                f"The list at {show(slot.path)} could not follow its rows through {name}. Use "
+                "indexing, tt.stack, tt.cat or tt.tree_where; or s.apply(fn), if no row moves."
+            )
+
+
+def _check_events(name: str, slots: Sequence[Slot], results: Sequence[Any], rank: int) -> None:
+    """A distribution's parameters must keep their event axes, and share the others."""
+    batch = None
+    for slot, result in zip(slots, results):
+        if not isinstance(result, TENSORS):
+            return
+        before, after = tuple(slot.values[0].shape), tuple(result.shape)  # type: ignore[union-attr]
+        batch = after[: len(after) - len(before) + rank] if batch is None else batch
+        if batch + before[rank:] != after:
+            raise StructureError(
+                f"{name} turns the parameter at {show(slot.path)} from shape {before} to {after}, "
+                f"but only the {rank} batch axes of its distribution may change. Count them from 0."
+            )
+
+
+def _collect(name: str, first: Store, results: list[Any], rebuild: Callable[..., Any]) -> Any:
+    """One result from those of all tensors."""
+    if name == "apply" or all(isinstance(result, TENSORS) for result in results):
+        return first._new(first._layout, rebuild(results))
+    if all(isinstance(result, bool) for result in results):
+        return all(results)  # a dict of bools would be true whatever it held
+    if not all(isinstance(x, tuple) and x and isinstance(x[0], TENSORS) for x in results):
+        return first._layout.nest(rebuild(results))
+    counts = [len(result) for result in results]
+    if min(counts) != max(counts):
+        raise StructureError(
+            f"{name} gives {min(counts)} pieces for one tensor of the struct and {max(counts)} "
+            "for another. Use an axis along which they all have one size."
+        )
+    pieces = [first._new(first._layout, rebuild(piece)) for piece in zip(*results)]
+    return type(results[0])(pieces)
+
+
+def _fused(name: str, struct: Store, other: Any) -> Any:
+    """`struct` and `other` through one fused call, or None where that would not be the same."""
+    layout, values = struct._layout, struct._values()
+    if isinstance(other, Store) and other._layout == layout:
+        other = other._values()
+        tensors = values + other
+    elif type(other) in (int, float):
+        tensors = values
+    else:
+        return None
+    if not values or layout.outline is None or not all_plain(tensors):
+        return None
+    # All results of a fused call would share one autograd node.
+    if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
+        return None
+    try:
+        return struct._new(layout, list(_torch.foreach(name)(values, other)))  # type: ignore[misc]
+    except RuntimeError:
+        return None  # the slow way names the key
+
+
+def _operator(name: str, fn: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    fused = _FUSED.get(name)
+
+    def method(self: Store, *other: Any) -> Any:
+        result = _fused(fused, self, *other) if fused and _torch.is_eager() else None
+        if result is None:
+            return call(name, fn, (*other, self) if reflected else (self, *other), {})
+        return result
+
+    method.__name__ = name
+    return method
+
+
+def add_operators(cls: type) -> None:
+    for name in [*_BINARY, *_OTHERS, *(f"i{name}" for name in _BINARY)]:
+        setattr(cls, f"__{name}__", _operator(f"__{name}__", getattr(operator, f"__{name}__")))
+    for name in _BINARY:
+        method = _operator(f"__r{name}__", getattr(operator, f"__{name}__"), reflected=True)
+        setattr(cls, f"__r{name}__", method)

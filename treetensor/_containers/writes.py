@@ -1,0 +1,289 @@
+"""Writes to the rows of a struct: in place and all or nothing, or pure.
+
+`_plan` turns one index into an index for each tensor, as `tree_index` counts axes, so that both
+kinds of write meet plain tensors only. Lists beside the rows are never changed, but replaced.
+"""
+
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treetensor import _torch
+from treetensor._containers.members import all_plain, fresh, is_expanded
+from treetensor._containers.store import Store, take_apart
+from treetensor._errors import PlateError, StructureError
+from treetensor._tree.cut import _axes_used as axes_used
+from treetensor._tree.cut import one_axis_index
+from treetensor._tree.join import agreed, stack
+from treetensor._tree.leaves import ARRAYS, Lifted, is_lifted, show
+from treetensor._tree.registry import NODES
+from treetensor._tree.slots import KEEP, Rows, Slot, Slots, along, columns, has_own_axes, nest
+from treetensor._tree.ties import same_values, tie_key
+from treetensor._tree.walk import Path, is_node, tree_leaves, tree_structure
+
+Index = tuple[Any, ...]
+_traits = operator.attrgetter("shape", "dtype", "requires_grad")
+_base = operator.attrgetter("_base")  # to _torch
+
+
+class OutOfRangeError(StructureError, IndexError):
+    """A refused write is a `ValueError`, and torch's callers expect an `IndexError`."""
+
+
+def write(struct: Store, index: Any, rows: Any) -> None:
+    """`struct[index] = rows`."""
+    if not (isinstance(rows, (dict, Store)) or struct._is_bare()):
+        raise StructureError(
+            f"Rows are written from a dict or a TensorStruct, not a {type(rows).__name__}. "
+            "Use s[key][index] = value for one tensor, or s.at[index].set(value) for all."
+        )
+    targets, sources = struct._values(), _sources(struct, rows)
+    if type(index) in (int, slice) and _torch.is_eager() and _copy(targets, index, sources):
+        return
+    slots, rebuild = _plan_all(struct, index, sources)
+    steps = [_prepare(*slot.values, slot.path) for slot in slots]
+    if _torch.is_eager():
+        steps = _separate(steps, [slot.path for slot in slots])
+    _commit(steps, [slot.path for slot in slots])
+    if not all_plain(targets):
+        struct._replace([fresh(value) for value in rebuild([slot.values[0] for slot in slots])])
+
+
+def updated(struct: Store, index: Any, rows: Any, add: bool) -> Any:
+    """A new struct, in which `rows` replace those at `index` or are added to them."""
+    whole = isinstance(rows, (dict, Store))
+    sources = _sources(struct, rows) if whole else [rows] * struct._layout.size
+    slots, rebuild = _plan_all(struct, index, sources, add)
+    return struct._new(struct._layout, rebuild([_put(*s.values, s.path, add) for s in slots]))
+
+
+def _sources(struct: Store, rows: Any) -> list[Any]:
+    if type(rows) is dict and not is_compiling():
+        values: list[Any] = []
+        if struct._layout.pick(rows, values):
+            return values
+    try:
+        return struct._layout.arrange(*take_apart(rows))
+    except TypeError as error:
+        raise StructureError(str(error)) from None
+
+
+def _copy(targets: list[Any], index: int | slice, rows: list[Any]) -> bool:
+    """Write with one fused call, if these are rows that nothing can go wrong with."""
+    if not (targets and all_plain(targets + rows)):
+        return False
+    try:
+        views = [target[index] for target in targets]
+        distinct = len(set(map(Tensor.data_ptr, targets))) == len(targets)
+    except (IndexError, RuntimeError, ValueError):
+        return False
+    traits = list(map(_traits, views))
+    if not distinct or traits != list(map(_traits, rows)) or any(trait[2] for trait in traits):
+        return False
+    if not all(map(Tensor.is_contiguous, targets)) or any(map(Tensor.is_inference, targets)):
+        return False
+    if not set(map(id, map(_base, views))).isdisjoint(map(id, [*rows, *map(_base, rows)])):
+        return False
+    _torch.foreach("copy_")(views, rows)  # type: ignore[misc]
+    return True
+
+
+def _plan_all(struct: Store, index: Any, sources: list[Any], add: bool = False) -> Slots:
+    parts = index if isinstance(index, tuple) else (index,)
+    pairs = zip(struct._values(), sources, struct._layout.paths)
+    return nest([_plan(target, parts, row, path, add) for target, row, path in pairs], list)
+
+
+def _plan(target: Any, index: Index, row: Any, path: Path, add: bool) -> Slots:
+    """A (target, index, row) slot for each array in `target`, and how to rebuild it."""
+    if isinstance(target, ARRAYS):
+        return [Slot(path, (target, index, row), None)], lambda values: values[0]
+    if target is None or not is_node(target):
+        return [], lambda _, value=agreed(Slot(path, (target, row), None)): value  # type: ignore[misc]
+    node = NODES[type(target)] if has_own_axes(target) else None
+    if node is not None and node.rows is not None:
+        return _plan_roles(target, index, row, path, add)
+    found, paths, treedef = columns([target, row], is_lifted if node else has_own_axes, path)
+    indices = [index] * len(found)
+    if node is not None and node.rank is not None:
+        rank = node.rank(target)
+        if sum(axes_used(part) for part in index) > rank:
+            raise OutOfRangeError(
+                f"The {type(target).__name__} at {show(path)} has {rank} batch axes, but the "
+                "index uses more. Index its batch axes only."
+            )
+        indices = [_leading(index, getattr(x, "ndim", rank) - rank) for x, _ in found]
+        _check_events(found, paths, rank)
+    parts = [_plan(x, i, y, p, add) for (x, y), i, p in zip(found, indices, paths)]
+    return nest(parts, treedef.unflatten)
+
+
+def _leading(index: Index, trailing: int) -> Index:
+    """`index` for a tensor with some more axes at its end, which it must leave whole."""
+    return index + (slice(None),) * trailing if any(part is ... for part in index) else index
+
+
+def _check_events(found: Sequence[Any], paths: Sequence[Path], rank: int) -> None:
+    for (target, row), path in zip(found, paths):
+        event = tuple(getattr(target, "shape", ())[rank:])
+        if event and tuple(row.shape[-len(event) :]) != event:
+            raise StructureError(
+                f"The parameter at {show(path)} has event axes {event}, but the new one has "
+                f"shape {tuple(row.shape)}. Write a distribution over the same events."
+            )
+
+
+def _plan_roles(target: Any, index: Index, row: Any, path: Path, add: bool) -> Slots:
+    if len(index) != 1 or type(row) is not type(target):
+        raise StructureError(
+            f"The {type(target).__name__} at {show(path)} is written by whole rows: give one "
+            f"index and a {type(target).__name__}, not {len(index)} and a {type(row).__name__}."
+        )
+    where: Any = slice(None) if index[0] is ... else one_axis_index(index[0], path)
+    if isinstance(where, int) or (isinstance(where, Tensor) and not where.ndim):
+        where, row = [where] if isinstance(where, int) else where[None], stack([row])
+    slots, rebuild = along([target, row], 0, KEEP, path)
+    parts: list[Slots] = []
+    for slot in slots:
+        old, new = slot.values
+        if slot.axis is not None and not isinstance(old, Rows):
+            parts.append(_plan(old, (*[slice(None)] * slot.axis, where), new, slot.path, add))
+        else:
+            value = agreed(slot) if slot.axis is None else _put_list(slot, where, add)
+            parts.append(([], lambda _, value=value: value))  # type: ignore[misc]
+    return nest(parts, rebuild)
+
+
+def _put_list(slot: Slot, index: Any, add: bool) -> Rows:
+    entries, new = list(slot.values[0].value), slot.values[1].value
+    index = index.cpu() if isinstance(index, Tensor) else index
+    positions = _read(torch.arange(len(entries)), (index,), slot.path).tolist()
+    if add or slot.axis != 0 or len(new) != len(positions):
+        raise StructureError(
+            f"The list at {show(slot.path)} takes one new entry for each of the {len(positions)} "
+            f"rows that are set, but {len(new)} were {'added' if add else 'given'}."
+        )
+    if len(set(positions)) != len(positions):
+        raise StructureError(
+            f"The index repeats a row, so the list at {show(slot.path)} might keep another entry "
+            "than its tensors do. Name each row once."
+        )
+    for position, entry in zip(positions, new):
+        entries[position] = entry
+    return Rows(entries)
+
+
+def _read(target: Any, index: Index, path: Path) -> Any:
+    try:
+        return target[index]
+    except IndexError as error:
+        raise OutOfRangeError(f"At {show(path)}, of shape {tuple(target.shape)}: {error}") from None
+
+
+def _fit(row: Any, old: Tensor, path: Path) -> Tensor:
+    """`row` with the shape, dtype and device of the entries `old` that it replaces."""
+    if isinstance(row, (np.ndarray, np.generic)):
+        row = torch.tensor(row.copy())
+    if not isinstance(row, (Tensor, numbers.Number)):
+        raise StructureError(
+            f"Expected a tensor or a number for {show(path)}, found a {type(row).__name__}."
+        )
+    dtype = row.dtype if isinstance(row, Tensor) else torch.as_tensor(row).dtype
+    if not torch.can_cast(dtype, old.dtype):
+        raise StructureError(
+            f"The tensor at {show(path)} has dtype {old.dtype}, which cannot hold the {dtype} of "
+            "the new rows. Cast them first."
+        )
+    row = row.to(old.device, old.dtype) if isinstance(row, Tensor) else old.new_full((), row)
+    shape = tuple(row.shape)
+    while row.ndim > old.ndim and row.shape[0] == 1:  # as torch's own assignment does
+        row = row[0]
+    sizes = zip(reversed(row.shape), reversed(old.shape))
+    if row.ndim > old.ndim or any(size != 1 and size != wanted for size, wanted in sizes):
+        raise StructureError(
+            f"The rows at {show(path)} have shape {tuple(old.shape)}, but the new ones have "
+            f"{shape}. Give that shape, or one that broadcasts to it."
+        )
+    return row.expand(old.shape)
+
+
+def _put(target: Any, index: Index, row: Any, path: Path, add: bool) -> Any:
+    if isinstance(target, np.ndarray):
+        return _put(torch.tensor(target), index, row, path, add).numpy()
+    for value in (target, row, *index):
+        if isinstance(value, Lifted):
+            return value._call_per_element(lambda *xs: _put(*xs, path, add), target, index, row)
+    # Unlike a write into a copy, index_put works under vmap whichever argument is mapped, and
+    # adds once for each time that a position is named.
+    positions = torch.arange(target.numel(), device=target.device).view(target.shape)
+    positions = _read(positions, index, path)
+    row = _fit(row, target.new_empty(()).expand(positions.shape), path)
+    flat = target.reshape(-1).index_put((positions.reshape(-1),), row.reshape(-1), add)
+    return flat.view(target.shape)
+
+
+def _prepare(target: Any, index: Index, row: Any, path: Path) -> tuple[Tensor, Index, Tensor]:
+    """A write of plain tensors that has passed all checks."""
+    if isinstance(target, np.ndarray):
+        target = torch.from_numpy(target)
+    if any(map(is_lifted, index)) or (is_lifted(row) and not is_lifted(target)):
+        raise _new_plates(path)
+    old = _read(target, index, path)
+    if isinstance(target, Lifted):
+        row = old._call_per_element(lambda new, old: _fit(new, old, path), row, old)
+        if tree_structure(row) != tree_structure(old):
+            raise _new_plates(path)
+        (raw,), (row,) = tree_leaves(target), tree_leaves(row)
+        return _prepare(raw, _leading(index, raw.ndim - target.ndim), row, path)
+    if is_expanded(target):
+        raise StructureError(
+            f"The tensor at {show(path)} is expanded, so its rows share memory. Write to s.clone()."
+        )
+    if torch.is_grad_enabled() and target.requires_grad and target.is_leaf:
+        raise StructureError(
+            f"The tensor at {show(path)} requires grad, so it cannot be written in place. Use "
+            "s.at[index].set(rows), or write under torch.no_grad()."
+        )
+    return target, index, _fit(row, old, path)
+
+
+def _new_plates(path: Path) -> PlateError:
+    return PlateError(
+        f"A write in place cannot give the tensor at {show(path)} new plates, nor take a plated "
+        "index. Use s.at[index].set(rows)."
+    )
+
+
+def _separate(steps: list[Any], paths: list[Path]) -> list[Any]:
+    """Make sure that no step undoes another, or changes what another has yet to read."""
+    seen: dict[Any, int] = {}
+    for i, (target, _, row) in enumerate(steps):
+        first = seen.setdefault(tie_key(target), i)
+        if not same_values(steps[first][2], row):
+            raise StructureError(
+                f"The tensors at {show(paths[first])} and {show(paths[i])} are tied, but their new "
+                "rows differ. Write to s.clone(), whose tensors are separate."
+            )
+    # An index may be one of the targets too, as in s[s["done"]] = rows.
+    copies = {id(x): x.clone() for _, index, _ in steps for x in index if isinstance(x, Tensor)}
+    return [(x, tuple(copies.get(id(p), p) for p in index), row.clone()) for x, index, row in steps]
+
+
+def _commit(steps: list[Any], paths: list[Path]) -> None:
+    """Write all. If torch refuses one for a reason of its own, put the earlier ones back."""
+    done: list[tuple[Tensor, Index, Tensor]] = []
+    try:
+        for target, index, row in steps:
+            old = target.detach()[index].clone()
+            target[index] = row
+            done.append((target, index, old))
+    except RuntimeError as error:
+        for target, index, old in reversed(done):
+            target[index] = old
+        raise StructureError(f"Cannot write to {show(paths[len(done)])}: {error}") from error
