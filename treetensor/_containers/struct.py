@@ -262,7 +262,7 @@ class TensorStruct(Store):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = func.__name__, kwargs or {}
+        name, kwargs = _name_of(func), kwargs or {}
         if name in _JOINS and args and "out" not in kwargs:
             dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
             if not any(isinstance(x, Store) and x._is_bare() for x in args[0]):
@@ -337,6 +337,11 @@ class _At:
 
 
 _INDICES = (int, slice, tuple, list, range, np.ndarray, np.integer, torch.SymInt, *TENSORS)
+
+
+@_torch.run_while_tracing
+def _name_of(func: Callable[..., Any]) -> str:
+    return func.__name__
 
 
 def _index_plain(tensors: list[Tensor], index: Any) -> list[Tensor]:

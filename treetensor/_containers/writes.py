@@ -48,9 +48,9 @@ def write(struct: Store, index: Any, rows: Any) -> None:
         return
     slots, rebuild = _plan_all(struct, index, sources)
     steps = [_prepare(*slot.values, slot.path) for slot in slots]
-    if _torch.is_eager():
-        steps = _separate(steps, [slot.path for slot in slots])
-    _commit(steps, [slot.path for slot in slots])
+    paths = [slot.path for slot in slots]
+    _check_ties(steps, paths)
+    _commit(steps, paths)
     if not all_plain(targets):
         struct._replace([fresh(value) for value in rebuild([slot.values[0] for slot in slots])])
 
@@ -186,6 +186,11 @@ def _read(target: Any, index: Index, path: Path) -> Any:
         raise OutOfRangeError(f"At {show(path)}, of shape {tuple(target.shape)}: {error}") from None
 
 
+@_torch.run_while_tracing
+def _can_cast(source: torch.dtype, target: torch.dtype) -> bool:
+    return torch.can_cast(source, target)
+
+
 def _fit(row: Any, old: Tensor, path: Path) -> Tensor:
     """`row` with the shape, dtype and device of the entries `old` that it replaces."""
     if isinstance(row, (np.ndarray, np.generic)):
@@ -195,7 +200,7 @@ def _fit(row: Any, old: Tensor, path: Path) -> Tensor:
             f"Expected a tensor or a number for {show(path)}, found a {type(row).__name__}."
         )
     dtype = row.dtype if isinstance(row, Tensor) else torch.as_tensor(row).dtype
-    if not torch.can_cast(dtype, old.dtype):
+    if not _can_cast(dtype, old.dtype):
         raise StructureError(
             f"The tensor at {show(path)} has dtype {old.dtype}, which cannot hold the {dtype} of "
             "the new rows. Cast them first."
@@ -250,7 +255,9 @@ def _prepare(target: Any, index: Index, row: Any, path: Path) -> tuple[Tensor, I
             f"The tensor at {show(path)} requires grad, so it cannot be written in place. Use "
             "s.at[index].set(rows), or write under torch.no_grad()."
         )
-    return target, index, _fit(row, old, path)
+    # Another step may write to what this one reads, as in s[s["done"]] = rows or s[1:] = s[:-1].
+    index = tuple([part.clone() if isinstance(part, Tensor) else part for part in index])
+    return target, index, _fit(row, old, path).clone()
 
 
 def _new_plates(path: Path) -> PlateError:
@@ -260,8 +267,7 @@ def _new_plates(path: Path) -> PlateError:
     )
 
 
-def _separate(steps: list[Any], paths: list[Path]) -> list[Any]:
-    """Make sure that no step undoes another, or changes what another has yet to read."""
+def _check_ties(steps: list[Any], paths: list[Path]) -> None:
     seen: dict[Any, int] = {}
     for i, (target, _, row) in enumerate(steps):
         first = seen.setdefault(tie_key(target), i)
@@ -270,9 +276,6 @@ def _separate(steps: list[Any], paths: list[Path]) -> list[Any]:
                 f"The tensors at {show(paths[first])} and {show(paths[i])} are tied, but their new "
                 "rows differ. Write to s.clone(), whose tensors are separate."
             )
-    # An index may be one of the targets too, as in s[s["done"]] = rows.
-    copies = {id(x): x.clone() for _, index, _ in steps for x in index if isinstance(x, Tensor)}
-    return [(x, tuple(copies.get(id(p), p) for p in index), row.clone()) for x, index, row in steps]
 
 
 def _commit(steps: list[Any], paths: list[Path]) -> None:
