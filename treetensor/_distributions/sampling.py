@@ -44,16 +44,18 @@ class _Batchable(TorchFunctionMode):
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
-def _vmap_levels() -> list[Any]:  # to _torch
-    stack = _functorch.get_interpreter_stack() or ()
-    vmap = _functorch.TransformType.Vmap
-    return [_functorch.CVmapInterpreterPtr(level) for level in stack if level.key() == vmap]
+def _vmap_levels() -> list[tuple[int, int, Any]]:  # to _torch
+    """The level, size and randomness of each vmap that is running, outermost first."""
+    stack = _functorch.get_interpreter_stack() or ()  # it must outlive the pointers into it
+    kind = _functorch.TransformType.Vmap
+    vmaps = [_functorch.CVmapInterpreterPtr(entry) for entry in stack if entry.key() == kind]
+    return [(vmap.level(), vmap.batchSize(), vmap.randomness()) for vmap in vmaps]
 
 
 @_torch.run_while_tracing
 def _draws_differ() -> bool:
     """Whether some vmap draws anew for each element, and none forbids drawing."""
-    kinds = [level.randomness() for level in _vmap_levels()]
+    kinds = [randomness for _, _, randomness in _vmap_levels()]
     return (
         _functorch.RandomnessType.Different in kinds
         and _functorch.RandomnessType.Error not in kinds
@@ -105,9 +107,9 @@ def _clone(func: Any, args: Any, kwargs: Any) -> Any:
     levels = _vmap_levels()
     with _without_transforms():
         zero = torch.zeros((), dtype=args[0].dtype, device=args[0].device)
-        zero = zero.expand([level.batchSize() for level in levels])
-    for level in levels:
-        zero = _functorch._add_batch_dim(zero, 0, level.level())
+        zero = zero.expand([size for _, size, _ in levels])
+    for level, _, _ in levels:
+        zero = _functorch._add_batch_dim(zero, 0, level)
     return args[0] + zero
 
 
