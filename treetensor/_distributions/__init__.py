@@ -1,1 +1,7 @@
-__all__: list[str] = []
+"""Every distribution and transform of torch as a node that samples under every transform."""
+
+from treetensor._distributions.api import is_distribution, register_distribution, register_torch
+
+__all__ = ["is_distribution", "register_distribution"]
+
+register_torch()

@@ -1,0 +1,121 @@
+"""Every change that treetensor makes to torch.distributions. docs/distributions.md lists them.
+
+Each hook acts only on a rebuilt distribution, on `Plated` values, or inside a torch.func transform
+where torch's own code would raise. Otherwise it hands over to what was there before.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, ExponentialFamily, kl
+from torch.distributions.utils import lazy_property
+
+from treetensor import _torch
+from treetensor._distributions import detours
+from treetensor._distributions.plated import TWIN, holds_lifted, override_methods
+from treetensor._distributions.rebuilt import RECIPE, STAGE, build, not_built, show, stored
+from treetensor._tree.leaves import Lifted
+
+_KL_FUNCTIONS = kl._KL_REGISTRY  # to _torch
+
+
+def _getattr(self: Any, name: str) -> Any:
+    # pickle and copy look for special methods, which is no reason to build.
+    if STAGE in self.__dict__ and not name.startswith("__"):
+        if build(self):
+            return getattr(self, name)
+        if name in stored(self):
+            return stored(self)[name]
+        raise not_built(self, name)
+    inherited = getattr(super(Distribution, self), "__getattr__", None)  # as from nn.Module
+    # Looking again raises the error that brought us here, or finds what another thread built.
+    return object.__getattribute__(self, name) if inherited is None else inherited(name)
+
+
+def _setattr(self: Any, name: str, value: Any) -> None:
+    state = self.__dict__
+    if RECIPE in state:
+        if STAGE in state and not build(self):
+            raise not_built(self, name)
+        if name != "_validate_args" and name in state and state[name] is not value:
+            state.pop(RECIPE, None)
+    super(Distribution, self).__setattr__(name, value)
+    if TWIN in state:
+        setattr(state[TWIN], name, value)
+    # Distribution.__init__ sets the shapes, when the parameters are in place.
+    elif name == "_event_shape" and holds_lifted(state.values()):
+        override_methods(self)
+
+
+def _repr(original: Callable[..., str], self: Any) -> str:
+    return show(self) if RECIPE in self.__dict__ else original(self)
+
+
+def _checked_instance(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """`expand` calls this first, and then looks into `__dict__`, where no miss is noticed."""
+    if STAGE in self.__dict__ and not build(self):
+        raise not_built(self, "expand")
+    return original(self, *args, **kwargs)
+
+
+def _validate_sample(original: Callable[..., None], self: Any, value: Any) -> None:
+    """torch insists on a Tensor."""
+    if isinstance(value, Lifted):
+        value._call_per_element(original, self, value)
+    else:
+        original(self, value)
+
+
+def _lazy(original: Callable[[Any], Any], self: Any) -> Any:
+    """probs and logits are computed from each other, so neither would ever be missed."""
+    if STAGE in self.__dict__:
+        if not build(self):
+            raise not_built(self, original.__name__)
+        if original.__name__ in self.__dict__:
+            return self.__dict__[original.__name__]
+    return original(self)
+
+
+def _dirichlet(original: Callable[[Tensor], Tensor], concentration: Tensor) -> Tensor:
+    if _torch.in_transform():
+        return detours.dirichlet(concentration)
+    return original(concentration)
+
+
+def _exponential_family_kl(original: Callable[..., Tensor], p: Any, q: Any) -> Any:
+    if type(p) is type(q) and _torch.in_transform():
+        return detours.bregman_divergence(p, q)
+    return original(p, q)
+
+
+def _wrap(hook: Callable[..., Any], original: Callable[..., Any]) -> Any:
+    @functools.wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
+
+    hooked._tt_hook = hook  # type: ignore[attr-defined]
+    return hooked
+
+
+def hook_lazy_parameters(cls: type, names: tuple[str, ...]) -> None:
+    for base in cls.__mro__:
+        for name in names:
+            lazy = base.__dict__.get(name)
+            if isinstance(lazy, lazy_property) and not hasattr(lazy.wrapped, "_tt_hook"):
+                lazy.wrapped = _wrap(_lazy, lazy.wrapped)
+
+
+def install() -> None:
+    base: Any = Distribution
+    base.__getattr__ = _getattr
+    base.__setattr__ = _setattr
+    base.__repr__ = _wrap(_repr, base.__repr__)
+    base._get_checked_instance = _wrap(_checked_instance, base._get_checked_instance)
+    base._validate_sample = _wrap(_validate_sample, base._validate_sample)
+    function = _torch.DirichletFunction
+    function.apply = staticmethod(_wrap(_dirichlet, function.apply))
+    pair = ExponentialFamily, ExponentialFamily
+    torch.distributions.register_kl(*pair)(_wrap(_exponential_family_kl, _KL_FUNCTIONS[pair]))

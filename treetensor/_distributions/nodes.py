@@ -1,0 +1,223 @@
+"""Distributions as nodes, whose leaves are the constructor's arguments spread over the batch.
+
+All leaves then share their leading axes, so a tree operation that adds, cuts or maps such an axis
+leaves a distribution with a true `batch_shape`.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.distributions import Distribution, MixtureSameFamily, Transform
+
+from treetensor._distributions import transforms
+from treetensor._distributions.checks import check_rebuild, read
+from treetensor._distributions.families import FAMILIES, Family
+from treetensor._distributions.hooks import hook_lazy_parameters
+from treetensor._distributions.plated import holds_lifted, override_methods
+from treetensor._distributions.rebuilt import RECIPE, STAGE, UNBUILT, Form, mark_raw
+from treetensor._distributions.transforms import Spreader, hashable, is_constant, unshared
+from treetensor._errors import StructureError
+from treetensor._tree.leaves import Lifted, is_lifted
+from treetensor._tree.registry import Node, register
+from treetensor._tree.walk import tree_map
+
+_UNCUT = -1  # the depth of a distribution whose leaves cannot share their leading axes
+
+
+class Validation:
+    """`validate_args`, which a rebuilt object keeps but which is no part of its structure."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: bool | None) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Validation)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __repr__(self) -> str:
+        return f"validate_args={self.value}"
+
+
+Aux = tuple[Form, Validation]
+_DEFAULT, _ON, _OFF = Validation(None), Validation(True), Validation(False)
+
+
+def _validation(value: Any) -> Validation:
+    return _DEFAULT if value is None else _ON if value else _OFF
+
+
+def flatten(obj: Any) -> tuple[list[Any], Aux]:
+    state = obj.__dict__
+    form, children = state[RECIPE] if RECIPE in state else _take_apart(obj)
+    return list(children), (form, _validation(state.get("_validate_args")))
+
+
+def unflatten(cls: type, aux: Aux, children: Iterable[Any]) -> Any:
+    obj: Any = object.__new__(cls)
+    state, children = obj.__dict__, tuple(children)
+    state[RECIPE], state[STAGE] = (aux[0], children), UNBUILT
+    if aux[1].value is not None:
+        state["_validate_args"] = aux[1].value
+    if holds_lifted(children):
+        override_methods(obj)
+    return obj
+
+
+def _take_apart(obj: Any) -> tuple[Form, list[Any]]:
+    family, batch = FAMILIES[type(obj)], obj.batch_shape
+    if isinstance(obj, MixtureSameFamily):
+        batch = _mixture_batch(obj)
+    names, children, constants = [], [], []
+    cuttable = True
+    for name in family.given(obj):
+        value = read(obj, name) if family.checked else getattr(obj, name)
+        if isinstance(value, (Tensor, Lifted)):
+            value = _spread_tensor(obj, name, value, batch, family)
+        elif isinstance(value, Distribution):
+            value = widen(value, batch, _inner_axes(obj, name, value))
+        elif name == "transforms" and isinstance(value, list):
+            spreader, base = Spreader(tuple(batch), widen), obj.base_dist
+            value = spreader.chain(value, len(base.batch_shape) + len(base.event_shape))
+            cuttable = cuttable and spreader.obstacle is None
+        elif is_constant(value):
+            constants.append((name, hashable(value)))
+            continue
+        elif not isinstance(value, Transform) or transforms.flatten(value)[0]:
+            cuttable = False
+        names.append(name)
+        children.append(value)
+    depth = _axes(children[0]) - len(batch) if cuttable and children else _UNCUT
+    form = tuple(names), tuple(constants), depth
+    if family.checked:
+        check_rebuild(obj, batch, form, children)
+    return form, children
+
+
+def _mixture_batch(obj: Any) -> tuple[int, ...]:
+    """torch takes the components' batch shape, even where the weights have a larger one."""
+    ours, weights = tuple(obj.batch_shape), tuple(obj.mixture_distribution.batch_shape)
+    rank = max(len(ours), len(weights))
+    padded = [(1,) * (rank - len(shape)) + shape for shape in (ours, weights)]
+    return tuple(b if a == 1 else a for a, b in zip(*padded))
+
+
+def _inner_axes(obj: Any, name: str, inner: Any) -> int:
+    """How many batch axes of a distribution lie beyond the batch of the one that holds it."""
+    if isinstance(obj, MixtureSameFamily):
+        return int(name == "component_distribution")
+    return max(len(inner.batch_shape) - len(obj.batch_shape), 0)
+
+
+def _axes(child: Any) -> int:
+    return len(child.batch_shape) if isinstance(child, Distribution) else getattr(child, "ndim", 0)
+
+
+def _spread_tensor(obj: Any, name: str, value: Any, batch: Any, family: Family) -> Any:
+    shape = value.shape
+    events = family.events.get(name, max(len(shape) - len(batch), 0))
+    if shape[: len(shape) - events] == batch:
+        return unshared(value)
+    if name == "temperature" and not family.checked:
+        value = _align_temperature(obj, value, len(batch))
+    try:
+        return widen(value, batch, events)
+    except RuntimeError:
+        raise StructureError(
+            f"The {name} of this {type(obj).__name__} has shape {tuple(shape)}, which does not "
+            f"broadcast to its batch shape {tuple(batch)}. Expand the other parameters to match."
+        ) from None
+
+
+def _align_temperature(obj: Any, value: Any, rank: int) -> Any:
+    """torch broadcasts a temperature against whole samples, and leaves it out of the batch."""
+    if obj.event_shape and value.ndim:
+        value = value.squeeze(-1)
+    while value.ndim > rank and value.shape[0] == 1:
+        value = value[0]
+    return value
+
+
+def widen(value: Any, batch: tuple[int, ...], beyond: int) -> Any:
+    """Broadcast a tensor or distribution to `batch`, followed by its own last `beyond` axes."""
+    own = tuple(value.batch_shape if isinstance(value, Distribution) else value.shape)
+    kept = ((1,) * beyond + own)[len(own) :]
+    target = (*batch, *kept)
+    if own == target:
+        return unshared(value)
+    if not isinstance(value, Distribution):
+        return unshared(value.expand(target))
+
+    def expand(leaf: Any) -> Any:
+        if not isinstance(leaf, (Tensor, Lifted)):
+            return leaf
+        return unshared(leaf.expand((*target, *leaf.shape[len(own) :])))  # type: ignore[union-attr]
+
+    # Distribution.expand would forget which of probs and logits was given.
+    return tree_map(expand, value, is_leaf=is_lifted)
+
+
+def rank(obj: Any) -> int:
+    """`len(obj.batch_shape)`, without running a constructor."""
+    state = obj.__dict__
+    if type(obj) not in FAMILIES:
+        return len(obj.batch_shape)
+    family = FAMILIES[type(obj)]
+    if RECIPE not in state and family.events and not family.checked:
+        return len(obj.batch_shape)
+    (_, _, depth), children = state[RECIPE] if RECIPE in state else _take_apart(obj)
+    if depth == _UNCUT:
+        raise StructureError(
+            f"This {type(obj).__name__} cannot be cut or joined, as one of its parts does not "
+            "follow the batch axes. If a CatTransform or StackTransform splits a batch axis, make "
+            "it an event axis with Independent. Otherwise keep the distribution out of this tree."
+        )
+    ranks = [rank(child) if isinstance(child, Distribution) else _axes(child) for child in children]
+    return max(ranks[0] - depth, 0)
+
+
+def _dump(aux: Aux) -> dict[str, Any]:
+    (names, constants, depth), validation = aux
+    return {
+        "children": list(names),
+        "constants": transforms.dump_constants(constants),
+        "depth": depth,
+        "validate": validation.value,
+    }
+
+
+def _load(family: Family, data: Any) -> Aux:
+    names, constants = transforms.load_fields(data, {"children", "constants", "depth", "validate"})
+    given = {*names, *dict(constants)}
+    chosen = given & set(family.options)
+    if given - chosen != {*family.names} - {*family.options} or len(chosen) != bool(family.options):
+        raise ValueError(f"expected the arguments {list(family.names)}, found {sorted(given)}")
+    depth, validate = data["depth"], data["validate"]
+    if type(depth) is not int or depth < _UNCUT or not (names or depth == _UNCUT):
+        raise ValueError(f"expected a number of axes, found {depth!r}")
+    if not isinstance(validate, (bool, type(None))):
+        raise ValueError(f"expected a bool or None for validate, found {validate!r}")
+    return (names, constants, depth), _validation(validate)
+
+
+def register_family(cls: type, name: str, family: Family) -> None:
+    register(
+        Node(
+            cls,
+            name,
+            flatten,
+            lambda aux, children: unflatten(cls, aux, children),
+            keys=lambda aux: aux[0][0],
+            attributes=True,
+            dump=_dump,
+            load=lambda data: _load(family, data),
+            rank=rank,
+            derivative=mark_raw,
+        )
+    )
+    FAMILIES[cls] = family
+    hook_lazy_parameters(cls, family.names)

@@ -1,0 +1,103 @@
+"""A rebuilt distribution: it stores its leaves, and runs its constructor when first used.
+
+Unflatten may only store, since torch.func passes placeholders and marks leaves for gradients
+afterwards. So the object starts as a recipe in its `__dict__`, of builtin values so that it can
+be pickled, and the hooks in `hooks.py` finish it at the first attribute that is missing.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.distributions import Distribution, Transform
+
+from treetensor._distributions.families import FAMILIES
+from treetensor._tree.describe import describe
+from treetensor._tree.leaves import Lifted
+
+# The attribute names of the children, the other arguments as (name, value) pairs, and how many
+# axes the first child has beyond the batch.
+Form = tuple[tuple[str, ...], tuple[tuple[str, Any], ...], int]
+
+RECIPE = "_tt_recipe"  # (form, children), for as long as they describe the object
+STAGE = "_tt_stage"  # present until the constructor has run
+UNBUILT, RAW = "unbuilt", "raw"
+
+
+def stored(obj: Any) -> dict[str, Any]:
+    """The constructor's arguments in a recipe, by attribute name."""
+    (names, constants, _), children = obj.__dict__[RECIPE]
+    arguments = dict(zip(names, children))
+    if constants:
+        arguments.update(constants)
+    return arguments
+
+
+def _can_build(obj: Any) -> bool:
+    """False for a derivative, and where placeholders, holes or trees stand for the tensors."""
+    state = obj.__dict__
+    stage = state.get(STAGE)
+    if stage != UNBUILT:
+        return stage is None
+    form, children = state[RECIPE]
+    for name, child in zip(form[0], children):
+        if isinstance(child, (Tensor, Lifted)):
+            continue
+        if name in FAMILIES[type(obj)].events:
+            return False
+        if not (isinstance(child, (list, Transform)) or _is_usable(child)):
+            return False
+    return True
+
+
+def _is_usable(child: Any) -> bool:
+    return isinstance(child, Distribution) and _can_build(child)
+
+
+def construct(cls: type, arguments: dict[str, Any]) -> Any:
+    fresh: Any = object.__new__(cls)
+    # What is derived now serves all later calls, whatever the mode of the first.
+    if torch.is_grad_enabled():
+        FAMILIES[cls].construct(fresh, arguments)
+    else:
+        with torch.enable_grad() if is_compiling() else torch.inference_mode(False):
+            FAMILIES[cls].construct(fresh, arguments)
+    return fresh
+
+
+def build(obj: Any) -> bool:
+    """Run the constructor of an object that has a `STAGE`. False if it holds no parameters."""
+    if not _can_build(obj):
+        return False
+    # Built aside and copied in, so that another thread sees each attribute finished or missing.
+    fresh, state = construct(type(obj), stored(obj)), obj.__dict__
+    for name, value in fresh.__dict__.items():
+        if name not in state and name != "_validate_args":
+            state[name] = value
+    state.pop(STAGE, None)
+    return True
+
+
+def not_built(obj: Any, name: str) -> AttributeError:
+    held = "derivatives" if obj.__dict__[STAGE] == RAW else "something other than tensors"
+    return AttributeError(
+        f"This {type(obj).__name__} holds {held} in place of its parameters, so it has no "
+        f"{name!r}. Read {' or '.join(f'.{key}' for key in stored(obj))}, or use tt.tree_leaves."
+    )
+
+
+def mark_raw(obj: Any) -> None:
+    """Keep the constructor from running: it would normalise a derivative, or reject it."""
+    if STAGE in obj.__dict__:
+        obj.__dict__[STAGE] = RAW
+        obj.__dict__.update(stored(obj))
+
+
+def show(obj: Any) -> str:
+    arguments = ", ".join(f"{name}: {_brief(value)}" for name, value in stored(obj).items())
+    return f"{type(obj).__name__}({arguments})"
+
+
+def _brief(value: Any) -> str:
+    return repr(value) if isinstance(value, (Distribution, Transform)) else describe(value)

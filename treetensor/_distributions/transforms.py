@@ -1,0 +1,182 @@
+"""Transforms as nodes. They derive nothing from their parameters, so their attributes will do."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import (
+    AffineTransform,
+    CatTransform,
+    ComposeTransform,
+    Distribution,
+    StackTransform,
+    Transform,
+)
+from torch.distributions.utils import lazy_property
+
+from treetensor._torch import InverseTransform
+from treetensor._tree.leaves import Lifted
+from treetensor._tree.registry import NODES, Node, register
+
+_CHILDREN = "_tt_children"  # set on rebuilt transforms, whose children may be anything
+_CONSTANTS = (int, float, str, type(None), torch.dtype, torch.distributions.constraints.Constraint)
+# The children's attribute names, and the other attributes as (name, value) pairs.
+Aux = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]
+
+
+def is_constant(value: Any) -> bool:
+    """Whether an attribute is part of the structure, rather than a child."""
+    if isinstance(value, (list, tuple)):
+        return (bool(value) or isinstance(value, tuple)) and all(map(is_constant, value))
+    if isinstance(value, (Tensor, Lifted, Distribution, Transform, dict, torch.nn.Module)):
+        return False
+    return isinstance(value, _CONSTANTS) or callable(value)
+
+
+def hashable(value: Any) -> Any:
+    return tuple(hashable(item) for item in value) if isinstance(value, list) else value
+
+
+def _is_derived(transform: Any, name: str) -> bool:
+    if name == "_inv":
+        return not isinstance(transform, InverseTransform)
+    if name in ("_cached_x_y", _CHILDREN):
+        return True
+    return isinstance(getattr(type(transform), name, None), lazy_property)
+
+
+def flatten(transform: Any) -> tuple[list[Any], Aux]:
+    state = transform.__dict__
+    known = state.get(_CHILDREN, ())
+    kept = sorted(name for name in state if not _is_derived(transform, name))
+    names = tuple(name for name in kept if name in known or not is_constant(state[name]))
+    constants = tuple((name, hashable(state[name])) for name in kept if name not in names)
+    children = [state[name] for name in names]
+    # Otherwise a new leading axis would not line up in loc and scale.
+    if isinstance(transform, AffineTransform) and not known and names == ("loc", "scale"):
+        children = [unshared(x) for x in torch.broadcast_tensors(*children)]
+    return children, (names, constants)
+
+
+def unflatten(cls: type, aux: Aux, children: Iterable[Any]) -> Any:
+    transform: Any = object.__new__(cls)
+    state = transform.__dict__
+    state["_inv"] = None
+    state[_CHILDREN] = aux[0]
+    for name, value in (*zip(aux[0], children), *aux[1]):
+        state[name] = value
+    if state.get("_cache_size"):
+        state["_cached_x_y"] = None, None
+    return transform
+
+
+def unshared(value: Any) -> Any:
+    """A copy of a broadcast tensor, which can neither be written to nor carry a tangent.
+
+    One that needs gradients stays a view, so that it follows an optimizer's steps.
+    """
+    if not isinstance(value, Tensor) or value.is_contiguous() or value.requires_grad:
+        return value
+    return value.contiguous() if 0 in value.stride() else value
+
+
+def dump_constants(constants: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: tuple(x) if isinstance(x, torch.Size) else x for name, x in constants}
+
+
+def load_fields(data: Any, keys: set[str]) -> Aux:
+    """The names and constants in a file, which is not to be trusted."""
+    if not (isinstance(data, dict) and set(data) == keys):
+        raise ValueError(f"expected a dict with the keys {sorted(keys)}")
+    names, constants = data["children"], data["constants"]
+    if not (isinstance(names, list) and isinstance(constants, dict)):
+        raise ValueError("expected a list of children and a dict of constants")
+    every = [*names, *constants]
+    if not all(isinstance(name, str) for name in every) or len(set(every)) != len(every):
+        raise ValueError("expected distinct attribute names")
+    if not all(is_constant(value) for value in constants.values()):
+        raise ValueError("expected numbers, strings or tuples as constants")
+    return tuple(names), tuple((name, hashable(value)) for name, value in constants.items())
+
+
+def register_transform(cls: type, name: str) -> None:
+    def load(data: Any) -> Aux:
+        names, constants = load_fields(data, {"children", "constants"})
+        for key in (*names, *dict(constants)):
+            if key.startswith(("__", "_tt_")) or callable(getattr(cls, key, None)):
+                raise ValueError(f"{key!r} is no attribute of a {cls.__name__}")
+        return names, constants
+
+    register(
+        Node(
+            cls,
+            name,
+            flatten,
+            lambda aux, children: unflatten(cls, aux, children),
+            keys=lambda aux: aux[0],
+            attributes=True,
+            dump=lambda aux: {"children": list(aux[0]), "constants": dump_constants(aux[1])},
+            load=load,
+        )
+    )
+
+
+class Spreader:
+    """Gives the parameters of transforms the batch axes of the distribution that holds them.
+
+    `obstacle` names a transform that keeps the batch from being cut or joined.
+    """
+
+    def __init__(self, batch: tuple[int, ...], widen: Callable[..., Any]) -> None:
+        self.batch, self.widen = batch, widen
+        self.obstacle: str | None = None
+
+    def chain(self, transforms: Sequence[Any], ndim: int) -> list[Any]:
+        """`ndim` is that of the first transform's input, batch axes included."""
+        results = []
+        for transform in transforms:
+            results.append(self._one(transform, ndim))
+            ndim += transform.codomain.event_dim - transform.domain.event_dim
+        return results
+
+    def _one(self, transform: Any, ndim: int) -> Any:
+        if type(transform) not in NODES:
+            return transform  # a leaf, which every cut and cast refuses by name
+        children, (names, constants) = flatten(transform)
+        if isinstance(transform, ComposeTransform):
+            children = [self.chain(transform.parts, ndim)]
+        elif isinstance(transform, InverseTransform):
+            change = transform.codomain.event_dim - transform.domain.event_dim
+            children = [self._one(transform.inv, ndim + change)]
+        elif isinstance(transform, (CatTransform, StackTransform)):
+            axis = transform.dim % ndim
+            # Counted from the right, the axis stays the same when batch axes come and go.
+            constants = tuple((k, axis - ndim if k == "dim" else v) for k, v in constants)
+            children = [self._parts(transform, axis, ndim)]
+        else:
+            children = [self._parameter(transform, child, ndim) for child in children]
+        return unflatten(type(transform), (names, constants), children)
+
+    def _parts(self, transform: Any, axis: int, ndim: int) -> list[Any]:
+        stacks = isinstance(transform, StackTransform)
+        if axis >= len(self.batch):
+            return [self._one(part, ndim - stacks) for part in transform.transforms]
+        self.obstacle = type(transform).__name__
+        sizes = [()] * len(transform.transforms) if stacks else [(n,) for n in transform.lengths]
+        batches = [(*self.batch[:axis], *size, *self.batch[axis + 1 :]) for size in sizes]
+        return [
+            Spreader(batch, self.widen)._one(part, ndim - stacks)
+            for batch, part in zip(batches, transform.transforms)
+        ]
+
+    def _parameter(self, transform: Any, value: Any, ndim: int) -> Any:
+        if isinstance(value, Transform):
+            return self._one(value, ndim)
+        if isinstance(value, Distribution):
+            return self.widen(value, self.batch, ndim - len(value.event_shape) - len(self.batch))
+        elementwise = isinstance(transform, AffineTransform) or not transform.domain.event_dim
+        if isinstance(value, (Tensor, Lifted)) and elementwise:
+            return self.widen(value, self.batch, ndim - len(self.batch))
+        self.obstacle = type(transform).__name__
+        return value
