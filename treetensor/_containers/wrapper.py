@@ -1,1 +1,237 @@
-__all__: list[str] = []
+"""TensorWrapper: a dataclass of tensors and Python data whose rows stay together."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, dataclass_transform
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treetensor._containers import axes, blueprint, boxes, convert, fields, subclass
+from treetensor._containers.compare import equal
+from treetensor._containers.fields import Fielded
+from treetensor._containers.roles import BATCH, NAMES, SEQUENCE, field
+from treetensor._errors import StructureError
+from treetensor._tree.arithmetic import map_tensors, tree_detach, tree_to
+from treetensor._tree.cut import change_by, cut_slots, one_axis_index
+from treetensor._tree.describe import describe
+from treetensor._tree.leaves import ARRAYS
+from treetensor._tree.registry import Node, qualified_name, register
+from treetensor._tree.ties import same_values
+
+__all__ = ["TensorWrapper"]
+
+
+@dataclass_transform(field_specifiers=(field, dataclasses.field))
+class TensorWrapper(Fielded):
+    """A dataclass of tensors and Python data, with a batch axis and a sequence axis.
+
+    A subclass is a dataclass and a node, with or without `@dataclass` on top. Axis 0 of each
+    tensor is the batch and axis 1 the sequence, unless `field` says otherwise. A list has one
+    entry for each row, and a list of lists has a sequence too. Other values are constants.
+
+    >>> class Batch(tt.TensorWrapper):
+    ...     ids: torch.Tensor
+    ...     tokens: list[list[str]]
+    >>> batch = Batch(torch.tensor([[5, 6], [7, 8]]), [["a", "b"], ["c", "d"]])
+    >>> batch.select_active(torch.tensor([False, True]))[:1]
+    Batch(ids=int64[1, 1], tokens=[['c']])
+    """
+
+    __module__ = "treetensor"
+    __slots__ = ()
+    # Python would iterate through __getitem__, along the sequence. `unstack` gives the rows.
+    __iter__: ClassVar[None] = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        subclass.defer(cls)
+        if not hasattr(cls.__post_init__, "_notes"):
+            cls.__post_init__ = _noting(cls.__post_init__)  # type: ignore[method-assign]
+        register(
+            Node(
+                cls,
+                qualified_name(cls),
+                fields.flatten,
+                lambda aux, children: fields.unflatten(cls, aux, children),
+                keys=lambda aux: aux.keys,
+                attributes=True,
+                dump=blueprint.dump,
+                load=lambda data: blueprint.load(cls, tuple(subclass.schema_of(cls).axes), data),
+                rows=axes.along_dim,
+            )
+        )
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if cls is TensorWrapper:
+            raise TypeError("TensorWrapper has no fields. Subclass it, and annotate them there.")
+        subclass.prepare(cls)
+        wrapper: Self = fields.blank(cls)
+        return wrapper
+
+    def __post_init__(self, *args: Any) -> None:
+        pass
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # __init__ is followed by one note of all fields, and a property sets others in turn.
+        if not self._blueprint.outlines or isinstance(getattr(type(self), name, None), property):
+            object.__setattr__(self, name, value)
+            return
+        outline = boxes.outline_of(fields.box_field(type(self), name, value))
+        object.__setattr__(self, name, value)
+        fields.renote(self, name, outline)
+
+    def __delattr__(self, name: str) -> None:
+        getattr(self, name)
+        object.__delattr__(self, name)
+        fields.renote(self, name, boxes.UNKNOWN)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_held" or name not in self._held:
+            # This raises the usual error, or the one that a property met.
+            return object.__getattribute__(self, name)
+        value = boxes.unbox(self._held[name])
+        if not is_compiling():
+            object.__setattr__(self, name, value)
+            object.__setattr__(self, "_held", {k: v for k, v in self._held.items() if k != name})
+        return value
+
+    def __getstate__(self) -> Any:
+        return (
+            fields.values_of(self),
+            blueprint.dump_frame(self._blueprint.frame),
+            self._placeholders(),
+        )
+
+    def _placeholders(self) -> list[str]:
+        """The fields that are children although they hold None, as in a gradient."""
+        return [name for name, part in self._blueprint.outlines.items() if part is boxes.CHILD]
+
+    def __setstate__(self, state: Any) -> None:
+        values, frame, children = state
+        boxed = {}
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+            boxed[name] = value if name in children else fields.box_field(type(self), name, value)
+        object.__setattr__(
+            self, "_blueprint", fields.blueprint_of(boxed, blueprint.load_frame(frame))
+        )
+
+    def __repr__(self) -> str:
+        declared = getattr(self, "__dataclass_fields__")  # noqa: B009
+        parts = [
+            f"{name}={describe(value)}"
+            for name, value in fields.values_of(self).items()
+            if name not in declared or declared[name].repr
+        ]
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+    def __eq__(self, other: object) -> bool:
+        """Whether type, structure, shapes and values agree, within 1e-5. NaN equals NaN."""
+        return equal(self, other)
+
+    def __getitem__(self, index: Any) -> Self:
+        """Cut the sequence by an int, a slice, a mask or positions."""
+        return self._cut(SEQUENCE, index)
+
+    def slice_batch(self, index: Any) -> Self:
+        """Cut the batch by an int, a slice, a mask or positions."""
+        return self._cut(BATCH, index)
+
+    def select_active(self, mask: Any) -> Self:
+        """Keep the rows where `mask` holds. It is `(B,)` or `(B, 1)`, of bools or 0 and 1."""
+        mask = torch.as_tensor(mask)
+        if mask.ndim not in (1, 2) or (mask.ndim == 2 and mask.shape[1] != 1):
+            raise StructureError(
+                f"The mask has shape {tuple(mask.shape)}. Pass one of shape (B,) or (B, 1)."
+            )
+        if mask.dtype != torch.bool:
+            numbers, mask = mask, mask.bool()
+            if not same_values(numbers, mask):
+                raise StructureError(
+                    "The mask holds values other than 0 and 1. To pick rows by position, call "
+                    "slice_batch."
+                )
+        return self._cut(BATCH, mask if mask.ndim == 1 else mask[:, 0])
+
+    def _cut(self, axis: int, index: Any) -> Self:
+        index = one_axis_index(index, ())
+        slots, rebuild = axes.along_axis([self], axis, change_by(index))
+        if all(slot.axis is None for slot in slots) and any(
+            isinstance(slot.values[0], ARRAYS) and slot.values[0].ndim > 0 for slot in slots
+        ):
+            raise StructureError(
+                f"No field of this {type(self).__name__} has a {NAMES[axis]} axis. Declare one "
+                f"with tt.field({NAMES[axis]}=...), or stack single rows first."
+            )
+        result: Self = rebuild(cut_slots(slots, index))
+        return result
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Move or cast the tensors, as `tree_to` does. A floating dtype leaves integers alone."""
+        result: Self = tree_to(self, *args, **kwargs)
+        return result
+
+    def detach(self) -> Self:
+        """A wrapper whose tensors are detached from the autograd graph."""
+        result: Self = tree_detach(self)
+        return result
+
+    def pin_memory(self) -> Self:
+        """A wrapper whose tensors are in pinned memory. A `DataLoader` calls this."""
+        result: Self = map_tensors(Tensor.pin_memory, self)
+        return result
+
+    def numpy(self) -> Self:
+        """A wrapper of NumPy arrays. bfloat16, which NumPy lacks, becomes float32.
+
+        Distributions and plated values need tensors, and keep them.
+        """
+        return convert.to_numpy(self)
+
+    def torch(self) -> Self:
+        """A wrapper with tensors in place of its numeric NumPy arrays."""
+        return convert.to_torch(self)
+
+    def clone(self) -> Self:
+        """A copy that shares no tensor, array or list with this wrapper. Gradients flow."""
+        return convert.clone(self)
+
+    def clone_empty(self) -> Self:
+        """A copy with None in each field whose name does not start with an underscore."""
+        return self.replace(**dict.fromkeys(self.to_dict())).clone()
+
+    def replace(self, /, **changes: Any) -> Self:
+        """A wrapper with new values in some fields. `__post_init__` does not run again."""
+        boxed, old = fields.read(self), self._blueprint
+        for name, value in changes.items():
+            if name not in boxed:
+                raise TypeError(
+                    f"{type(self).__name__} has no field {name!r}. Its fields are {list(boxed)}."
+                )
+            boxed[name] = fields.box_field(type(self), name, value)
+        new = fields.blueprint_of(boxed, old.frame, old.ranks)
+        result: Self = fields.build(type(self), boxed, new)
+        return result
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields by name, apart from those that start with an underscore."""
+        return {
+            name: value
+            for name, value in fields.values_of(self).items()
+            if not name.startswith("_")
+        }
+
+
+def _noting(post_init: Callable[..., None]) -> Callable[..., None]:
+    """A frozen dataclass bypasses __setattr__, so its fields are boxed after __post_init__."""
+
+    @functools.wraps(post_init)
+    def __post_init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        post_init(self, *args, **kwargs)
+        fields.note(self)
+
+    __post_init__._notes = True  # type: ignore[attr-defined]
+    return __post_init__

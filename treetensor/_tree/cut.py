@@ -1,6 +1,5 @@
 """Cut trees: index them, and take them apart along an axis."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,8 @@ from torch import Tensor
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import ARRAYS, is_lifted, show
 from treetensor._tree.registry import NODES
-from treetensor._tree.slots import DROP, KEEP, Rows, Slot, along, columns, common_size, has_own_axes
+from treetensor._tree.rows import Rows, derive, python_values
+from treetensor._tree.slots import DROP, KEEP, Slot, along, columns, common_size, has_own_axes
 from treetensor._tree.walk import Path, tree_map
 
 
@@ -98,16 +98,20 @@ def _index_roles(node: Any, parts: tuple[Any, ...], path: Path) -> Any:
 def cut(tree: Any, dim: int, index: Any, path: Path = ()) -> Any:
     """Cut one axis by an int, a slice, a mask or a vector of positions."""
     index = one_axis_index(index, path)
-    single = isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0)
-    slots, rebuild = along([tree], dim, DROP if single else KEEP, path)
+    slots, rebuild = along([tree], dim, change_by(index), path)
     return rebuild(cut_slots(slots, index))
+
+
+def change_by(index: int | slice | Tensor) -> str:
+    """What an index does to the axis that it cuts."""
+    single = index.ndim == 0 if isinstance(index, Tensor) else not isinstance(index, slice)
+    return DROP if single else KEEP
 
 
 def one_axis_index(index: Any, path: Path) -> int | slice | Tensor:
     if isinstance(index, (list, range, np.ndarray)):
-        index = (
-            torch.tensor(np.array(index)) if np.size(index) else torch.zeros(0, dtype=torch.long)
-        )
+        entries: Any = index.tolist() if isinstance(index, np.ndarray) else list(index)
+        index = torch.zeros(0, dtype=torch.long) if entries == [] else torch.tensor(entries)
     if isinstance(index, slice):
         return index
     if isinstance(index, Tensor):
@@ -116,7 +120,7 @@ def one_axis_index(index: Any, path: Path) -> int | slice | Tensor:
         if index.ndim <= 1 and index.dtype in (torch.int32, torch.int64):
             return index
     elif isinstance(index, (int, np.integer)) and not isinstance(index, bool):
-        return operator.index(index)
+        return int(index)
     found = f"{index.ndim}-D {index.dtype} tensor" if isinstance(index, Tensor) else repr(index)
     raise StructureError(
         f"The rows at {show(path)} are cut along one axis at a time: by an int, a slice, or a 1-D "
@@ -143,16 +147,13 @@ def cut_slots(slots: list[Slot], index: int | slice | Tensor) -> list[Any]:
     if isinstance(index, slice) and index.step is not None and index.step < 0:
         # torch has no negative steps.
         index, in_range = torch.tensor(range(size)[index], dtype=torch.long), True
-    positions: Any = index
-    if isinstance(index, Tensor) and any(isinstance(slot.values[0], Rows) for slot in active):
-        positions = index.tolist()
     results = []
     for slot in slots:
         value, axis = slot.values[0], slot.axis
         if axis is None:
             results.append(value)
-        elif isinstance(value, Rows):
-            results.append(_cut_rows(value, axis, positions, slot.path))
+        elif type(value) is Rows:
+            results.append(_cut_rows(value, axis, index, slot.path))
         elif in_range and type(value) is Tensor and isinstance(index, Tensor):
             results.append(value.index_select(axis, index.to(value.device)))
         else:
@@ -160,14 +161,22 @@ def cut_slots(slots: list[Slot], index: int | slice | Tensor) -> list[Any]:
     return results
 
 
-def _cut_rows(rows: Rows, axis: int, index: Any, path: Path) -> Rows:
-    def pick(entries: Any) -> Any:
-        return [entries[i] for i in index] if isinstance(index, list) else entries[index]
+def _cut_rows(rows: Rows, axis: int, index: int | slice | Tensor, path: Path) -> Rows:
+    depth = rows.depth - (1 if change_by(index) == DROP else 0)
+    return derive(_pick, [rows], (axis, index, path), depth)
 
+
+def _pick(lists: list[Any], axis: int, index: Any, path: Path) -> Any:
+    positions = python_values(index, path) if isinstance(index, Tensor) else index
+    rows = lists[0] if axis else lists
     try:
-        return Rows(pick(rows.value) if axis == 0 else [pick(row) for row in rows.value])
+        if isinstance(positions, list):
+            picked = [[row[i] for i in positions] for row in rows]
+        else:
+            picked = [row[positions] for row in rows]
     except IndexError:
         raise IndexError(f"The index is out of range for the list at {show(path)}.") from None
+    return picked if axis else picked[0]
 
 
 def unstack(tree: Any, dim: int = 0) -> list[Any]:

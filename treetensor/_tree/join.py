@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from treetensor._errors import PlateError, StructureError
 from treetensor._tree.leaves import ARRAYS, Lifted, show
 from treetensor._tree.registry import NODES
-from treetensor._tree.slots import ADD, KEEP, Rows, Slot, along, common_size
+from treetensor._tree.rows import Rows, derive, python_values
+from treetensor._tree.slots import ADD, KEEP, Slot, along, common_size
 from treetensor._tree.ties import same_values
-from treetensor._tree.walk import tree_leaves
+from treetensor._tree.walk import Path, tree_leaves
 
 
 def stack(trees: Iterable[Any], dim: int = 0) -> Any:
@@ -45,7 +45,7 @@ def _join(given: Iterable[Any], dim: int, change: str) -> Any:
         if joined is not None:
             return joined
     slots, rebuild = along(trees, dim, change)
-    if change == KEEP and not is_compiling():
+    if change == KEEP:
         _check_rows(slots, len(trees))
     return rebuild([join_slot(slot, change == ADD) for slot in slots])
 
@@ -66,7 +66,8 @@ def join_slot(slot: Slot, new_axis: bool) -> Any:
     if axis is None:
         return agreed(slot)
     if isinstance(values[0], Rows):
-        return Rows(_join_lists(slot, new_axis))
+        depth = max([rows.depth for rows in values]) + (1 if new_axis else 0)
+        return derive(_join_lists, values, (axis, new_axis, slot.path), depth)
     try:
         if isinstance(values[0], np.ndarray):
             return np.stack(values, axis) if new_axis else np.concatenate(values, axis)
@@ -85,13 +86,12 @@ def _describe(values: Sequence[Any]) -> str:
     return " and ".join(list(dict.fromkeys(kinds))[:4])
 
 
-def _join_lists(slot: Slot, new_axis: bool) -> list[Any]:
-    parts = [rows.value for rows in slot.values]
-    if slot.axis == 0:
+def _join_lists(parts: list[Any], axis: int, new_axis: bool, path: Path) -> list[Any]:
+    if axis == 0:
         return parts if new_axis else [entry for part in parts for entry in part]
     if len({len(part) for part in parts}) > 1:
         raise StructureError(
-            f"The lists at {show(slot.path)} have {[len(part) for part in parts][:8]} rows. "
+            f"The lists at {show(path)} have {[len(part) for part in parts][:8]} rows. "
             "To join sequences, give each the same rows."
         )
     if new_axis:
@@ -143,21 +143,31 @@ def _where(mask: Any, slot: Slot) -> Any:
     if not isinstance(a, (*ARRAYS, Rows)) or (axis is None and mask.ndim):
         return agreed(slot)
     if isinstance(a, Rows):
-        if not mask.ndim:
-            return a if a == b or mask else b
-        shapes = [(len(a.value),), (len(b.value),)]
-    else:
-        shapes = [tuple(getattr(x, "shape", ())) for x in (a, b)]
+        if a is b and not mask.ndim:
+            return a
+        return derive(_choose, [a, b], (mask, axis, slot.path), max(a.depth, b.depth))
     start = axis or 0
-    if shapes[0] != shapes[1] or shapes[0][start : start + mask.ndim] != tuple(mask.shape):
-        raise StructureError(
-            f"The values at {show(slot.path)} have shapes {shapes[0]} and {shapes[1]}, and the "
-            f"mask {tuple(mask.shape)}. They must be equal, and begin with the mask's."
-        )
-    if isinstance(a, Rows):
-        return Rows([x if pick else y for pick, x, y in zip(mask.tolist(), a.value, b.value)])
+    _check_mask([tuple(getattr(x, "shape", ())) for x in (a, b)], start, mask, slot.path)
     if mask.ndim:
         mask = mask[(None,) * start + (..., *[None] * (a.ndim - start - mask.ndim))]
     if isinstance(a, np.ndarray):
         return np.where(mask.cpu().numpy(), a, b)
     return torch.where(mask, a, b)
+
+
+def _choose(pair: list[Any], mask: Tensor, axis: int | None, path: Path) -> Any:
+    a, b = pair
+    if not mask.ndim:
+        return a if a == b or python_values(mask, path) else b
+    if axis and len(a) == len(b):
+        return [_choose([x, y], mask, 0, path) for x, y in zip(a, b)]
+    _check_mask([(len(a),), (len(b),)], axis or 0, mask, path)
+    return [x if pick else y for pick, x, y in zip(python_values(mask, path), a, b)]
+
+
+def _check_mask(shapes: list[tuple[int, ...]], start: int, mask: Any, path: Path) -> None:
+    if shapes[0] != shapes[1] or shapes[0][start : start + mask.ndim] != tuple(mask.shape):
+        raise StructureError(
+            f"The values at {show(path)} have shapes {shapes[0]} and {shapes[1]}, and the "
+            f"mask {tuple(mask.shape)}. They must be equal, and begin with the mask's."
+        )

@@ -5,36 +5,21 @@ plated tensor only those of one element, and a wrapper gives each field its own 
 sequence axis, lists included. `along` settles that, and leaves the caller with plain slots.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import ARRAYS, Lifted, is_lifted, show
 from treetensor._tree.registry import NODES
+from treetensor._tree.rows import Rows, derive, lengths
 from treetensor._tree.walk import Path, flatten_checked, flatten_like
 
 # What an operation does to the axis. vmap hides an axis of the arrays, but leaves lists whole.
 KEEP, DROP, ADD, HIDE, REVEAL = "keep", "drop", "add", "hide", "reveal"
-
-
-class Rows:
-    """Python data with one entry for each row, boxed so that torch.compile does not read it."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Rows) and (self is other or self.value == other.value)
-
-    def __hash__(self) -> int:
-        return 0
-
-    def __repr__(self) -> str:
-        return repr(self.value)
 
 
 class Slot:
@@ -56,11 +41,7 @@ class Slot:
         value, axis = self.values[tree], self.axis
         if axis is None:
             return []
-        if not isinstance(value, Rows):
-            return [value.shape[axis]]
-        if axis == 0:
-            return [len(value.value)]
-        return list({len(row) if isinstance(row, (list, tuple)) else -1 for row in value.value})
+        return lengths(value.value, axis) if type(value) is Rows else [value.shape[axis]]
 
 
 Rebuild = Callable[[Sequence[Any]], Any]
@@ -145,17 +126,47 @@ def resolve_axis(dim: int, rank: int, change: str, path: Path) -> int | None:
 
 
 def common_size(slots: Sequence[Slot], tree: int = 0) -> int | None:
-    """The length that all slots have along their axes, or None if none has an axis."""
-    size, witness = None, None
-    # Arrays go first, so that a list is the one to be blamed.
-    for slot in sorted(slots, key=lambda slot: isinstance(slot.values[tree], Rows)):
-        for found in slot.sizes(tree):
-            if witness is None:
-                size, witness = found, slot
-            elif found != size:
-                raise StructureError(
-                    f"The value at {show(slot.path)} has size {found} along its axis {slot.axis}, "
-                    f"but the one at {show(witness.path)} has {size}. "
-                    + (slot.hint or "Give them the same size, or keep them in separate trees.")
-                )
-    return size
+    """The length that all slots have along their axes, or None if none has an axis.
+
+    Compiled code must not read lists, so there each is swapped for one that checks itself later.
+    """
+    active = [slot for slot in slots if slot.axis is not None]
+    arrays = [slot for slot in active if type(slot.values[tree]) is not Rows]
+    lists = [slot for slot in active if type(slot.values[tree]) is Rows]
+    later = is_compiling() and len(arrays) > 0
+    sizes = [size for slot in (arrays if later else arrays + lists) for size in slot.sizes(tree)]
+    if not sizes:
+        return None
+    if any(size != sizes[0] for size in sizes):
+        raise _uneven([(slot, size) for slot in arrays + lists for size in slot.sizes(tree)])
+    for slot in lists if later else ():
+        values = list(slot.values)
+        facts = (slot.axis, sizes[0], slot.path, slot.hint)
+        values[tree] = derive(_of_size, [values[tree]], facts, values[tree].depth)
+        slot.values = values
+    return sizes[0]
+
+
+def _uneven(found: list[tuple[Slot, int]]) -> StructureError:
+    """Blame a slot that differs from most. Arrays come first, so a tie blames the list."""
+    usual = Counter(size for _, size in found).most_common(1)[0][0]
+    witness = next(slot for slot, size in found if size == usual)
+    slot, size = next((slot, size) for slot, size in found if size != usual)
+    return _misfit(slot.path, slot.axis, size, f"the one at {show(witness.path)}", usual, slot.hint)
+
+
+def _of_size(lists: list[Any], axis: int, size: int, path: Path, hint: str) -> Any:
+    for found in lengths(lists[0], axis):
+        if found != size:
+            raise _misfit(path, axis, found, "each tensor beside it", size, hint)
+    return lists[0]
+
+
+def _misfit(
+    path: Path, axis: int | None, found: int, witness: str, size: int, hint: str
+) -> StructureError:
+    has = "a row that is no list" if found < 0 else f"size {found}"
+    return StructureError(
+        f"The value at {show(path)} has {has} along its axis {axis}, but {witness} has {size}. "
+        + (hint or "Give them the same size, or keep them in separate trees.")
+    )

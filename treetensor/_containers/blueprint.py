@@ -1,0 +1,136 @@
+"""The static data of a TensorWrapper, and its form in files.
+
+`dump` gives `(fields, frame)`, which files and exported programs store, so it must stay as it is:
+
+    fields   {name: outline}
+    outline  None for a child, ("data", value), ("dict", {key: outline}) or ("tuple", [outline])
+    frame    None, or ([(path, batch, sequence, rank)], gone, hidden, flat)
+"""
+
+import reprlib
+from typing import Any
+
+from treetensor._containers.boxes import CHILD, has_child, holds_tensors
+from treetensor._containers.roles import BATCH, SEQUENCE, Frame
+from treetensor._errors import FormatError
+from treetensor._tree.rows import Rows
+
+
+class Blueprint:
+    """The outline of each field, and what the wrapper remembers about its axes.
+
+    Only the outlines count for equality, so rows built by hand pair with rows cut from a batch.
+
+    Attributes:
+        keys: The fields that have a child.
+        ranks: The number of axes in each child when it was flattened. Stock vmap lowers them.
+    """
+
+    __slots__ = ("frame", "keys", "outlines", "ranks")
+
+    def __init__(
+        self, outlines: dict[str, Any], frame: Frame | None, ranks: dict[str, int] | None = None
+    ) -> None:
+        self.outlines, self.frame, self.ranks = outlines, frame, ranks
+        self.keys = tuple([name for name in outlines if has_child(outlines[name])])
+
+    def __eq__(self, other: object) -> bool:
+        if self is other or not isinstance(other, Blueprint):
+            return self is other
+        return self.keys == other.keys and self.outlines == other.outlines
+
+    def __hash__(self) -> int:
+        return hash(self.keys)
+
+    def __repr__(self) -> str:
+        parts = [
+            name if part is CHILD else f"{name}={part!r}" for name, part in self.outlines.items()
+        ]
+        return f"({', '.join(parts)})"
+
+
+def dump(blueprint: Blueprint) -> tuple[Any, Any]:
+    fields = {name: _dump_outline(outline) for name, outline in blueprint.outlines.items()}
+    return fields, dump_frame(blueprint.frame)
+
+
+def _dump_outline(outline: Any) -> Any:
+    if outline is CHILD:
+        return None
+    if type(outline) is Rows:
+        return "data", outline.value
+    if type(outline) is dict:
+        return "dict", {key: _dump_outline(part) for key, part in outline.items()}
+    return "tuple", [_dump_outline(part) for part in outline]
+
+
+def dump_frame(frame: Frame | None) -> Any:
+    if frame is None:
+        return None
+    roles = [(path, *role) for path, role in frame.roles.items()]
+    return roles, frame.gone, frame.hidden, frame.flat
+
+
+def load(cls: type, declared: tuple[str, ...], data: Any) -> Blueprint:
+    """Undo `dump`, for a class with the fields `declared`."""
+    match data:
+        case (dict(fields), frame) if all(type(name) is str for name in fields):
+            pass
+        case _:
+            raise _malformed("fields and a frame", data)
+    lacking = [name for name in declared if name not in fields]
+    # Another attribute must have a place on the instance, and must not shadow a method.
+    surplus = [
+        name
+        for name in fields
+        if name not in declared
+        and (not cls.__dictoffset__ or _is_behaviour(getattr(cls, name, None)) or name[:2] == "__")
+    ]
+    if lacking or surplus:
+        raise FormatError(
+            f"The saved {cls.__name__} has the fields {reprlib.repr(list(fields))}, but the class "
+            f"has {list(declared)}. Load it with the class as it was defined when it was saved."
+        )
+    return Blueprint({name: _load_outline(fields[name]) for name in fields}, load_frame(frame))
+
+
+def _is_behaviour(attribute: Any) -> bool:
+    return callable(attribute) or hasattr(attribute, "__get__")
+
+
+def _load_outline(data: Any) -> Any:
+    match data:
+        case None:
+            return CHILD
+        case ("data", value) if not holds_tensors(value):
+            return Rows(value, True)
+        case ("dict", dict(parts)):
+            return {key: _load_outline(part) for key, part in parts.items()}
+        case ("tuple", list(parts)):
+            return tuple(_load_outline(part) for part in parts)
+    raise _malformed("the outline of a field", data)
+
+
+def load_frame(data: Any) -> Frame | None:
+    match data:
+        case None:
+            return None
+        case (list(roles), tuple(gone), tuple(hidden), bool(flat)) if (
+            gone + hidden in ((BATCH,), (SEQUENCE,), (BATCH, SEQUENCE), (SEQUENCE, BATCH))
+            and all(type(axis) is int for axis in gone + hidden)
+            and all(_is_role(role) for role in roles)
+        ):
+            return Frame({role[0]: role[1:] for role in roles}, gone, hidden, flat)
+    raise _malformed("the roles of a row", data)
+
+
+def _is_role(data: Any) -> bool:
+    if not (type(data) is tuple and len(data) == 4 and type(data[0]) is tuple):
+        return False
+    return all(n is None or (type(n) is int and n >= 0) for n in data[1:])
+
+
+def _malformed(expected: str, found: Any) -> FormatError:
+    return FormatError(
+        f"The data of a TensorWrapper is damaged: expected {expected}, found {reprlib.repr(found)}."
+    )

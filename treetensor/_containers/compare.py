@@ -1,0 +1,42 @@
+"""Equality of wrappers. It goes by values, not by blueprints, which depend on a wrapper's history."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from treetensor._containers.fields import Fielded, values_of
+from treetensor._errors import StructureError
+from treetensor._tree.arithmetic import is_close
+from treetensor._tree.walk import is_node, matching_children
+
+TOLERANCE = 1e-5
+
+
+def equal(a: Any, b: Any) -> bool:
+    try:
+        return _equal(a, b)
+    except (StructureError, RuntimeError, TypeError, ValueError):
+        # Structures that differ, and values that cannot be read or compared, as under vmap.
+        return False
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if type(a) is str:
+        return type(b) is str and a == b
+    if isinstance(a, Fielded):
+        return type(a) is type(b) and _equal(values_of(a), values_of(b))
+    if is_node(a) or is_node(b):
+        ours, theirs = matching_children(a, b, ())
+        return all(_equal(ours[key], theirs[key]) for key in ours)
+    if isinstance(a, Tensor) != isinstance(b, Tensor):
+        return False
+    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+        if type(a) is not type(b) or a.shape != b.shape:
+            return False
+        if a.dtype.kind not in "fc" and b.dtype.kind not in "fc":
+            return bool(np.array_equal(a, b))
+        return bool(np.allclose(a, b, 0.0, TOLERANCE, equal_nan=True))
+    return is_close(a, b, 0.0, TOLERANCE, True)
