@@ -14,7 +14,9 @@ def dirichlet(concentration: Tensor) -> Tensor:
     Gamma(a) underflows for small a, so its logarithm is drawn as that of Gamma(a + 1) * U ** (1/a).
     """
     info = torch.finfo(concentration.dtype)
-    uniform = torch.rand(concentration.shape, dtype=concentration.dtype, device=concentration.device)
+    uniform = torch.rand(
+        concentration.shape, dtype=concentration.dtype, device=concentration.device
+    )
     logs = _torch.standard_gamma(concentration + 1).log() + (-uniform).log1p() / concentration
     draw = logs.softmax(-1)
     # Off the boundary, as torch's draws are, so that log_prob stays finite.

@@ -20,6 +20,7 @@ from torch.distributions.utils import lazy_property
 
 from treetensor import _torch
 from treetensor._distributions.sampling import batchable
+from treetensor._distributions.spread import Spreader
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import Lifted
 from treetensor._tree.ties import same_values
@@ -98,8 +99,13 @@ def from_signature(cls: type) -> Family:
     return Family(names, options if len(options) > 1 else (), events)
 
 
-def _around_base(obj: Any, arguments: Arguments) -> None:
-    obj.__init__(*arguments.values(), validate_args=False)
+def _independent(obj: Any, arguments: Arguments) -> None:
+    obj.__init__(arguments["base_dist"], arguments["reinterpreted_batch_ndims"], False)
+
+
+def _transformed(obj: Any, arguments: Arguments) -> None:
+    base = arguments["base_dist"]
+    obj.__init__(base, Spreader(None).after(base, arguments["transforms"]), False)
 
 
 def _continuous_bernoulli(obj: Any, arguments: Arguments) -> None:
@@ -142,11 +148,11 @@ _CORRECTIONS: dict[type, dict[str, Any]] = {
         "names": ("probs", "logits", "_lims"),
         "construct": _continuous_bernoulli,
     },
-    D.Independent: {"construct": _around_base},
+    D.Independent: {"construct": _independent},
     D.LogisticNormal: {"events": {"loc": 1, "scale": 1}},
     D.RelaxedBernoulli: {"events": _RELAXED},
     D.RelaxedOneHotCategorical: _RELAXED_CATEGORICAL,
-    D.TransformedDistribution: {"construct": _around_base},
+    D.TransformedDistribution: {"construct": _transformed},
     D.Uniform: {"events": {"low": 0, "high": 0}},
     D.Wishart: {"events": {"df": 0, **_MATRICES}, "construct": _wishart},
     ExpRelaxedCategorical: _RELAXED_CATEGORICAL,

@@ -16,11 +16,11 @@ from treetensor._distributions.families import FAMILIES, Family
 from treetensor._distributions.hooks import hook_lazy_parameters
 from treetensor._distributions.plated import holds_lifted, override_methods
 from treetensor._distributions.rebuilt import RECIPE, STAGE, UNBUILT, Form, mark_raw
-from treetensor._distributions.transforms import Spreader, hashable, is_constant, unshared
+from treetensor._distributions.spread import Spreader, widen
+from treetensor._distributions.transforms import hashable, is_constant, unshared
 from treetensor._errors import StructureError
-from treetensor._tree.leaves import Lifted, is_lifted
+from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import Node, register
-from treetensor._tree.walk import tree_map
 
 _UNCUT = -1  # the depth of a distribution whose leaves cannot share their leading axes
 
@@ -81,9 +81,9 @@ def _take_apart(obj: Any) -> tuple[Form, list[Any]]:
         elif isinstance(value, Distribution):
             value = widen(value, batch, _inner_axes(obj, name, value))
         elif name == "transforms" and isinstance(value, list):
-            spreader, base = Spreader(tuple(batch), widen), obj.base_dist
-            value = spreader.chain(value, len(base.batch_shape) + len(base.event_shape))
-            cuttable = cuttable and spreader.obstacle is None
+            spreader = Spreader(tuple(batch))
+            value = spreader.after(obj.base_dist, value)
+            cuttable = cuttable and spreader.cuttable
         elif is_constant(value):
             constants.append((name, hashable(value)))
             continue
@@ -140,25 +140,6 @@ def _align_temperature(obj: Any, value: Any, rank: int) -> Any:
     while value.ndim > rank and value.shape[0] == 1:
         value = value[0]
     return value
-
-
-def widen(value: Any, batch: tuple[int, ...], beyond: int) -> Any:
-    """Broadcast a tensor or distribution to `batch`, followed by its own last `beyond` axes."""
-    own = tuple(value.batch_shape if isinstance(value, Distribution) else value.shape)
-    kept = ((1,) * beyond + own)[len(own) :]
-    target = (*batch, *kept)
-    if own == target:
-        return unshared(value)
-    if not isinstance(value, Distribution):
-        return unshared(value.expand(target))
-
-    def expand(leaf: Any) -> Any:
-        if not isinstance(leaf, (Tensor, Lifted)):
-            return leaf
-        return unshared(leaf.expand((*target, *leaf.shape[len(own) :])))  # type: ignore[union-attr]
-
-    # Distribution.expand would forget which of probs and logits was given.
-    return tree_map(expand, value, is_leaf=is_lifted)
 
 
 def rank(obj: Any) -> int:

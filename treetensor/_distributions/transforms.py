@@ -1,23 +1,20 @@
 """Transforms as nodes. They derive nothing from their parameters, so their attributes will do."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import (
     AffineTransform,
-    CatTransform,
-    ComposeTransform,
     Distribution,
-    StackTransform,
     Transform,
 )
 from torch.distributions.utils import lazy_property
 
 from treetensor._torch import InverseTransform
 from treetensor._tree.leaves import Lifted
-from treetensor._tree.registry import NODES, Node, register
+from treetensor._tree.registry import Node, register
 
 _CHILDREN = "_tt_children"  # set on rebuilt transforms, whose children may be anything
 _CONSTANTS = (int, float, str, type(None), torch.dtype, torch.distributions.constraints.Constraint)
@@ -120,63 +117,3 @@ def register_transform(cls: type, name: str) -> None:
             load=load,
         )
     )
-
-
-class Spreader:
-    """Gives the parameters of transforms the batch axes of the distribution that holds them.
-
-    `obstacle` names a transform that keeps the batch from being cut or joined.
-    """
-
-    def __init__(self, batch: tuple[int, ...], widen: Callable[..., Any]) -> None:
-        self.batch, self.widen = batch, widen
-        self.obstacle: str | None = None
-
-    def chain(self, transforms: Sequence[Any], ndim: int) -> list[Any]:
-        """`ndim` is that of the first transform's input, batch axes included."""
-        results = []
-        for transform in transforms:
-            results.append(self._one(transform, ndim))
-            ndim += transform.codomain.event_dim - transform.domain.event_dim
-        return results
-
-    def _one(self, transform: Any, ndim: int) -> Any:
-        if type(transform) not in NODES:
-            return transform  # a leaf, which every cut and cast refuses by name
-        children, (names, constants) = flatten(transform)
-        if isinstance(transform, ComposeTransform):
-            children = [self.chain(transform.parts, ndim)]
-        elif isinstance(transform, InverseTransform):
-            change = transform.codomain.event_dim - transform.domain.event_dim
-            children = [self._one(transform.inv, ndim + change)]
-        elif isinstance(transform, (CatTransform, StackTransform)):
-            axis = transform.dim % ndim
-            # Counted from the right, the axis stays the same when batch axes come and go.
-            constants = tuple((k, axis - ndim if k == "dim" else v) for k, v in constants)
-            children = [self._parts(transform, axis, ndim)]
-        else:
-            children = [self._parameter(transform, child, ndim) for child in children]
-        return unflatten(type(transform), (names, constants), children)
-
-    def _parts(self, transform: Any, axis: int, ndim: int) -> list[Any]:
-        stacks = isinstance(transform, StackTransform)
-        if axis >= len(self.batch):
-            return [self._one(part, ndim - stacks) for part in transform.transforms]
-        self.obstacle = type(transform).__name__
-        sizes = [()] * len(transform.transforms) if stacks else [(n,) for n in transform.lengths]
-        batches = [(*self.batch[:axis], *size, *self.batch[axis + 1 :]) for size in sizes]
-        return [
-            Spreader(batch, self.widen)._one(part, ndim - stacks)
-            for batch, part in zip(batches, transform.transforms)
-        ]
-
-    def _parameter(self, transform: Any, value: Any, ndim: int) -> Any:
-        if isinstance(value, Transform):
-            return self._one(value, ndim)
-        if isinstance(value, Distribution):
-            return self.widen(value, self.batch, ndim - len(value.event_shape) - len(self.batch))
-        elementwise = isinstance(transform, AffineTransform) or not transform.domain.event_dim
-        if isinstance(value, (Tensor, Lifted)) and elementwise:
-            return self.widen(value, self.batch, ndim - len(self.batch))
-        self.obstacle = type(transform).__name__
-        return value
