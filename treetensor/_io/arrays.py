@@ -38,7 +38,9 @@ def bytes_of(array: Any) -> Tensor:
     """The elements of a tensor or NumPy array in row-major order, as a vector of bytes."""
     if isinstance(array, np.ndarray):
         flat = np.require(array, requirements="CW").reshape(-1).view(np.uint8)
-        return torch.from_numpy(flat) if flat.size else torch.empty(0, dtype=torch.uint8)
+        return (
+            torch.from_numpy(flat) if flat.size else torch.empty(0, dtype=torch.uint8, device="cpu")
+        )
     dense = array.detach().resolve_conj().resolve_neg().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
@@ -49,10 +51,10 @@ def check_array(array: Any, path: Path) -> None:
         if _NUMPY_DTYPE.fullmatch(array.dtype.str) and np.dtype(array.dtype.str) == array.dtype:
             return
         kind, fix = f"NumPy array of dtype {array.dtype}", "Use array.tolist()"
-    elif type(array) not in (Tensor, torch.nn.Parameter):
-        kind, fix = type(array).__name__, "Pass a plain tensor, such as a DTensor's full_tensor()"
     elif array.is_nested:
         kind, fix = "nested tensor", "Use list(tensor.unbind())"
+    elif type(array) not in (Tensor, torch.nn.Parameter):
+        kind, fix = type(array).__name__, "Pass a plain tensor, such as a DTensor's full_tensor()"
     elif array.layout is not torch.strided:
         kind, fix = f"{array.layout} tensor", "Use tensor.to_dense()"
     elif array.is_quantized:

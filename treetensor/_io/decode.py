@@ -63,10 +63,13 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 _NAMED = {"device", "dtype", "enum", "namedtuple", "node", "type"}
 
 
-class Decoder:
-    """Decodes one tree, whose arrays are given."""
+def decode(encoded: Any, arrays: Sequence[Any]) -> Any:
+    """The tree that `encode` took apart."""
+    return _Decoder(arrays).decode(encoded)
 
-    def __init__(self, arrays: Sequence[Any] = ()) -> None:
+
+class _Decoder:
+    def __init__(self, arrays: Sequence[Any]) -> None:
         self._arrays = arrays
         self._builders = _BUILDERS | {
             "array": self._array,
@@ -118,6 +121,8 @@ class Decoder:
 
     def _node(self, name: str, aux: Any, *children: Any) -> Any:
         node = self._find_node(name)
+        if schema.holds_tensor(aux):  # a broadcast one would be vast to loop over
+            raise ValueError(f"the static data of {name} holds a tensor")
         rebuilt = node.unflatten(node.load(aux), children)
         # Unflattening only stores, so it would not notice a child too many or too few.
         expected = len(list(node.flatten(rebuilt)[0]))

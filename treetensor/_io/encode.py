@@ -23,14 +23,23 @@ from treetensor._tree.registry import NODES, Node, qualified_name
 from treetensor._tree.ties import tie_key
 from treetensor._tree.walk import Path
 
+Parts = tuple[list[Any], Iterable[tuple[Any, Any]]]
+
 
 def to_base64(data: Any) -> str:
     return base64.b64encode(data).decode("ascii")
 
 
-class Encoder:
-    """Encodes one tree. `arrays` gathers its distinct arrays, each with its first path."""
+def encode(tree: Any) -> tuple[Any, list[tuple[Path, Any]]]:
+    """A tree as JSON values, and the distinct arrays that they refer to, each with a path."""
+    encoder = _Encoder()
+    try:
+        return encoder.encode(tree), encoder.arrays
+    except RecursionError:
+        raise schema.too_deep() from None
 
+
+class _Encoder:
     def __init__(self) -> None:
         self.arrays: list[tuple[Path, Any]] = []
         self._positions: dict[Hashable, int] = {}
@@ -69,7 +78,7 @@ class Encoder:
     def _foreign(self) -> dict[type, Node]:
         return {node.cls: node for node in schema.known_nodes().values()}
 
-    def _split(self, value: Any, path: Path) -> tuple[list[Any], Iterable[tuple[Any, Any]]]:
+    def _split(self, value: Any, path: Path) -> Parts:
         """The start of a value's list, and the keys and values that are still to be encoded."""
         cls = type(value)
         if isinstance(value, Tensor) or cls is np.ndarray:
@@ -92,7 +101,7 @@ class Encoder:
         if isinstance(value, np.generic):
             return ["scalar"], _unkeyed(np.asarray(value))
         if cls in NODES:
-            return _split_node(NODES[cls], value)
+            return self._split_node(NODES[cls], value, path)
         fields = schema.tuple_fields(cls)
         if fields is not None and not getattr(value, "__dict__", None):
             return ["namedtuple", qualified_name(cls)], [(_HERE, fields), *zip(fields, value)]
@@ -100,8 +109,19 @@ class Encoder:
         if atom is not None:
             return atom, ()
         if cls in self._foreign:
-            return _split_node(self._foreign[cls], value)
+            return self._split_node(self._foreign[cls], value, path)
         raise _refusal(value, path)
+
+    def _split_node(self, node: Node, value: Any, path: Path) -> Parts:
+        children, aux = node.flatten(value)
+        static = node.dump(aux)
+        if schema.holds_tensor(static):
+            raise FormatError(
+                f"Cannot save the {node.cls.__name__} at {show(path)}: its static data holds a "
+                "tensor. Make the tensor a child of the node."
+            )
+        items = enumerate(children) if node.keys is None else zip(node.keys(aux), children)
+        return ["node", node.name], [(_HERE, static), *items]
 
     def _atom(self, value: Any) -> list[Any] | None:
         cls = type(value)
@@ -164,12 +184,6 @@ def _pairs(mapping: dict[Any, Any]) -> Iterable[tuple[Any, Any]]:
     for key, value in mapping.items():
         yield _HERE, key
         yield key, value
-
-
-def _split_node(node: Node, value: Any) -> tuple[list[Any], Iterable[tuple[Any, Any]]]:
-    children, aux = node.flatten(value)
-    items = enumerate(children) if node.keys is None else zip(node.keys(aux), children)
-    return ["node", node.name], [(_HERE, node.dump(aux)), *items]
 
 
 def _refusal(value: Any, path: Path) -> FormatError:

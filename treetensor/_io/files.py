@@ -9,6 +9,7 @@ import errno
 import os
 import re
 import shutil
+import stat
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -24,10 +25,12 @@ from torch import Tensor
 from treetensor._errors import FormatError
 from treetensor._io import schema
 from treetensor._io.arrays import Block, bytes_of, pack, unpack
-from treetensor._io.decode import Decoder
-from treetensor._io.encode import Encoder
+from treetensor._io.decode import decode
+from treetensor._io.encode import encode
 
-_VERSION, _STRUCTURE, _CRC = "treetensor.version", "treetensor.structure", "treetensor.crc32"
+_VERSION = "treetensor.version"
+_STRUCTURE = "treetensor.structure"
+_CHECKSUMS = "treetensor.checksums"
 _PAGE = 4096
 # What safetensors has a name for. Anything else is written as bytes.
 _NATIVE = re.compile(
@@ -50,17 +53,21 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
     """
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"Call save(tree, path) with a file's path, not a {type(path).__name__}.")
-    encoder = Encoder()
-    encoded = encoder.encode(tree)
-    records, blocks = pack(encoder.arrays)
-    checksums = {name: checksum(block.data) for name, block in blocks.items()}
-    text = schema.dumps({"tree": encoded, "arrays": records, "checksums": checksums})
-    metadata = {"format": "pt", _VERSION: str(schema.VERSION), _STRUCTURE: text, _CRC: _crc(text)}
-    with _replacing(Path(path)) as draft:
+    encoded, arrays = encode(tree)
+    records, blocks = pack(arrays)
+    text = schema.dumps({"tree": encoded, "arrays": records})
+    specs = {name: _spec(block) for name, block in blocks.items()}
+    metadata = {"format": "pt", _VERSION: str(schema.VERSION), _STRUCTURE: text}
+    parts = [_bytes(text), *(blocks[name].data for name in sorted(blocks))]
+    with _replacing(Path(path)) as draft, ThreadPoolExecutor(1) as pool:
+        # The header is written first, so the checksums go in afterwards, and cost no time.
+        checksums = pool.submit(lambda: " ".join(map(checksum, parts)))
+        blank = " ".join(["0" * 8] * len(parts))
         try:
-            serialize_file({name: _spec(block) for name, block in blocks.items()}, draft, metadata)
+            serialize_file(specs, draft, metadata | {_CHECKSUMS: blank})
         except SafetensorError as error:
             raise _write_error(error, path) from None
+        _fill_in(draft, checksums.result())
 
 
 def load(path: str | os.PathLike[str], device: torch.device | str | int | None = None) -> Any:
@@ -78,43 +85,76 @@ def load(path: str | os.PathLike[str], device: torch.device | str | int | None =
     """
     # A device that is not there must not read as a fault of the file.
     target = torch.empty(0, device="cpu" if device is None else device).device
-    Path(path).open("rb").close()  # Python's errors have an errno and a name; safetensors' do not
-    with schema.reading(repr(os.fspath(path))), safe_open(path, "pt", backend="pread") as file:
+    with schema.reading(repr(os.fspath(path))), _open(Path(path)) as file:
         metadata = file.metadata() or {}
-        if not metadata.keys() & {_VERSION, _STRUCTURE, _CRC}:
-            return {name: file.get_tensor(name).to(target) for name in file.keys()}  # noqa: SIM118
+        if not metadata.keys() & {_VERSION, _STRUCTURE, _CHECKSUMS}:
+            return {name: _read(file, name).to(target) for name in file.keys()}  # noqa: SIM118
         schema.check_version(int(metadata[_VERSION]))
-        if _crc(metadata[_STRUCTURE]) != metadata[_CRC]:
+        expected, *checksums = metadata[_CHECKSUMS].split(" ")
+        if checksum(_bytes(metadata[_STRUCTURE])) != expected:
             raise _damaged("its structure")
         document = schema.loads(metadata[_STRUCTURE])
-        blocks = _read_blocks(file, document["checksums"])
-        return Decoder(unpack(document["arrays"], blocks, target)).decode(document["tree"])
+        blocks = _read_blocks(file, checksums)
+        return decode(document["tree"], unpack(document["arrays"], blocks, target))
 
 
-def checksum(data: np.ndarray) -> int:
+def _open(path: Path) -> Any:
+    _check_regular(path)
+    with path.open("rb") as file:
+        start = file.read(9)
+    if start[8:] != b"{":
+        if start.startswith(b"PK\x03\x04"):
+            raise FormatError("It is a zip archive. If torch.save wrote it, use torch.load.")
+        if start.startswith(b'{"'):
+            raise FormatError("It is JSON. If tt.to_json wrote it, use tt.from_json.")
+    return safe_open(path, "pt", backend="pread")
+
+
+def _check_regular(path: Path) -> None:
+    mode = path.stat().st_mode
+    if not stat.S_ISREG(mode):
+        code = errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL
+        raise OSError(code, "Not a regular file", str(path))
+
+
+def checksum(data: np.ndarray) -> str:
     """The CRC-32 of each page's sum of words, then of the rest. A plain CRC is slower than I/O."""
     whole = len(data) - len(data) % _PAGE
     sums = data[:whole].view("<u8").reshape(-1, _PAGE // 8).sum(axis=1)
-    return zlib.crc32(data[whole:].data, zlib.crc32(sums.data))
+    return f"{zlib.crc32(data[whole:].data, zlib.crc32(sums.data)):08x}"
 
 
-def _crc(text: str) -> str:
-    return str(zlib.crc32(text.encode()))
+def _bytes(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+def _fill_in(draft: Path, checksums: str) -> None:
+    key = f'"{_CHECKSUMS}":"'.encode()  # within a name or the structure, its quotes are escaped
+    with draft.open("rb+") as file:
+        header = file.read(int.from_bytes(file.read(8), "little"))
+        file.seek(8 + header.index(key) + len(key))
+        file.write(checksums.encode())
 
 
 def _damaged(part: str) -> FormatError:
     return FormatError(f"It is damaged: the checksum of {part} is wrong. Get a whole copy.")
 
 
-def _read_blocks(file: Any, checksums: dict[str, int]) -> dict[str, Tensor]:
+def _read(file: Any, name: str) -> Tensor:
+    with torch.device("cpu"):  # safetensors follows torch's default device
+        tensor: Tensor = file.get_tensor(name)
+    return tensor
+
+
+def _read_blocks(file: Any, checksums: list[str]) -> dict[str, Tensor]:
     blocks, found = {}, {}
     with ThreadPoolExecutor(1) as pool:  # checks one block while the next is read
         for name in file.offset_keys():
-            blocks[name] = bytes_of(file.get_tensor(name))
+            blocks[name] = bytes_of(_read(file, name))
             found[name] = pool.submit(checksum, blocks[name].numpy())
-    if found.keys() != checksums.keys():
-        raise ValueError("its tensors are not those that its structure lists")
-    for name, expected in checksums.items():
+    if len(found) != len(checksums):
+        raise ValueError(f"it has {len(found)} tensors and {len(checksums)} checksums")
+    for name, expected in zip(sorted(found), checksums):
         if found[name].result() != expected:
             raise _damaged(f"the tensor {name!r}")
     return blocks
@@ -142,10 +182,9 @@ def _replacing(path: Path) -> Iterator[Path]:
     """A path to write to, which then takes the place of `path` in one step."""
     target = Path(os.path.realpath(path))  # write through a symbolic link
     exists = target.exists()
-    if exists and not target.is_file():
-        raise OSError(errno.EISDIR if target.is_dir() else errno.EINVAL, "Not a file", str(path))
-    if exists and not os.access(target, os.W_OK):
-        raise PermissionError(errno.EACCES, "The file is read-only", str(path))
+    if exists:
+        _check_regular(path)
+        path.open("rb+").close()  # renaming would get past a read-only file
     if not target.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such directory", str(path.parent))
     with tempfile.TemporaryDirectory(prefix=".treetensor-", dir=target.parent) as folder:

@@ -117,6 +117,10 @@ def _foreign(entry: Any) -> Node:
     return Node(entry.type, name, lambda obj: entry.flatten_func(obj)[:2], entry.unflatten_func)
 
 
+def holds_tensor(static: Any) -> bool:
+    return any(isinstance(x, torch.Tensor) for x in optree.tree_iter(static, namespace=NAMESPACE))
+
+
 def subclasses(base: type) -> Iterator[type]:
     """Every class now defined that derives from `base`. A redefinition follows its original."""
     for cls in type.__subclasses__(base):

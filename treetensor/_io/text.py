@@ -7,8 +7,8 @@ import numpy as np
 from treetensor._errors import FormatError
 from treetensor._io import schema
 from treetensor._io.arrays import bytes_of, pack, unpack
-from treetensor._io.decode import Decoder, from_base64
-from treetensor._io.encode import Encoder, to_base64
+from treetensor._io.decode import decode, from_base64
+from treetensor._io.encode import encode, to_base64
 
 
 def to_json(tree: Any) -> str:
@@ -17,9 +17,8 @@ def to_json(tree: Any) -> str:
     >>> tt.to_json((1, float("nan")))
     '{"treetensor":1,"tree":["tuple",1,["float","nan"]],"arrays":[],"blocks":{}}'
     """
-    encoder = Encoder()
-    encoded = encoder.encode(tree)
-    records, blocks = pack(encoder.arrays)
+    encoded, arrays = encode(tree)
+    records, blocks = pack(arrays)
     schema.check_size(sum(block.data.nbytes for block in blocks.values()) * 4 // 3)
     texts = {name: to_base64(block.data) for name, block in blocks.items()}
     return schema.dumps(
@@ -51,4 +50,4 @@ def from_json(text: str | bytes) -> Any:
             name: bytes_of(np.frombuffer(from_base64(data), np.uint8))
             for name, data in document["blocks"].items()
         }
-        return Decoder(unpack(document["arrays"], blocks)).decode(document["tree"])
+        return decode(document["tree"], unpack(document["arrays"], blocks))

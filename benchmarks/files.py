@@ -1,0 +1,72 @@
+"""Save and load 1 GB, against bare safetensors. Run as `python -m benchmarks.files`.
+
+safetensors maps a file by default and reads nothing until a tensor is used, so loading is
+compared with its fastest way to get tensors that outlive the file, `backend="pread"`.
+"""
+
+import multiprocessing
+import resource
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+import treetensor as tt
+
+BYTES = 2**30
+ROUNDS = 7
+SAVERS = (save_file, tt.save)
+LOADERS = (lambda path: load_file(path, backend="pread"), tt.load)
+
+
+def make_tree(count):
+    return {f"layer{i}": torch.rand(BYTES // 4 // count) for i in range(count)}
+
+
+def seconds(fn, *args):
+    start = time.perf_counter()
+    _result = fn(*args)  # held, so that freeing it is not timed
+    return time.perf_counter() - start
+
+
+def time_jobs(count, path):
+    """The median seconds of each job, for safetensors and for treetensor, taken in turn."""
+    tree = make_tree(count)
+    times = {job: ([], []) for job in ("save a new file", "save over a file", "load")}
+    for turn in range(2 * ROUNDS):
+        side = turn % 2
+        path.unlink(missing_ok=True)
+        times["save a new file"][side].append(seconds(SAVERS[side], tree, path))
+        times["save over a file"][side].append(seconds(SAVERS[side], tree, path))
+        times["load"][side].append(seconds(LOADERS[side], path))
+    assert all(torch.equal(tensor, tree[name]) for name, tensor in tt.load(path).items())
+    return {job: [statistics.median(side) for side in sides] for job, sides in times.items()}
+
+
+def peak_growth(job, count, path):
+    """How far one call raises the peak memory of a fresh process, in multiples of the data."""
+    args = (make_tree(count), path) if job == "save" else (path,)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    getattr(tt, job)(*args)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / BYTES
+
+
+def main():
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "tree.safetensors")
+        # First, as a child inherits the peak of its parent.
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            growth = [pool.apply(peak_growth, (job, 64, path)) for job in ("save", "load")]
+        print("| Job on 1 GB | Tensors | safetensors | treetensor | Ratio |\n|---|---|---|---|---|")
+        for count in (64, 1):
+            for job, (bare, ours) in time_jobs(count, path).items():
+                print(f"| {job} | {count} | {bare:.2f} s | {ours:.2f} s | {ours / bare:.2f} |")
+    print(f"\nPeak memory grows by {growth[0]:.2f} GB in save and by {growth[1]:.2f} GB in load.")
+
+
+if __name__ == "__main__":
+    main()
