@@ -25,30 +25,33 @@ class Layout:
         outline: None for one value, or a (key, outline) pair for each key. Files store this.
         children: The start, stop and layout of each key.
         paths: The keys that lead to each value.
+        text: The outline as one string, which is quick to compare.
     """
 
-    __slots__ = ("children", "outline", "paths", "size")
+    __slots__ = ("children", "outline", "paths", "size", "text")
 
     def __init__(self, parts: "dict[str, Layout] | None") -> None:
         self.children: dict[str, tuple[int, int, Layout]] = {}
         paths = [Keys(())] if parts is None else []
-        outline = []
+        outline, texts = [], []
         for key, part in () if parts is None else parts.items():
             self.children[key] = len(paths), len(paths) + part.size, part
             paths += [Keys((key, *path)) for path in part.paths]
             outline.append((key, part.outline))
+            texts.append(f"{key!r}: {part.text}")
         self.outline: Any = None if parts is None else tuple(outline)
         self.paths = tuple(paths)
         self.size = len(paths)
+        self.text = "*" if parts is None else "{" + ", ".join(texts) + "}"
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Layout) and self.outline == other.outline)
+        return isinstance(other, Layout) and self.text == other.text
 
     def __hash__(self) -> int:
-        return hash(self.outline)
+        return hash(self.text)
 
     def __repr__(self) -> str:
-        return repr(self.nest(["*"] * self.size))
+        return self.text
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_layout, (self.outline,)
@@ -76,7 +79,7 @@ class Layout:
 
     def arrange(self, layout: "Layout", values: list[Any], path: Path = ()) -> list[Any]:
         """`values`, which follow `layout`, in the order of this one. The keys must agree."""
-        if self is layout or self.outline == layout.outline:
+        if self.text == layout.text:
             return values
         if self.outline is None or layout.outline is None:
             raise StructureError(

@@ -8,10 +8,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from treetensor import _torch
 from treetensor._containers.members import TENSORS, all_plain, fresh
+from treetensor._containers.plain import FUSED, fused
 from treetensor._containers.store import Store
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import is_lifted, show
@@ -23,13 +22,11 @@ _BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
 _BINARY += ["and", "or", "xor", "lshift", "rshift"]
 _OTHERS = ["eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"]
 _WRITES = frozenset(["__setitem__", *(f"__i{name}__" for name in _BINARY)])
-_FUSED = {"__add__": "add", "__sub__": "sub", "__mul__": "mul", "__truediv__": "div"}
 # These leave each entry where it is, so Python data that lies beside the rows stays true.
 _KEEP_ROWS = frozenset(
     {"to", "cpu", "cuda", "type", "float", "double", "half", "bfloat16", "pin_memory", "apply"}
     | {"clone", "contiguous", "detach", "detach_", "requires_grad_", "share_memory_"}
 )
-_requires_grad = operator.attrgetter("requires_grad")
 
 
 def call(
@@ -119,7 +116,7 @@ def _open(name: str, column: Sequence[Any], path: Path) -> Slots:
     found, paths, treedef = columns(column, inner, path)
     slots, rebuild = nest(
         [
-            _open(name, c, p) if isinstance(c[0], TENSORS) or inner(c[0]) else _constant(c[0])
+            _open(name, c, p) if isinstance(c[0], TENSORS) or inner(c[0]) else constant(c[0])
             for c, p in zip(found, paths)
         ],
         treedef.unflatten,
@@ -133,7 +130,8 @@ def _open(name: str, column: Sequence[Any], path: Path) -> Slots:
     return slots, checked
 
 
-def _constant(value: Any) -> Slots:
+def constant(value: Any) -> Slots:
+    """No slots, and a rebuild that gives `value`."""
     return [], lambda _: value
 
 
@@ -179,32 +177,9 @@ def _collect(name: str, first: Store, results: list[Any], rebuild: Callable[...,
     return type(results[0])(pieces)
 
 
-def _fused(name: str, struct: Store, other: Any) -> Any:
-    """`struct` and `other` through one fused call, or None where that would not be the same."""
-    layout, values = struct._layout, struct._values()
-    if isinstance(other, Store) and other._layout == layout:
-        other = other._values()
-        tensors = values + other
-    elif type(other) in (int, float):
-        tensors = values
-    else:
-        return None
-    if not values or layout.outline is None or not all_plain(tensors):
-        return None
-    # All results of a fused call would share one autograd node.
-    if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
-        return None
-    try:
-        return struct._new(layout, list(_torch.foreach(name)(values, other)))  # type: ignore[misc]
-    except RuntimeError:
-        return None  # the slow way names the key
-
-
 def _operator(name: str, fn: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    fused = _FUSED.get(name)
-
     def method(self: Store, *other: Any) -> Any:
-        result = _fused(fused, self, *other) if fused and _torch.is_eager() else None
+        result = fused(name, self, *other) if name in FUSED and _torch.is_eager() else None
         if result is None:
             return call(name, fn, (*other, self) if reflected else (self, *other), {})
         return result

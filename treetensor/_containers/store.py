@@ -64,10 +64,12 @@ class Store:
         children = {key: self._child(key) for key in self._layout.children}
 
         def rebuild(new: list[Any]) -> Self:
-            # What was one value stays one, be it a dict or a struct, so that the structure holds.
             parts, values = {}, []
-            for (key, (_, _, old)), child in zip(self._layout.children.items(), new):
-                parts[key], found = (BARE, [child]) if old.outline is None else take_apart(child)
+            for (key, old), child in zip(children.items(), new):
+                # A struct or dict that is held as one value, as in a Jacobian, stays one.
+                whole = self._layout.children[key][2].outline is None
+                whole = whole and not isinstance(old, TENSORS)
+                parts[key], found = (BARE, [child]) if whole else take_apart(child)
                 values += found
             return self._new(Layout(parts), values)
 

@@ -17,6 +17,7 @@ from treetensor import _torch
 from treetensor._containers.layout import Layout, load_layout
 from treetensor._containers.leafwise import add_operators, call
 from treetensor._containers.members import TENSORS, admit, all_plain, fresh
+from treetensor._containers.plain import index_plain, join_plain
 from treetensor._containers.store import Store, as_keys, conform, has_key, owner_of, take_apart
 from treetensor._containers.writes import updated, write
 from treetensor._errors import StructureError
@@ -59,7 +60,8 @@ def _factory(init_fn: Callable[..., Tensor], content: str) -> Any:
     return classmethod(factory)
 
 
-# DDP and FSDP find tensors only in dataclasses, and rebuild those by `dataclasses.replace`.
+# DDP and FSDP find tensors only in dataclasses, and rebuild those by `dataclasses.replace`. The
+# fields are the flattened struct, which shows them the tensors within distributions too.
 @dataclasses.dataclass(init=False, repr=False, eq=False, match_args=False)
 class TensorStruct(Store):
     """A nested dict of tensors that is indexed, written and computed with like one tensor.
@@ -80,8 +82,8 @@ class TensorStruct(Store):
     __slots__ = ()
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
 
-    _leaves: Any = property(lambda self: tree_flatten(self)[0])
-    _treedef: Any = property(lambda self: tree_flatten(self)[1])
+    _leaves: list[Any]
+    _treedef: Any
 
     def __init__(self, data: Any = None, **fields: Any) -> None:
         if fields:
@@ -203,11 +205,9 @@ class TensorStruct(Store):
                 f"{type(index).__name__}."
             )
         layout, values = self._layout, self._values()
-        if _torch.is_eager() and all_plain(values):
-            try:
-                return self._new(layout, _index_plain(values, index))
-            except (IndexError, RuntimeError):
-                pass  # the way below takes negative positions, and names the key in an error
+        rows = index_plain(values, index) if _torch.is_eager() else None
+        if rows is not None:
+            return self._new(layout, rows)
         parts = index if isinstance(index, tuple) else (index,)
         return self._new(layout, [_index(x, parts, path) for x, path in zip(values, layout.paths)])
 
@@ -249,6 +249,8 @@ class TensorStruct(Store):
                 return call(name, apply_method, (self, *args), kwargs, keep_struct)
 
             return method
+        if name in ("_leaves", "_treedef"):
+            return tree_flatten(self)[name == "_treedef"]
         if name not in _NAMES:
             raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
         if self._is_bare():
@@ -272,17 +274,7 @@ class TensorStruct(Store):
     @classmethod
     def _join_tensors(cls, structs: list[Any], join: Callable[..., Tensor], dim: int) -> Any:
         """Join structs of plain tensors. None leaves the job, or the error, to the general way."""
-        layout = structs[0]._layout
-        if not all(type(s) is cls and s._layout == layout for s in structs):
-            return None
-        rows = [s._values() for s in structs]
-        if not (_torch.is_eager() and all_plain(rows[0])):
-            return None
-        try:
-            joined = [join(column, dim) for column in zip(*rows)]
-        except (IndexError, RuntimeError, TypeError):
-            return None
-        return cls._new(layout, joined) if all(isinstance(x, TENSORS) for x in joined) else None
+        return join_plain(structs, join, dim) if _torch.is_eager() else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {"data": self.data()}
@@ -342,15 +334,6 @@ _INDICES = (int, slice, tuple, list, range, np.ndarray, np.integer, torch.SymInt
 @_torch.run_while_tracing
 def _name_of(func: Callable[..., Any]) -> str:
     return func.__name__
-
-
-def _index_plain(tensors: list[Tensor], index: Any) -> list[Tensor]:
-    if isinstance(index, np.ndarray) or (type(index) is list and set(map(type, index)) == {int}):
-        index = torch.tensor(index)  # once, not for each tensor
-    # Elsewhere than on the CPU, a negative position would not raise but stop the device.
-    if type(index) is Tensor and index.ndim == 1 and index.is_cpu and len(index) > 1:
-        return [torch.index_select(tensor, 0, index) for tensor in tensors]
-    return [tensor[index] for tensor in tensors]
 
 
 def _index(value: Any, parts: tuple[Any, ...], path: Any) -> Any:

@@ -5,7 +5,6 @@ kinds of write meet plain tensors only. Lists beside the rows are never changed,
 """
 
 import numbers
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treetensor import _torch
+from treetensor._containers.leafwise import constant
 from treetensor._containers.members import all_plain, fresh, is_expanded
+from treetensor._containers.plain import write_plain
 from treetensor._containers.store import Store, take_apart
 from treetensor._errors import PlateError, StructureError
 from treetensor._tree.cut import _axes_used as axes_used
@@ -28,8 +29,6 @@ from treetensor._tree.ties import same_values, tie_key
 from treetensor._tree.walk import Path, is_node, tree_leaves, tree_structure
 
 Index = tuple[Any, ...]
-_traits = operator.attrgetter("shape", "dtype", "requires_grad")
-_base = operator.attrgetter("_base")  # to _torch
 
 
 class OutOfRangeError(StructureError, IndexError):
@@ -44,7 +43,7 @@ def write(struct: Store, index: Any, rows: Any) -> None:
             "Use s[key][index] = value for one tensor, or s.at[index].set(value) for all."
         )
     targets, sources = struct._values(), _sources(struct, rows)
-    if type(index) in (int, slice) and _torch.is_eager() and _copy(targets, index, sources):
+    if _torch.is_eager() and write_plain(targets, index, sources):
         return
     slots, rebuild = _plan_all(struct, index, sources)
     steps = [_prepare(*slot.values, slot.path) for slot in slots]
@@ -74,26 +73,6 @@ def _sources(struct: Store, rows: Any) -> list[Any]:
         raise StructureError(str(error)) from None
 
 
-def _copy(targets: list[Any], index: int | slice, rows: list[Any]) -> bool:
-    """Write with one fused call, if these are rows that nothing can go wrong with."""
-    if not (targets and all_plain(targets + rows)):
-        return False
-    try:
-        views = [target[index] for target in targets]
-        distinct = len(set(map(Tensor.data_ptr, targets))) == len(targets)
-    except (IndexError, RuntimeError, ValueError):
-        return False
-    traits = list(map(_traits, views))
-    if not distinct or traits != list(map(_traits, rows)) or any(trait[2] for trait in traits):
-        return False
-    if not all(map(Tensor.is_contiguous, targets)) or any(map(Tensor.is_inference, targets)):
-        return False
-    if not set(map(id, map(_base, views))).isdisjoint(map(id, [*rows, *map(_base, rows)])):
-        return False
-    _torch.foreach("copy_")(views, rows)  # type: ignore[misc]
-    return True
-
-
 def _plan_all(struct: Store, index: Any, sources: list[Any], add: bool = False) -> Slots:
     parts = index if isinstance(index, tuple) else (index,)
     pairs = zip(struct._values(), sources, struct._layout.paths)
@@ -105,7 +84,7 @@ def _plan(target: Any, index: Index, row: Any, path: Path, add: bool) -> Slots:
     if isinstance(target, ARRAYS):
         return [Slot(path, (target, index, row), None)], lambda values: values[0]
     if target is None or not is_node(target):
-        return [], lambda _, value=agreed(Slot(path, (target, row), None)): value  # type: ignore[misc]
+        return constant(agreed(Slot(path, (target, row), None)))
     node = NODES[type(target)] if has_own_axes(target) else None
     if node is not None and node.rows is not None:
         return _plan_roles(target, index, row, path, add)
@@ -156,7 +135,7 @@ def _plan_roles(target: Any, index: Index, row: Any, path: Path, add: bool) -> S
             parts.append(_plan(old, (*[slice(None)] * slot.axis, where), new, slot.path, add))
         else:
             value = agreed(slot) if slot.axis is None else _put_list(slot, where, add)
-            parts.append(([], lambda _, value=value: value))  # type: ignore[misc]
+            parts.append(constant(value))
     return nest(parts, rebuild)
 
 

@@ -9,9 +9,18 @@ import torch
 from torch import Tensor
 
 from treetensor._errors import StructureError
-from treetensor._tree.leaves import is_lifted, show
+from treetensor._tree.leaves import hides_tensors, is_lifted, show, unregistered
 from treetensor._tree.ties import map_tied, same_values, tie_key
-from treetensor._tree.walk import flatten_checked, flatten_like, paths_of, tree_flatten
+from treetensor._tree.walk import (
+    Path,
+    flatten_checked,
+    flatten_like,
+    is_node,
+    matching_children,
+    paths_of,
+    tree_flatten,
+    tree_map,
+)
 
 
 def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -76,14 +85,7 @@ def apply_updates(tree: Any, updates: Any, scale: float | Tensor = 1.0) -> Any:
     >>> tt.apply_updates({"w": torch.ones(1), "n": 3}, {"w": torch.ones(1), "n": None}, -0.5)
     {'w': tensor([0.5000]), 'n': 3}
     """
-    steps, outline = tree_flatten(updates, lambda x: x is None)
-    if any(step is None for step in steps):
-        # A None may stand for a whole subtree, so spread it over that subtree's leaves.
-        parts = flatten_like(updates, outline, tree, lambda x: x is None)
-        holes = [tree_flatten(part)[1] for part in parts]
-        updates = outline.unflatten(
-            [h.unflatten([None] * h.num_leaves) if s is None else s for s, h in zip(steps, holes)]
-        )
+    updates = _spread_none(updates, tree)
     leaves, treedef = flatten_checked(tree)
     done: dict[Hashable, tuple[int, Any, Any]] = {}
     results = []
@@ -114,6 +116,21 @@ def apply_updates(tree: Any, updates: Any, scale: float | Tensor = 1.0) -> Any:
     return treedef.unflatten(results)
 
 
+def _is_none(value: Any) -> bool:
+    return value is None
+
+
+def _spread_none(holed: Any, tree: Any) -> Any:
+    """`holed`, with each None that stands for a subtree of `tree` spread over its leaves."""
+    leaves, outline = tree_flatten(holed, _is_none)
+    if not any(leaf is None for leaf in leaves):
+        return holed
+    parts = flatten_like(holed, outline, tree, _is_none)
+    return outline.unflatten(
+        [tree_map(lambda _: None, part) if x is None else x for x, part in zip(leaves, parts)]
+    )
+
+
 def _is_one(scale: float | Tensor) -> bool:
     return not isinstance(scale, Tensor) and scale == 1
 
@@ -127,7 +144,8 @@ def _misfit(leaf: Tensor, other: Any) -> str | None:
 
 
 def _tensor(leaf: Any) -> Any:
-    return torch.tensor(leaf) if isinstance(leaf, (np.ndarray, np.generic)) else leaf
+    numeric = isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype.kind in "biufc"
+    return torch.from_numpy(np.array(leaf)) if numeric else leaf
 
 
 def _total(terms: list[Any]) -> Tensor:
@@ -152,16 +170,28 @@ def tree_dot(a: Any, b: Any) -> Tensor:
     >>> tt.tree_dot([torch.tensor([1.0, 2.0])], [torch.tensor([3.0, 4.0])])
     tensor(11.)
     """
-    leaves, treedef = flatten_checked(a, lambda x: x is None)
+    tree_flatten(a)  # refuses a cycle
     terms = []
-    for i, (x, y) in enumerate(zip(leaves, flatten_like(a, treedef, b, lambda x: x is None))):
+    for path, x, y in _present(a, b, ()):
         x, y = _tensor(x), _tensor(y)
-        if isinstance(x, Tensor) and y is not None:
+        if isinstance(x, Tensor):
             problem = _misfit(x, y)
             if problem:
-                raise StructureError(f"The second tree at {show(paths_of(treedef)[i])} {problem}.")
+                raise StructureError(f"The second tree at {show(path)} {problem}.")
             terms.append((x.conj() * y).sum())
     return _total(terms)
+
+
+def _present(a: Any, b: Any, path: Path) -> list[tuple[Path, Any, Any]]:
+    """The pairs of leaves of two trees, without the parts where either has None."""
+    if a is None or b is None:
+        return []
+    if not is_node(a):
+        if hides_tensors(a):
+            raise unregistered(a, path)
+        return [(path, a, b)]
+    ours, theirs = matching_children(a, b, path)
+    return [pair for key in ours for pair in _present(ours[key], theirs[key], (*path, key))]
 
 
 def tree_norm(tree: Any) -> Tensor:
@@ -194,8 +224,12 @@ def tree_allclose(
 
 def is_close(a: Any, b: Any, rtol: float, atol: float, equal_nan: bool) -> bool:
     a, b = _tensor(a), _tensor(b)
-    if isinstance(a, (float, complex)) and isinstance(b, (int, float, complex)):
+    if all(isinstance(x, (int, float, complex)) for x in (a, b)) and not (
+        isinstance(a, int) and isinstance(b, int)
+    ):
         return bool(np.isclose(a, b, rtol, atol, equal_nan))
+    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+        return np.array_equal(a, b)
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return not any(isinstance(x, Tensor) or is_lifted(x) for x in (a, b)) and bool(a == b)
     if a.shape != b.shape:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -57,9 +58,12 @@ def show(path: Sequence[Any]) -> str:
     return f"path {keys!r}" if keys else "the root"
 
 
-def hides_tensors(leaf: Any) -> bool:
-    """Whether a leaf is an unregistered container, which a cut or a cast would miss."""
-    if leaf is None or isinstance(leaf, (*ARRAYS, str, int, float, type)):
+def hides_tensors(leaf: Any, depth: int = 3) -> bool:
+    """Whether a leaf is an unregistered container, which a cut or a cast would miss.
+
+    The search ends `depth` levels down, since a constant may refer to any amount of other things.
+    """
+    if leaf is None or isinstance(leaf, (*ARRAYS, str, int, float, type, ModuleType)):
         return False
     if isinstance(leaf, (Distribution, Transform)):
         return True
@@ -73,7 +77,8 @@ def hides_tensors(leaf: Any) -> bool:
         return False
     else:
         values = list(getattr(leaf, "__dict__", {}).values())
-    return any(isinstance(value, ARRAYS) for value in values)
+        values += [getattr(leaf, name, None) for name in getattr(type(leaf), "__slots__", ())]
+    return any(isinstance(x, ARRAYS) or (depth > 1 and hides_tensors(x, depth - 1)) for x in values)
 
 
 def unregistered(leaf: Any, path: Sequence[Any]) -> StructureError:
