@@ -103,7 +103,7 @@ def test_tree_dot_counts_none_as_zero():
 
 
 def test_tree_norm_survives_half_precision_and_zeros():
-    assert tt.tree_norm([torch.full((10_000,), 1000.0).half()]) == 100_000
+    assert tt.tree_norm([torch.full((16,), 2.0**15).half()]) == 2**17
     gradient = torch.func.grad(tt.tree_norm)([torch.zeros(1), torch.tensor([3.0, 4.0])])
     torch.testing.assert_close(gradient, [torch.zeros(1), torch.tensor([0.6, 0.8])])
 

@@ -164,11 +164,13 @@ def test_stock_hessian(tree):
     assert_block_diagonal(torch.func.hessian(cubes)(tree), tree, expected)
 
 
-def test_compile_once(tree, compiled):
+@pytest.mark.parametrize("name", CORPUS)
+def test_compile_once(name, compiled):
     def square(tree):
         return tt.tree_map(lambda x, y: x * y, tree, tree)
 
     fast = compiled(square)
-    for given in (tree, copy.deepcopy(tree)):
-        assert_same(fast(given), square(given))
+    for _ in range(2):
+        tree = CORPUS[name]()
+        assert_same(fast(tree), square(tree))
     assert len(compiled.graphs) == bool(tt.tree_leaves(tree))
