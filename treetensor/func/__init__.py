@@ -1,1 +1,11 @@
-__all__: list[str] = []
+"""torch.func for mixed trees.
+
+Each transform hands torch.func flat lists of tensors, and takes all other leaves around it.
+"""
+
+from treetensor.func._derivatives import grad, grad_and_value, jvp, vjp
+from treetensor.func._jacobians import hessian, jacfwd, jacrev
+from treetensor.func._scan import scan
+from treetensor.func._vmap import vmap
+
+__all__ = ["grad", "grad_and_value", "hessian", "jacfwd", "jacrev", "jvp", "scan", "vjp", "vmap"]

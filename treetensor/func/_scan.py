@@ -1,0 +1,85 @@
+"""scan as a Python loop, since torch's own fails under grad and vmap.
+
+The inputs are unbound once and the outputs stacked once, so that the backward pass is linear too.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from treetensor._errors import StructureError
+from treetensor._tree.cut import unstack
+from treetensor._tree.describe import describe
+from treetensor._tree.join import stack
+from treetensor._tree.leaves import ARRAYS, is_lifted, show
+from treetensor._tree.walk import flatten_like, is_node, paths_of, tree_flatten, tree_leaves
+
+
+def scan(
+    fn: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Loop `fn(carry, x) -> (carry, y)` over the leading axis of `xs`, or `length` times.
+
+    It gives the last carry and the stacked `y`, in the order of `xs` even with `reverse`. The carry
+    keeps its structure, shapes and dtypes. With no steps, the result is `(init, None)`.
+
+    >>> func.scan(lambda total, x: (total + x, total), torch.tensor(0), torch.tensor([1, 2, 3]))
+    (tensor(6), tensor([0, 1, 3]))
+    """
+    rows = _rows(xs, length)
+    carry, ys = init, []
+    for step in reversed(range(len(rows))) if reverse else range(len(rows)):
+        before = tree_flatten(carry, is_lifted)  # first, as fn may write to its carry
+        result = fn(carry, rows[step])
+        if not (isinstance(result, (tuple, list)) and len(result) == 2):
+            raise StructureError(
+                f"scan's function must return (carry, y), but it returned {describe(result)}. "
+                "Return (carry, None) if there is no y."
+            )
+        carry, y = result
+        _check_carry(*before, carry, step)
+        ys.append(y)
+    return carry, stack(ys[::-1] if reverse else ys) if ys else None
+
+
+def _rows(xs: Any, length: int | None) -> list[Any]:
+    if length is not None and length < 0:
+        raise StructureError(f"scan got length={length}. It must be 0 or more.")
+    if not tree_leaves(xs):
+        if length is None:
+            raise StructureError("scan has nothing to loop over. Pass xs or length.")
+        return [xs] * length
+    rows = unstack(xs)
+    if length is not None and length != len(rows):
+        raise StructureError(
+            f"scan got length={length}, but xs has {len(rows)} rows. Leave length out."
+        )
+    return rows
+
+
+def _check_carry(leaves: list[Any], treedef: Any, carry: Any, step: int) -> None:
+    found, structure = tree_flatten(carry, is_lifted)
+    if structure != treedef:
+        try:
+            found = flatten_like(treedef.unflatten(leaves), treedef, carry, is_lifted)
+        except StructureError as error:
+            raise StructureError(f"Step {step} of scan changed the carry. {error}") from None
+    for i, (old, new) in enumerate(zip(leaves, found)):
+        if not _same_kind(old, new):
+            raise StructureError(
+                f"Step {step} of scan changed the carry at {show(paths_of(treedef)[i])} from "
+                f"{describe(old)} to {describe(new)}. Give init the shapes and dtypes that the "
+                "function returns."
+            )
+
+
+def _same_kind(old: Any, new: Any) -> bool:
+    """Plates may come and go, and a Python number may turn into a 0-D tensor."""
+    if not isinstance(new, ARRAYS):
+        return not isinstance(old, ARRAYS) and not is_node(new)
+    if not isinstance(old, ARRAYS):
+        return isinstance(old, (int, float, complex)) and new.ndim == 0
+    return bool(old.shape == new.shape and old.dtype == new.dtype)  # type: ignore[union-attr]

@@ -1,0 +1,138 @@
+"""vmap for mixed trees. Each node says which of its axes a number means: see `_tree.slots`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._C._functorch import maybe_current_level, maybe_get_level  # to _torch
+from torch.compiler import is_compiling
+
+from treetensor import _torch
+from treetensor._distributions.sampling import batchable
+from treetensor._errors import StructureError
+from treetensor._tree.describe import describe
+from treetensor._tree.leaves import Lifted, is_lifted, show
+from treetensor._tree.slots import HIDE, REVEAL, Slot, along, common_size, first_value, nest
+from treetensor._tree.walk import flatten_checked, tree_flatten, tree_leaves
+from treetensor.func._prefix import broadcast_prefix
+from treetensor.func._split import named_after
+
+
+def vmap(
+    func: Callable[..., Any],
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: str = "error",
+    *,
+    chunk_size: int | None = None,
+) -> Callable[..., Any]:
+    """Map `func` over one axis of any tree. Strings, numbers and `None` pass through, in and out.
+
+    `in_dims` and `out_dims` pair by key. They count the batch axes of a distribution, the element
+    axes of a `Plated`, and the batch and then the sequence of a `TensorWrapper`. With
+    `randomness="different"`, every distribution draws anew for each row.
+
+    >>> scale = func.vmap(lambda row: {"y": row["x"] * row["k"], "mode": "train"})
+    >>> scale({"x": torch.tensor([1, 2]), "k": 10})
+    {'y': tensor([10, 20]), 'mode': 'train'}
+    """
+
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        inputs = _Mapped(args, in_dims, HIDE)
+        _check_inputs(inputs, in_dims)
+        results = []
+
+        def flat(*tensors: Tensor) -> list[Tensor]:
+            with batchable():
+                result = func(*inputs.fill(tensors), **kwargs)
+            # As in torch, a tuple of one axis serves for a lone tensor.
+            lone = isinstance(result, Tensor) and type(out_dims) is tuple and len(out_dims) == 1
+            outputs = _Mapped(result, out_dims[0] if lone else out_dims, REVEAL)
+            _check_outputs(outputs)
+            results.append(outputs)
+            return outputs.tensors
+
+        run = torch.func.vmap(flat, tuple(inputs.axes), 0, randomness, chunk_size=chunk_size)
+        tensors = run(*inputs.tensors)
+        outputs = results[-1]
+        return outputs.fill([x.movedim(0, i) if i else x for x, i in zip(tensors, outputs.axes)])
+
+    return named_after(func, mapped)
+
+
+class _Mapped:
+    """The distinct tensors of a tree that have, or will get, the mapped axis, and those axes."""
+
+    def __init__(self, tree: Any, dims: Any, change: str) -> None:
+        name = "in_dims" if change == HIDE else "out_dims"
+        parts, outer = broadcast_prefix(dims, tree, name)
+        groups = []
+        for path, dim, subtree in parts:
+            if dim is None:
+                groups.append(([Slot(path, [subtree], None)], first_value))
+            elif isinstance(dim, int) and not isinstance(dim, bool):
+                groups.append(along([subtree], dim, change, path))
+            else:
+                raise TypeError(
+                    f"{name} holds {describe(dim)} at {show(path)}. Use an int or None."
+                )
+        self.slots, self.rebuild = nest(groups, outer)
+        self.tensors: list[Tensor] = []
+        self.axes: list[int] = []
+        self.positions: list[int | None] = []
+        seen: dict[int, dict[Tensor, int]] = {}
+        for slot in self.slots:
+            value, axis = slot.values[0], slot.axis
+            if axis is None or not isinstance(value, (Tensor, Lifted)):
+                self.positions.append(None)
+                continue
+            raw = tree_leaves(value)[0] if is_lifted(value) else value
+            position = seen.setdefault(axis, {}).setdefault(raw, len(self.tensors))
+            if position == len(self.tensors):
+                self.tensors.append(raw)
+                self.axes.append(axis)
+            self.positions.append(position)
+
+    def fill(self, tensors: Sequence[Tensor]) -> Any:
+        values = []
+        for slot, position in zip(self.slots, self.positions):
+            value = slot.values[0]
+            if position is None:
+                values.append(value)
+            elif is_lifted(value):
+                values.append(tree_flatten(value)[1].unflatten([tensors[position]]))
+            else:
+                values.append(tensors[position])
+        return self.rebuild(values)
+
+
+def _check_inputs(inputs: _Mapped, in_dims: Any) -> None:
+    for slot in inputs.slots:
+        if slot.axis is not None and isinstance(slot.values[0], np.ndarray):
+            raise StructureError(
+                f"vmap cannot map the NumPy array at {show(slot.path)}. Make it a tensor, or give "
+                "it None in in_dims."
+            )
+    if not inputs.tensors:
+        raise StructureError(
+            f"With in_dims={describe(in_dims)}, no positional argument holds a tensor with an axis "
+            "to map. Pass one; to map over plates, use tt.vmap."
+        )
+    common_size([slot for slot, i in zip(inputs.slots, inputs.positions) if i is not None])
+
+
+def _check_outputs(outputs: _Mapped) -> None:
+    for slot, position in zip(outputs.slots, outputs.positions):
+        if position is None and any(_varies(x) for x in flatten_checked(slot.values[0])[0]):
+            raise StructureError(
+                f"The result at {show(slot.path)} differs from row to row, but it gets no mapped "
+                "axis. " + (slot.hint or "Give it an axis in out_dims.")
+            )
+
+
+def _varies(leaf: Any) -> bool:
+    if not (isinstance(leaf, Tensor) and _torch.is_batched(leaf)):
+        return False
+    return is_compiling() or maybe_get_level(leaf) == maybe_current_level()
