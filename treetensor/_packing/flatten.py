@@ -1,0 +1,85 @@
+"""flatten_params: choose the tensors to pack, and give each its slot."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from treetensor._errors import StructureError
+from treetensor._packing.graph import Graph, Place
+from treetensor._packing.layout import Layout
+from treetensor._packing.like import match
+from treetensor._packing.plan import Plan
+from treetensor._tree.leaves import is_inexact, show
+from treetensor._tree.ties import find_ties
+from treetensor._tree.walk import Path
+
+Where = Callable[[Path, Tensor], bool] | None
+
+
+def flatten_params(
+    tree: Any, *, unique: bool = True, where: Where = None, like: Any = None
+) -> tuple[Tensor, Callable[[Any], Any]]:
+    """Pack the floating and complex tensors of a tree, object or module into one vector.
+
+    It gives the vector and `unflatten`, which builds a copy of `tree` from a tensor or NumPy array
+    of shape `(..., N)`. That restores each dtype, and is differentiable under every transform. All
+    that is not packed is carried along. A module gives its parameters, and its copy is callable.
+
+    Args:
+        unique: Whether tied tensors take one slot, and come back as one object.
+        where: Packs only the tensors for which `where(path, tensor)` holds.
+        like: The parameters that `tree` is the gradient of. Their order, ties and selection are
+            used, and `None` in `tree` counts as zeros.
+
+    >>> w = torch.tensor([1.0, 2.0])
+    >>> flat, unflatten = tt.flatten_params({"a": w, "b": w, "step": 7})
+    >>> flat
+    tensor([1., 2.])
+    >>> unflatten(2 * flat)
+    {'a': tensor([2., 4.]), 'b': tensor([2., 4.]), 'step': 7}
+    """
+    graph = Graph(tree if like is None else like)
+    needs_paths = not unique or where is not None or like is not None
+    paths = graph.by_path() if needs_paths else graph
+    packed, slots = _assign_slots(paths.places, unique, where)
+    tensors = [place.tensor for place in packed]
+    layout = Layout(tensors, [place.path for place in packed])
+    if like is not None:
+        graph = Graph(tree).by_path()
+        tensors, slots = match(graph, paths, slots, packed)
+    elif unique:  # what was shared stays shared
+        by_tensor = {id(place.tensor): slot for place, slot in zip(paths.places, slots)}
+        slots = [by_tensor[id(place.tensor)] for place in graph.places]
+    else:
+        graph = paths
+    plan = Plan(graph, slots, len(packed))
+
+    def unflatten(flat: Any) -> Any:
+        """Build the tree from a vector, or from a batch of them."""
+        return plan.build(layout.unpack(flat))
+
+    return layout.pack(tensors), unflatten
+
+
+def _assign_slots(
+    places: Sequence[Place], unique: bool, where: Where
+) -> tuple[list[Place], list[int | None]]:
+    """The first place of each tensor to pack, and for each place its slot, or None."""
+    groups = find_ties([place.tensor for place in places])[1] if unique else range(len(places))
+    packed: list[Place] = []
+    slots: list[int | None] = []
+    first: dict[int, tuple[Place, int | None]] = {}
+    for place, group in zip(places, groups):
+        wanted = is_inexact(place.tensor) and (where is None or where(place.path, place.tensor))
+        if group not in first:
+            first[group] = place, len(packed) if wanted else None
+            packed += [place] if wanted else []
+        other, slot = first[group]
+        if bool(wanted) != (slot is not None):
+            raise StructureError(
+                f"The tensors at {show(other.path)} and {show(place.path)} are tied, but `where` "
+                "picks only one. Pick both or neither, or untie them with unique=False."
+            )
+        slots.append(slot)
+    return packed, slots

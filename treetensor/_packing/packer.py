@@ -1,0 +1,115 @@
+"""xitorch's Packer, on the same walk and plan as flatten_params."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from treetensor._packing.graph import Graph
+from treetensor._packing.layout import Layout, SizeError
+from treetensor._packing.plan import Plan
+from treetensor._tree.describe import describe
+from treetensor._tree.leaves import is_inexact, show
+from treetensor._tree.ties import find_ties
+
+
+class Packer:
+    """Take the tensors out of any object, and build copies of it around others.
+
+    The list forms cover every tensor, a module's buffers included. The vector forms cover the
+    floating and complex ones, as `flatten_params` does. With `unique=True`, tied tensors count
+    once. All else is deep-copied, so later changes to `obj` do not reach the packer.
+
+    >>> a = torch.tensor(1.0)
+    >>> packer = tt.Packer({"a": a, "b": 3 * a, "c": a})
+    >>> packer.get_param_tensor()
+    tensor([1., 3.])
+    >>> packer.construct_from_tensor(torch.tensor([2.0, 4.0]))
+    {'a': tensor(2.), 'b': tensor(4.), 'c': tensor(2.)}
+    """
+
+    __module__ = "treetensor"
+
+    def __init__(self, obj: Any) -> None:
+        graph = Graph(obj, buffers=True)
+        self._unique = _View(graph, unique=True)
+        # Shared containers can have very many paths, so those are listed only on demand.
+        self._every = None if graph.shared else _View(graph, unique=False)
+
+    def __repr__(self) -> str:
+        return f"Packer({describe(self._unique.tensors)})"
+
+    def _view(self, unique: bool) -> "_View":
+        if unique:
+            return self._unique
+        if self._every is None:
+            original = self._unique.build(self._unique.tensors)
+            self._every = _View(Graph(original, buffers=True).by_path(), unique=False)
+        return self._every
+
+    def get_param_tensor_list(self, unique: bool = True) -> list[Tensor]:
+        """The tensors themselves, in the order in which they were put into the object."""
+        return list(self._view(unique).tensors)
+
+    def get_param_tensor(self, unique: bool = True) -> Tensor | None:
+        """One vector of the tensors. A lone tensor is returned as it is, and none gives None."""
+        view = self._view(unique)
+        tensors = [view.tensors[i] for i in view.packed]
+        if len(tensors) > 1:
+            return view.layout().pack(tensors)
+        return tensors[0] if tensors else None
+
+    def construct_from_tensor_list(self, tensors: Sequence[Tensor], unique: bool = True) -> Any:
+        """A copy of the object that holds `tensors`, which follow `get_param_tensor_list`."""
+        view = self._view(unique)
+        if len(tensors) != len(view.tensors):
+            raise SizeError(
+                f"Expected {len(view.tensors)} tensors, found {len(tensors)}. Pass one for each "
+                f"in get_param_tensor_list(unique={unique})."
+            )
+        for i, (tensor, shape, path) in enumerate(zip(tensors, view.shapes, view.paths)):
+            if getattr(tensor, "shape", None) != shape:
+                raise SizeError(
+                    f"Expected shape {tuple(shape)} for tensor {i}, at {show(path)}, found "
+                    f"{describe(tensor)}. Keep the order and shapes that the packer gave."
+                )
+        return view.build(tensors)
+
+    def construct_from_tensor(self, a: Any, unique: bool = True) -> Any:
+        """A copy of the object that holds the values of `a`, which follows `get_param_tensor`."""
+        view = self._view(unique)
+        tensors = list(view.tensors)
+        if len(view.packed) == 1:
+            tensors[view.packed[0]] = a
+        elif view.packed or a is not None:
+            for i, tensor in zip(view.packed, view.layout().unpack(a)):
+                tensors[i] = tensor
+        return self.construct_from_tensor_list(tensors, unique)
+
+
+class _View:
+    """An object's tensors, with or without repeats, and the plan that puts others in."""
+
+    def __init__(self, graph: Graph, unique: bool) -> None:
+        self.tensors = [place.tensor for place in graph.places]
+        slots = list(range(len(self.tensors)))
+        if unique:
+            self.tensors, slots = find_ties(self.tensors)
+        paths = {slot: place.path for slot, place in reversed(list(zip(slots, graph.places)))}
+        self.paths = [paths[slot] for slot in range(len(self.tensors))]
+        self.shapes = [tensor.shape for tensor in self.tensors]
+        lone = len(self.tensors) == 1
+        self.packed = [i for i, tensor in enumerate(self.tensors) if lone or is_inexact(tensor)]
+        self.plan = Plan(graph, slots, len(self.tensors))
+        self.plan.constants = self.plan.fresh_constants()
+        self._layout: Layout | None = None
+
+    def layout(self) -> Layout:
+        """Made on demand, as the list forms take sparse tensors too."""
+        if self._layout is None:
+            tensors = [self.tensors[i] for i in self.packed]
+            self._layout = Layout(tensors, [self.paths[i] for i in self.packed])
+        return self._layout
+
+    def build(self, tensors: Sequence[Tensor]) -> Any:
+        return self.plan.build(tensors, self.plan.fresh_constants())

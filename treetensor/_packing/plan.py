@@ -1,0 +1,148 @@
+"""Turn a graph into a flat list of steps that rebuild it around new tensors.
+
+A plan holds only lists, tuples and plain functions, so torch.compile can trace its replay. An
+optree treespec that was made outside the compiled function cannot be used inside.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treetensor._errors import StructureError
+from treetensor._packing.graph import Graph, Vertex
+from treetensor._packing.parts import ATOMS
+from treetensor._tree.leaves import show
+from treetensor._tree.walk import too_deep
+
+Step = tuple[Callable[[Any, list[Any]], Any], Any, tuple[int, ...]]
+
+
+class Plan:
+    """How to rebuild a graph in which the tensor at `graph.places[i]` becomes number `slots[i]`.
+
+    A replay fills one list: the constants, the `count` new tensors, the empty objects, and then the
+    result of each step, whose children are positions in that list. A place whose slot is None keeps
+    its tensor, and an object that leads to no new tensor is a constant.
+    """
+
+    def __init__(self, graph: Graph, slots: Sequence[int | None], count: int) -> None:
+        replaced = _replaced(graph, slots)
+        holders = _ancestors(graph, replaced)
+        _check_closures(graph, holders)
+        # Even a module with no parameters is copied, or eval() on the copy would reach it.
+        copied = _ancestors(graph, [*holders, *graph.modules])
+        constants, objects, containers = _schedule(graph.root, copied, replaced)
+        position = {vertex: i for i, vertex in enumerate(constants)}
+        position |= {vertex: len(constants) + slot for vertex, slot in replaced.items()}
+        start = len(constants) + count
+        position |= {vertex: start + i for i, vertex in enumerate(objects + containers)}
+        self.constants = [vertex.value for vertex in constants]
+        self.shells: list[tuple[Callable[[Any], Any], Any]] = []
+        self.steps: list[Step] = []
+        for vertex in containers + objects:
+            parts, children = vertex.parts, [position[child] for child in vertex.children]
+            assert parts is not None
+            if parts.shell is not None:
+                self.shells.append((parts.shell, parts.aux))
+                children.append(position[vertex])
+            self.steps.append((parts.build, parts.aux, tuple(children)))
+        self.root = position[graph.root]
+
+    def build(self, tensors: Sequence[Any], constants: list[Any] | None = None) -> Any:
+        values = [*(self.constants if constants is None else constants), *tensors]
+        for shell, aux in self.shells:
+            values.append(shell(aux))
+        for build, aux, children in self.steps:
+            values.append(build(aux, [values[i] for i in children]))
+        return values[self.root]
+
+    def fresh_constants(self) -> list[Any]:
+        """Deep copies of the constants. Compiled code cannot make them, and shares them."""
+        if is_compiling():
+            return self.constants
+        memo: dict[int, Any] = {}
+        kept = (Tensor, *ATOMS)
+        return [x if isinstance(x, kept) else copy.deepcopy(x, memo) for x in self.constants]
+
+
+def _replaced(graph: Graph, slots: Sequence[int | None]) -> dict[Vertex, int]:
+    """The slot of each tensor that is replaced: at its places, and wherever else it is held."""
+    first: dict[int, int] = {}
+    at_places = {}
+    for place, slot in zip(graph.places, slots):
+        at_places[place.vertex] = slot
+        if slot is not None:
+            first.setdefault(id(place.tensor), slot)
+    found = {v: at_places.get(v, first.get(id(v.value))) for v in graph.vertices}
+    return {vertex: slot for vertex, slot in found.items() if slot is not None}
+
+
+def _ancestors(graph: Graph, vertices: Iterable[Vertex]) -> set[Vertex]:
+    """`vertices`, and all that leads to them."""
+    parents: dict[Vertex, list[Vertex]] = {}
+    for vertex in graph.vertices:
+        for child in vertex.children:
+            parents.setdefault(child, []).append(vertex)
+    found, pending = set(), list(vertices)
+    while pending:
+        vertex = pending.pop()
+        if vertex not in found:
+            found.add(vertex)
+            pending += parents.get(vertex, ())
+    return found
+
+
+def _check_closures(graph: Graph, holders: set[Vertex]) -> None:
+    originals = {id(vertex.value) for vertex in holders}
+    for path, function in graph.functions:
+        if any(id(getattr(x, "__self__", x)) in originals for x in _captured(function)):
+            raise StructureError(
+                f"The function at {show(path)} has captured the original module or a parameter, so "
+                "a copy would go on using the old values. Make it a method, or, if it comes from "
+                "torch.compile, pack the module first and compile the function that uses it."
+            )
+
+
+def _captured(function: Any) -> list[Any]:
+    values = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # a variable that was never set
+            values.append(cell.cell_contents)
+    return values
+
+
+def _schedule(
+    root: Vertex, copied: set[Vertex], replaced: dict[Vertex, int]
+) -> tuple[list[Vertex], list[Vertex], list[Vertex]]:
+    """The constants, the objects to copy, and the containers to build, children first."""
+    constants: list[Vertex] = []
+    objects: list[Vertex] = []
+    containers: list[Vertex] = []
+    done = set(replaced)
+
+    def visit(vertex: Vertex) -> None:
+        if vertex in done:
+            return
+        parts = vertex.parts
+        if parts is None or (vertex not in copied and (parts.shell or callable(vertex.value))):
+            constants.append(vertex)
+        elif parts.shell is not None:
+            objects.append(vertex)
+        else:
+            for child in vertex.children:
+                visit(child)
+            containers.append(vertex)
+        done.add(vertex)
+
+    try:
+        visit(root)
+        for vertex in objects:  # grows as it is read
+            for child in vertex.children:
+                visit(child)
+    except RecursionError:  # a container inside itself, which no order can build
+        raise too_deep() from None
+    return constants, objects, containers
