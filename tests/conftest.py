@@ -15,12 +15,14 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _fresh_torch():
     torch.manual_seed(0)
+    # torch's compiler turns validation off, once, for the whole process.
+    torch.distributions.Distribution.set_default_validate_args(True)
 
 
 @pytest.fixture
-def compiled():
+def compiled(_fresh_torch):
     """torch.compile as one graph. `compiled.graphs` lists what was compiled."""
 
     def backend(graph, inputs):
@@ -32,9 +34,8 @@ def compiled():
 
     run.graphs = []
     torch.compiler.reset()
-    yield run
-    # The compiler turns validation off for the whole process.
-    torch.distributions.Distribution.set_default_validate_args(True)
+    torch.distributions.Distribution.set_default_validate_args(False)
+    return run
 
 
 def pytest_runtest_setup(item):

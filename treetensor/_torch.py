@@ -68,31 +68,68 @@ def is_differentiated(tensor: Tensor) -> bool:
     return True
 
 
-def vmap_level(
-    fn: Callable[[list[Tensor]], list[Tensor]],
-    tensors: Sequence[Tensor],
-    dims: Sequence[int | None],
-    size: int,
-    randomness: str,
-) -> list[Tensor]:
-    """Map `fn` over one axis, which leads each result. It has size 1 where nothing varies.
+# A tensor with a label for each axis: the name of a level, or None.
+Labelled = tuple[Tensor, list[Any]]
 
-    torch.func.vmap costs about 30 µs a call in tree handling and checks that our callers
-    have done already, so outside the compiler the level is opened directly.
+
+def vmap_levels(
+    fn: Callable[[list[Tensor]], list[Labelled]],
+    inputs: Sequence[Labelled],
+    levels: Sequence[tuple[str, int]],
+    randomness: str,
+) -> list[Labelled]:
+    """Nested vmaps, one for each (name, size). A result has the axes along which it varies.
+
+    torch.func.vmap costs about 30 µs a level in tree handling and checks that our callers
+    have done already, so outside the compiler the levels are opened directly.
     """
     if is_compiling():
-        anchor = torch.empty(size, 0)  # vmap insists on a mapped input
-        mapped = torch.func.vmap(lambda _, *xs: fn(list(xs)), (0, *dims), randomness=randomness)
-        return list(mapped(anchor, *tensors))
+        return _public_levels(fn, inputs, levels, randomness)
     if not predispatch.DECOMPOSITIONS_LOADED:
         predispatch.lazy_load_decompositions()
-    level = _functorch._vmap_increment_nesting(size, randomness)
+    opened: list[tuple[str, int]] = []
     try:
-        add = _functorch._add_batch_dim
-        results = fn([x if dim is None else add(x, dim, level) for x, dim in zip(tensors, dims)])
-        unwrapped = [_functorch._unwrap_batched(x, level) for x in results]
+        for name, size in levels:
+            opened.append((name, _functorch._vmap_increment_nesting(size, randomness)))
+        tensors = []
+        for tensor, labels in inputs:
+            for name, level in opened:
+                if name in labels:
+                    tensor = _functorch._add_batch_dim(tensor, labels.index(name), level)
+                    labels.remove(name)
+            tensors.append(tensor)
+        results = []
+        for tensor, labels in fn(tensors):
+            for name, level in reversed(opened):
+                tensor, dim = _functorch._unwrap_batched(tensor, level)
+                if dim is not None:
+                    labels.insert(dim, name)
+            results.append((tensor, labels))
+        return results
     finally:
-        _functorch._vmap_decrement_nesting()
-    return [
-        x.unsqueeze(0) if dim is None else x.movedim(dim, 0) if dim else x for x, dim in unwrapped
-    ]
+        for _ in opened:
+            _functorch._vmap_decrement_nesting()
+
+
+def _public_levels(
+    fn: Callable[[list[Tensor]], list[Labelled]],
+    inputs: Sequence[Labelled],
+    levels: Sequence[tuple[str, int]],
+    randomness: str,
+) -> list[Labelled]:
+    if not levels:
+        return fn([tensor for tensor, _ in inputs])
+    name, size = levels[0]
+    dims = [labels.index(name) if name in labels else None for _, labels in inputs]
+    inner = [[label for label in labels if label != name] for _, labels in inputs]
+    found: list[list[Any]] = []
+
+    def level(anchor: Tensor, *tensors: Tensor) -> list[Tensor]:
+        results = _public_levels(fn, list(zip(tensors, inner)), levels[1:], randomness)
+        found.extend([labels for _, labels in results])
+        return [anchor, *[tensor for tensor, _ in results]]
+
+    # The anchor is there because vmap insists on a mapped input and on an output.
+    mapped = torch.func.vmap(level, (0, *dims), randomness=randomness)
+    outputs = mapped(torch.empty(size, 0), *[tensor for tensor, _ in inputs])
+    return [(tensor, [name, *labels]) for tensor, labels in zip(outputs[1:], found)]

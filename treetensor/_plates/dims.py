@@ -1,0 +1,87 @@
+"""Functions that take a `dim`, which may name plates. They run once, on the raw tensor."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from treetensor._errors import PlateError
+from treetensor._plates.frame import check_mixable
+from treetensor._plates.plate import Plate, listed, name_of
+from treetensor._plates.plated import Plated, spread, wrap
+
+# For each function, where its dim stands among the positional arguments.
+REDUCTIONS = {
+    **dict.fromkeys(
+        "all amax amin aminmax any argmax argmin count_nonzero logsumexp max mean median min mode "
+        "nanmean nanmedian nansum prod special_logsumexp std std_mean sum var var_mean".split(),
+        1,
+    ),
+    **dict.fromkeys("kthvalue linalg_vector_norm nanquantile norm quantile".split(), 2),
+}
+SCANS = {
+    **dict.fromkeys(
+        "argsort cummax cummin cumprod cumsum flip log_softmax logcumsumexp softmax softmin "
+        "sort special_log_softmax special_softmax".split(),
+        1,
+    ),
+    **dict.fromkeys(["normalize", "roll"], 2),
+}
+DIM_KEYWORDS = ("dim", "dims", "axis")
+
+
+def _entries(dim: Any) -> list[Any]:
+    return list(dim) if isinstance(dim, (tuple, list)) else [dim]
+
+
+def names_plates(dim: Any) -> bool:
+    return any([isinstance(entry, (str, Plate)) for entry in _entries(dim)])
+
+
+def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a function of `REDUCTIONS` or `SCANS`. None means that it must be mapped instead."""
+    position = REDUCTIONS.get(name) or SCANS[name]
+    keywords = [key for key in DIM_KEYWORDS if key in kwargs]
+    dim = kwargs[keywords[0]] if keywords else args[position] if len(args) > position else None
+    entries = _entries(dim)
+    others = [*args[1:], *kwargs.values()]
+    if not (args and isinstance(args[0], Plated)) or any(
+        [isinstance(other, (Tensor, Plated)) for other in others]
+    ):
+        if names_plates(dim):
+            raise PlateError(
+                f"{name} over the plates {entries} takes the plated value as its first argument, "
+                "and no other tensor. Use tt.reduce for anything else."
+            )
+        return None
+    value, rank = args[0], args[0].ndim
+    named = listed([entry for entry in entries if isinstance(entry, (str, Plate))])
+    axes = [entry for entry in entries if not isinstance(entry, (str, Plate))]
+    if not entries or not all([type(axis) is int and -rank <= axis < rank for axis in axes]):
+        if named:
+            raise IndexError(f"dim={dim!r} is out of range for elements of shape {value.shape}.")
+        return None
+    names = [name_of(plate) for plate in named]
+    check_mixable(value._frame, names, name)
+    data, have = spread(value, [value._frame.find(plate) for plate in named])
+    raw = [
+        entry % rank if isinstance(entry, int) else rank + have.index(name_of(entry))
+        for entry in entries
+    ]
+    raw_dim = tuple(raw) if isinstance(dim, (tuple, list)) else raw[0]
+    if keywords:
+        result = fn(data, *args[1:], **{**kwargs, keywords[0]: raw_dim})
+    else:
+        result = fn(data, *args[1:position], raw_dim, *args[position + 1 :], **kwargs)
+
+    def relabel(output: Tensor) -> Any:
+        # A plate that was reduced, or has size 1, takes no axis.
+        gone = names if name in REDUCTIONS else [n for n in names if n not in value._frame.names]
+        if gone and output.ndim == data.ndim:
+            output = output.squeeze([rank + have.index(n) for n in gone])
+        frame = value._frame.without(names) if names and name in REDUCTIONS else value._frame
+        return wrap(output, frame, tuple([n for n in have if n not in gone]))
+
+    if isinstance(result, Tensor):
+        return relabel(result)
+    return type(result)([relabel(output) for output in result])

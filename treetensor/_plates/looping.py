@@ -1,0 +1,107 @@
+"""Run a function over plates one element at a time, so that it may branch on values."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treetensor._errors import PlateError, StructureError
+from treetensor._plates.frame import Frame
+from treetensor._plates.mapping import (
+    Call,
+    bind,
+    choose,
+    flatten_result,
+    inner_frame,
+    named_like,
+    outer_frame,
+)
+from treetensor._plates.plate import Plates, listed
+from treetensor._plates.plated import (
+    Plated,
+    from_labels,
+    is_plated,
+    merged_frame,
+    parts,
+    spread,
+    wrap,
+)
+from treetensor._tree.describe import describe
+from treetensor._tree.leaves import show
+from treetensor._tree.ties import same_values
+from treetensor._tree.walk import Path, flatten_like, paths_of
+
+
+def loop(fn: Callable[..., Any], plates: Plates | None = None) -> Callable[..., Any]:
+    """`vmap` by a Python loop, so `fn` may branch on values. Each element has its own randomness.
+
+    >>> x = tt.tag(torch.tensor([-1.0, 4.0]), "data")
+    >>> tt.untag(tt.loop(lambda x: x.sqrt() if x > 0 else -x)(x))
+    tensor([1., 2.])
+    """
+    names = None if plates is None else listed(plates)
+
+    def lifted(*args: Any, **kwargs: Any) -> Any:
+        leaves, call = bind(fn, args, kwargs)
+        return loop_leaves(call, leaves, choose(leaves, names))
+
+    return named_like(fn, lifted)
+
+
+def loop_leaves(call: Call, leaves: Sequence[Any], mapped: Frame) -> Any:
+    sizes = [plate.size for plate in mapped.axes]
+    if 0 in sizes:
+        raise PlateError(
+            f"A loop over the plates {mapped} has no element to learn the result's shape from. "
+            "Use tt.vmap for an empty plate."
+        )
+    pickers = [_picker(leaf, mapped) for leaf in leaves]
+    indices = itertools.product(*[range(size) for size in sizes])
+    results = [call([pick(index) for pick in pickers]) for index in indices]
+    treedef, *_ = [flatten_result(result, mapped)[1] for result in results]
+    columns = zip(*[flatten_like(results[0], treedef, result, is_plated) for result in results])
+    return treedef.unflatten(
+        [_collect(column, mapped, path) for column, path in zip(columns, paths_of(treedef))]
+    )
+
+
+def _picker(leaf: Any, mapped: Frame) -> Callable[[tuple[int, ...]], Any]:
+    """A function from an element's index to its part of `leaf`."""
+    if not isinstance(leaf, Plated):
+        return lambda index: leaf
+    data, axes = parts(leaf)
+    frame = inner_frame(leaf._frame, mapped)
+    left = tuple([name for name in axes if name not in mapped.names])
+    # unbind has one backward node, where indexing each element would be quadratic.
+    pieces: dict[tuple[int, ...], Tensor] = {(): data}
+    for i, name in enumerate(axes):
+        if name in mapped.names:
+            pieces = {
+                (*index, j): piece
+                for index, whole in pieces.items()
+                for j, piece in enumerate(whole.unbind(i - len(axes)))
+            }
+    used = [i for i, name in enumerate(mapped.names) if name in axes]
+    return lambda index: wrap(pieces[tuple([index[i] for i in used])], frame, left)
+
+
+def _collect(column: Sequence[Any], mapped: Frame, path: Path) -> Any:
+    first = column[0]
+    is_array = isinstance(first, (Tensor, Plated))
+    for other in column:
+        if is_array != isinstance(other, (Tensor, Plated)) or not (
+            first.shape == other.shape if is_array else same_values(first, other)
+        ):
+            raise StructureError(
+                f"The elements of {mapped} give different results at {show(path)}: "
+                f"{describe(first)} and {describe(other)}. Return tensors of one shape."
+            )
+    if not is_array:
+        return first
+    frame = merged_frame(column)
+    data = torch.stack([spread(value, frame.axes)[0] for value in column])
+    data = data.reshape([*[plate.size for plate in mapped.axes], *data.shape[1:]])
+    labels = [*mapped.names, *[None] * first.ndim, *frame.names]
+    return from_labels(data, labels, outer_frame(frame, mapped))

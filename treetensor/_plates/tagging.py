@@ -1,0 +1,150 @@
+"""Turn the leading axes of a tree into plates, and back."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treetensor._errors import PlateError
+from treetensor._plates.frame import Frame, draws_in
+from treetensor._plates.plate import Plate, listed, name_of
+from treetensor._plates.plated import (
+    Plated,
+    attach,
+    detach_plates,
+    frame_of,
+    is_plated,
+    merged_frame,
+)
+from treetensor._tree.leaves import ARRAYS, show
+from treetensor._tree.slots import HIDE, REVEAL, along, has_own_axes
+from treetensor._tree.walk import Path, flatten_checked, tree_leaves
+
+
+def plates_of(tree: Any) -> tuple[Plate, ...]:
+    """The plates of all values in a tree, sorted by name.
+
+    >>> tt.plates_of({"x": tt.tag(torch.ones(3, 2), "rows", "columns")})
+    (Plate('columns', 2), Plate('rows', 3))
+    """
+    return merged_frame(tree_leaves(tree, is_plated)).plates
+
+
+def tag(tree: Any, *plates: str | Plate) -> Any:
+    """Turn the leading axes of each tensor into plates. A str takes its size from the data.
+
+    >>> tt.tag({"x": torch.ones(3, 2)}, "data")
+    {'x': Plated(float32[2], plates={'data': 3})}
+    """
+    for plate in listed(plates):
+        if isinstance(tree, (Tensor, Plated)):
+            found = _measure(tree, 0 if tree.ndim else None, plate, ())
+            tree = attach(tree, [found], Frame.of([found]))
+        else:
+            tree = _tag_tree(tree, plate)
+    return tree
+
+
+def _tag_tree(tree: Any, plate: str | Plate) -> Any:
+    slots, rebuild = along([tree], 0, HIDE)
+    frame, values = None, []
+    done: dict[Any, Any] = {}
+    for slot in slots:
+        value = slot.values[0]
+        # A wrapper's roles may exempt a field. Any other array must have the axis.
+        if isinstance(value, ARRAYS) and (slot.axis is not None or slot.owner is None):
+            key = (id(value) if isinstance(value, np.ndarray) else value, slot.axis)
+            if key not in done:
+                array = torch.tensor(value) if isinstance(value, np.ndarray) else value
+                plate = _measure(array, slot.axis, plate, slot.path)
+                frame = frame or Frame.of([plate])
+                done[key] = attach(array, [plate], frame, slot.axis or 0)
+            value = done[key]
+        values.append(value)
+    if frame is None:
+        raise PlateError(
+            f"There is no tensor to carry the plate {name_of(plate)!r}. Pass a tensor, or a tree "
+            "of them; torch.tensor(values) converts a list of numbers."
+        )
+    return rebuild(values)
+
+
+def _measure(value: Any, axis: int | None, plate: str | Plate, path: Path) -> Plate:
+    name = name_of(plate)
+    if frame_of(value).get(name) is not None:
+        raise PlateError(
+            f"The value at {show(path)} has the plate {name!r} already. Pick another name."
+        )
+    if axis is None:
+        raise PlateError(
+            f"The value at {show(path)} has no leading axis left to become the plate {name!r}. "
+            "Tag only the batched values: a plain tensor is the same for all elements."
+        )
+    size = value.shape[axis]
+    if isinstance(plate, str):
+        return Plate(plate, size)
+    if size != plate.size:
+        raise PlateError(
+            f"The plate {name!r} has size {plate.size}, but the value at {show(path)} has "
+            f"{size} along its axis {axis}. Make them agree."
+        )
+    return plate
+
+
+def untag(tree: Any, *names: str | Plate) -> Any:
+    """Turn plates back into leading axes, in the order given: by default all, in name order.
+
+    A value with no plate left is a plain tensor. One that has none of the named plates stays as
+    it is, and one that has some is expanded along the others.
+
+    >>> x = tt.tag(torch.ones(3, 2), "rows", "columns")
+    >>> tt.untag(x, "columns", "rows").shape
+    torch.Size([2, 3])
+    """
+    frame = merged_frame(tree_leaves(tree, is_plated))
+    plates = [frame.find(name) for name in listed(names)] if names else list(frame.plates)
+    leaves, treedef = flatten_checked(tree, has_own_axes)
+    done: dict[Plated, Any] = {}
+    results = []
+    for leaf in leaves:
+        if has_own_axes(leaf) and _loses_any(leaf, plates):
+            if not isinstance(leaf, Plated):
+                leaf = _untag_node(leaf, plates)
+            else:
+                leaf = (
+                    done[leaf]
+                    if leaf in done
+                    else done.setdefault(leaf, detach_plates(leaf, plates))
+                )
+        results.append(leaf)
+    return treedef.unflatten(results)
+
+
+def _loses_any(node: Any, plates: list[Plate]) -> bool:
+    frame = merged_frame(tree_leaves(node, is_plated))
+    names = {plate.name for plate in plates if frame.get(plate.name) is not None}
+    for name in sorted(names):
+        inside = [] if frame.find(name)._sample else draws_in(frame, name)
+        left = [draw for draw in inside if draw not in names]
+        if left:
+            raise PlateError(
+                f"The draw {left[0]!r} lives in the plate {name!r}, so its rows must stay apart. "
+                f"To inspect the value, take both off: tt.untag(x, {left[0]!r}, {name!r})."
+            )
+    return bool(names)
+
+
+def _untag_node(node: Any, plates: list[Plate]) -> Any:
+    for plate in reversed(plates):
+        slots, rebuild = along([node], 0, REVEAL)
+        node = rebuild(
+            [
+                detach_plates(slot.values[0], [plate], slot.axis or 0)
+                if isinstance(slot.values[0], (Tensor, Plated))
+                and (slot.axis is not None or frame_of(slot.values[0]).get(plate.name))
+                else slot.values[0]
+                for slot in slots
+            ]
+        )
+    return node

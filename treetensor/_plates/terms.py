@@ -1,0 +1,102 @@
+"""A sum of terms that live in different plates, after Pyro's class of the same name."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treetensor._plates.frame import check_mixable
+from treetensor._plates.plate import Plate, Plates, listed, name_of, unify
+from treetensor._plates.plated import Plated, frame_of
+from treetensor._tree.describe import describe
+from treetensor._tree.registry import Node, register
+
+
+class MultiFrameTensor:
+    """A sum of terms that live in different plates, and are never broadcast together.
+
+    Terms are tensors, `Plated` values, numbers or other such sums.
+
+    >>> rows = tt.tag(torch.tensor([1.0, 2.0, 3.0]), "data")
+    >>> (tt.MultiFrameTensor(rows) + 5.0).sum_to([])
+    tensor(11.)
+    """
+
+    __module__ = "treetensor"
+    __slots__ = ("_terms",)
+    __array_ufunc__ = None
+
+    def __init__(self, *terms: Any) -> None:
+        self._terms = tuple([part for term in terms for part in _parts(term)])
+
+    def add(self, *terms: Any) -> "MultiFrameTensor":
+        """A new sum with these terms too."""
+        return _from_terms(None, self._terms + MultiFrameTensor(*terms)._terms)
+
+    def __add__(self, term: Any) -> "MultiFrameTensor":
+        return self.add(term)
+
+    def __radd__(self, term: Any) -> "MultiFrameTensor":
+        return self if type(term) is int and term == 0 else MultiFrameTensor(term, self)
+
+    def items(self) -> list[tuple[tuple[Plate, ...], Any]]:
+        """For each set of plates, the plates and the sum of the terms that have just those."""
+        sums: dict[tuple[str, ...], Any] = {}
+        for term in self._terms:
+            key = tuple([plate.name for plate in frame_of(term).plates])
+            sums[key] = sums[key] + term if key in sums else term
+        return [(frame_of(term).plates, term) for term in sums.values()]
+
+    def sum_to(self, plates: Plates) -> Any:
+        """Sum each term over its other plates, and add them up. No total is applied."""
+        given = listed(plates)
+        kept = {name_of(plate) for plate in given}
+        # The terms are not broadcast, but each name must still stand for one plate.
+        known = {plate.name: plate for plate in given if isinstance(plate, Plate)}
+        total = None
+        for term in self._terms:
+            frame = frame_of(term)
+            for plate in frame.plates:
+                known[plate.name] = unify(known.get(plate.name, plate), plate)
+            others = [plate.name for plate in frame.plates if plate.name not in kept]
+            if others:
+                check_mixable(frame, others, "sum_to")
+                term = term.sum(others)
+            total = term if total is None else total + term
+        return torch.tensor(0.0) if total is None else total
+
+    def __repr__(self) -> str:
+        shown = [describe(term) for term in self._terms[:8]]
+        more = [f"and {len(self._terms) - 8} more"] if len(self._terms) > 8 else []
+        return f"MultiFrameTensor({', '.join(shown + more)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"terms": self._terms}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._terms = state["terms"]
+
+
+def _parts(term: Any) -> tuple[Any, ...]:
+    if isinstance(term, MultiFrameTensor):
+        return term._terms
+    if isinstance(term, (int, float)):
+        return (torch.tensor(float(term)),)
+    if not isinstance(term, (Tensor, Plated)):
+        raise TypeError(
+            f"A term is a tensor, a Plated or a number, not a {type(term).__name__}. Pass several "
+            "as MultiFrameTensor(*terms)."
+        )
+    return (term.long() if term.dtype == torch.bool else term,)
+
+
+def _from_terms(aux: None, terms: Iterable[Any]) -> MultiFrameTensor:
+    total = object.__new__(MultiFrameTensor)
+    total._terms = tuple(terms)
+    return total
+
+
+register(
+    Node(MultiFrameTensor, "treetensor.MultiFrameTensor", lambda x: (x._terms, None), _from_terms)
+)
