@@ -307,7 +307,7 @@ class _Walk:
         if not 0 <= role[self.axis] < rank or role[BATCH] == role[SEQUENCE]:
             raise StructureError(
                 f"The value at {show(self.path + at)} has {rank} axes when batched, which does not "
-                f"fit batch={role[BATCH]}, sequence={role[SEQUENCE]}. Declare the axes that it has, "
+                f"fit batch={role[BATCH]}, sequence={role[SEQUENCE]}. Declare its axes, "
                 f"as in `{at[0]} = tt.field({NAMES[self.axis]}=None)`, or stack rows first."
             )
 

@@ -13,7 +13,7 @@ from typing import Any
 from treetensor._containers.boxes import CHILD, has_child, holds_tensors
 from treetensor._containers.roles import BATCH, SEQUENCE, Frame
 from treetensor._errors import FormatError
-from treetensor._tree.rows import Rows
+from treetensor._tree.rows import Rows, seal
 
 
 class Blueprint:
@@ -103,7 +103,7 @@ def _load_outline(data: Any) -> Any:
         case None:
             return CHILD
         case ("data", value) if not holds_tensors(value):
-            return Rows(value, True)
+            return seal(value)
         case ("dict", dict(parts)):
             return {key: _load_outline(part) for key, part in parts.items()}
         case ("tuple", list(parts)):

@@ -11,7 +11,7 @@ from typing import Any
 from torch.compiler import is_compiling
 
 from treetensor._tree.leaves import ARRAYS, hides_tensors
-from treetensor._tree.rows import Rows
+from treetensor._tree.rows import Rows, seal
 from treetensor._tree.slots import has_own_axes
 from treetensor._tree.walk import is_node, tree_leaves
 
@@ -32,7 +32,7 @@ def entries(branch: Any) -> dict[Any, Any]:
 
 def like(branch: Any, parts: list[Any]) -> Any:
     """A dict or tuple with the keys of `branch` and new parts."""
-    return dict(zip(branch, parts)) if type(branch) is dict else tuple(parts)
+    return {key: parts[i] for i, key in enumerate(branch)} if type(branch) is dict else (*parts,)
 
 
 def _map(fn: Callable[[Any], Any], branch: Any) -> Any:
@@ -46,14 +46,23 @@ def is_list(value: Any) -> bool:
 def holds_tensors(value: Any) -> bool:
     if isinstance(value, ARRAYS):
         return True
-    if value is None or isinstance(value, (str, int, float)):
+    if isinstance(value, str) or value is None or isinstance(value, (int, float)):
         return False
     if type(value) is list or is_branch(value):
         parts = list(value.values()) if type(value) is dict else value
+        if is_compiling() and type(value) is list and _starts_with_text(value):
+            return False
         if not is_compiling() and _ATOMS.issuperset(map(type, parts)):
             return False
         return any(holds_tensors(part) for part in parts)
     return any(isinstance(leaf, ARRAYS) or hides_tensors(leaf) for leaf in tree_leaves(value))
+
+
+def _starts_with_text(value: Any) -> bool:
+    """The compiler would trace a step for each token, if all were looked at."""
+    while type(value) is list and len(value) > 0:
+        value = value[0]
+    return isinstance(value, str)
 
 
 def _is_child(value: Any) -> bool:
@@ -87,7 +96,7 @@ def box(value: Any, known: Any = UNKNOWN) -> Any:
         before = entries(known) if is_branch(known) else {}
         parts = entries(value)
         return like(value, [box(parts[key], before.get(key, UNKNOWN)) for key in parts])
-    return value if _is_child(value) else Rows(value, True)
+    return value if _is_child(value) else seal(value)
 
 
 def unbox(boxed: Any) -> Any:

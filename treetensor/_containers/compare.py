@@ -1,4 +1,4 @@
-"""Equality of wrappers. It goes by values, not by blueprints, which depend on a wrapper's history."""
+"""Equality of wrappers. It goes by values, since a blueprint depends on a wrapper's history."""
 
 from typing import Any
 

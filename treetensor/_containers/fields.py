@@ -19,7 +19,7 @@ from treetensor._containers.roles import Frame
 from treetensor._containers.subclass import schema_of
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import ARRAYS, is_lifted
-from treetensor._tree.rows import Rows
+from treetensor._tree.rows import Rows, seal
 from treetensor._tree.walk import too_deep, tree_leaves
 
 BLANK = Blueprint({}, None)
@@ -57,13 +57,16 @@ def values_of(wrapper: Any) -> dict[str, Any]:
 
 
 def box_field(cls: type, name: str, value: Any, known: Any = UNKNOWN) -> Any:
+    schema = schema_of(cls)
+    if is_compiling() and known is UNKNOWN and name in schema.text:
+        return seal(value)
     try:
-        if name not in schema_of(cls).static:
+        if name not in schema.static:
             return boxes.box(value, known)
         if boxes.is_current(known, value):
             return known
         if not boxes.holds_tensors(value):
-            return Rows(value, True)
+            return seal(value)
     except RecursionError:
         raise too_deep() from None
     raise StructureError(

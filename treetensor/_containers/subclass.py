@@ -6,6 +6,7 @@ until someone needs the fields, and by then a decorator has taken its place if t
 
 import dataclasses
 import functools
+import re
 import threading
 from typing import Any
 
@@ -13,6 +14,7 @@ from treetensor import _torch
 from treetensor._containers.roles import EXCLUDED, UNDECLARED, Declared
 
 _FIELDS = "__dataclass_fields__"
+_TEXT = re.compile(r"(list\[)+str\]+( \| None)?")
 _LOCK = threading.RLock()
 
 
@@ -22,6 +24,7 @@ class Schema:
     Attributes:
         axes: The declared axes of each field, in order.
         static: The fields that are never split.
+        text: The fields annotated as lists of strings. Compiled code boxes those unseen.
         cached: The cached properties, whose values are no state of an instance.
     """
 
@@ -32,6 +35,7 @@ class Schema:
             f.name: EXCLUDED if f.name in self.static else f.metadata.get("axes", UNDECLARED)
             for f in fields
         }
+        self.text = tuple(f.name for f in fields if _TEXT.fullmatch(str(f.type)))
         self.cached = tuple(
             name
             for base in cls.__mro__

@@ -23,19 +23,21 @@ class Rows:
     """A list with one entry for each row, or a constant.
 
     Attributes:
-        depth: 0 for a constant, 1 for a list, and 2 or more for a list of lists.
         sealed: Whether the value is known to hold no tensor, so that work on it can wait.
         length: The length of a list when it was boxed, which shows that it grew in place.
     """
 
-    __slots__ = ("_recipe", "_value", "depth", "length", "sealed")
+    __slots__ = ("_depth", "_recipe", "_value", "length", "sealed")
 
     def __init__(self, value: Any, sealed: bool = False, recipe: Recipe | None = None) -> None:
         self._value, self._recipe, self.sealed = value, recipe, sealed
-        self.depth, self.length = 0, 0
-        if type(value) is list:
-            self.depth = 2 if any(isinstance(entry, list) for entry in value) else 1
-            self.length = len(value)
+        self._depth = None if is_compiling() else _depth(value)
+        self.length = len(value) if not is_compiling() and type(value) is list else None
+
+    @property
+    def depth(self) -> int:
+        """0 for a constant, 1 for a list, and 2 or more for a list of lists."""
+        return _depth(self._value) if self._depth is None else self._depth
 
     @property
     def value(self) -> Any:
@@ -57,6 +59,21 @@ class Rows:
         return reprlib.repr(self.value)
 
 
+def seal(value: Any) -> Rows:
+    """A box of data that holds no tensor."""
+    if not is_compiling():
+        return Rows(value, True)
+    rows = Rows(None, True)  # the compiler reads the arguments of a class
+    rows._value = value
+    return rows
+
+
+def _depth(value: Any) -> int:
+    if type(value) is not list:
+        return 0
+    return 2 if any(isinstance(entry, list) for entry in value) else 1
+
+
 def derive(
     fn: Callable[..., Any], sources: Sequence[Rows], args: tuple[Any, ...], depth: int
 ) -> Rows:
@@ -67,7 +84,7 @@ def derive(
     # The caller may write to an index before the recipe runs.
     args = tuple([arg.clone() if isinstance(arg, Tensor) else arg for arg in args])
     rows = Rows(None, True, (fn, list(sources), args))
-    rows.depth = depth
+    rows._depth = depth
     return rows
 
 
