@@ -57,6 +57,11 @@ def test_rows_are_told_from_batches(shapes, expected):
     assert tt.pad([Pair(torch.ones(shape)) for shape in shapes]).a.shape == expected
 
 
+def test_batches_of_one_are_told_from_rows_of_length_one():
+    assert tt.pad([Pair(torch.ones(1, 5).long(), torch.ones(1))] * 2).a.shape == (2, 5)
+    assert tt.pad([Pair(torch.ones(1, 5), torch.ones(1).long())] * 2).a.shape == (2, 1, 5)
+
+
 def test_values_by_field():
     rows = [Pair(row(n), {"n": [1] * n, "a": np.ones(n), "s": np.array(["p"] * n)}) for n in (1, 2)]
     w = tt.pad(rows, {"a": {"ids": 2**53 + 1, "mask": True, "tokens": "<pad>"}, "b": {"n": 9}})
@@ -77,7 +82,7 @@ def test_declared_axes():
     rows = [Audio(torch.ones(2, n), torch.ones(7)) for n in (3, 5)]
     w = tt.pad(rows)
     assert w.wave.sum(2).tolist() == [[3, 3], [5, 5]] and w.speaker.shape == (2, 7)
-    assert tt.pad([w, w]).wave.shape == (4, 2, 5)
+    assert tt.pad([w, w[1:]]).wave.shape == (4, 2, 5)
 
 
 def test_gradients_flow():

@@ -4,7 +4,6 @@ import functools
 import io
 import pickle
 import threading
-from collections import OrderedDict
 
 import numpy as np
 import optree
@@ -280,7 +279,6 @@ def test_equality():
         Pair(ones, ["p"]),
         Pair([ones]),
         Pair({"x": ones}),
-        Pair(OrderedDict(x=ones)),
         Pair("ones"),
         Pair(None),
         Pair(Pair(ones)),

@@ -31,7 +31,7 @@ INDICES = [
 @pytest.mark.parametrize("index", INDICES, ids=str)
 def test_lists_follow_every_index(index):
     w = batch(3, 3)
-    chosen = torch.tensor(np.arange(3)[np.array(index) if torch.is_tensor(index) else index])
+    chosen = torch.tensor(np.arange(3)[index.numpy() if torch.is_tensor(index) else index].copy())
     rows, steps = w.slice_batch(index), w[index]
     assert rows.ids.equal(w.ids[chosen]) and rows.x.equal(w.x[chosen])
     assert rows.labels.equal(chosen) and rows.names == rows.extra["sources"] == spell(chosen)
@@ -85,6 +85,7 @@ def test_select_active(dtype, shape):
         (lambda w: tt.cat([w.replace(names=None), w]), tt.StructureError, "names"),
         (lambda w: tt.cat([w, w.replace(x=None)]), tt.StructureError, "'x'"),
         (lambda w: tt.cat([w, w.replace(names=["p"])]), tt.StructureError, "names.*size 1"),
+        (lambda w: tt.cat([w, w.replace(x=w.labels)], 1), tt.StructureError, "3 and 1 axes"),
         (lambda w: tt.cat([w, w[1:]]), tt.StructureError, "tt.pad"),
         (lambda w: tt.cat([w, batch(start=1)], 1), tt.StructureError, "labels.*agree"),
         (lambda w: tt.tree_index(w, ([0, 1], [0, 1])), tt.StructureError, "two steps"),

@@ -248,6 +248,14 @@ class _Walk:
         return nest(parts, lambda values: boxes.like(first, values))
 
     def array(self, column: Sequence[Any], at: Path, declared: Declared, ndim: int) -> Slots:
+        for other in column[1:]:
+            if type(other) is Rows or _rank(other) is None:
+                raise _differ(self.path + at, column[0], other)
+            if _rank(other) != ndim:
+                raise StructureError(
+                    f"The values at {show(self.path + at)} have {ndim} and {_rank(other)} axes. "
+                    "To join a row to a batch, make it a batch first, with tt.stack([row])."
+                )
         role = self.frame.roles.get(at)
         if role is None or role[2] != ndim + sum([role[a] is not None for a in self.missing]):
             role = infer(declared, ndim, self.missing)

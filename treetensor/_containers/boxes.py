@@ -94,8 +94,8 @@ def box(value: Any, known: Any = UNKNOWN) -> Any:
         return known
     if is_branch(value):
         before = entries(known) if is_branch(known) else {}
-        parts = entries(value)
-        return like(value, [box(parts[key], before.get(key, UNKNOWN)) for key in parts])
+        parts = entries(value).items()
+        return like(value, [box(part, before.get(key, UNKNOWN)) for key, part in parts])
     return value if _is_child(value) else seal(value)
 
 

@@ -12,9 +12,9 @@ from treetensor._containers.roles import BATCH, SEQUENCE
 from treetensor._containers.wrapper import TensorWrapper
 from treetensor._errors import StructureError
 from treetensor._tree.join import cat, stack
-from treetensor._tree.leaves import ARRAYS, show, splice
+from treetensor._tree.leaves import show, splice
 from treetensor._tree.rows import Rows, derive
-from treetensor._tree.slots import ADD, KEEP, Slot, common_size
+from treetensor._tree.slots import ADD, KEEP, Slot, Slots, common_size
 from treetensor._tree.walk import Path
 
 __all__ = ["pad"]
@@ -52,9 +52,9 @@ def pad(wrappers: Iterable[W], value: Any = 0, side: str = "right") -> W:
     views = [axes.along_axis([batch], SEQUENCE, KEEP, flat=False) for batch in batches]
     _check_fields(value, [splice(slot.path) for slot in views[0][0] if slot.axis is not None], ())
     sizes = [common_size(slots) or 0 for slots, _ in views]
-    longest, left = max(sizes), side == "left"
+    longest, left, samples = max(sizes), side == "left", _samples(views)
     padded = [
-        rebuild([_grow(slot, longest - size, value, left) for slot in slots])
+        rebuild([_grow(slot, longest - size, value, left, samples) for slot in slots])
         for (slots, rebuild), size in zip(views, sizes)
     ]
     result: W = cat(padded)
@@ -75,17 +75,26 @@ def _as_batches(given: list[Any]) -> list[Any]:
 
 
 def _are_batches(wrappers: Sequence[Any]) -> bool:
-    """Tell batches `(B, T)` from rows `(T, D)`, by what could not be so in rows."""
-    views = [axes.along_axis([wrapper], BATCH, ADD)[0] for wrapper in wrappers]
-    shapes = []
-    for slots in views:
-        leading = [slot.values[0] for slot in slots if slot.axis == 0]
-        if any(type(x) is Rows and x.depth > 1 for x in leading):
-            return True
-        shapes.append([tuple(x.shape) for x in leading if isinstance(x, ARRAYS) and x.ndim > 1])  # type: ignore[union-attr]
-    if any(a[1] != b[1] for found in shapes for a, b in zip(shapes[0], found)):
-        return True
-    return len(shapes[0]) > 0 and all(shape[0] == 1 for found in shapes for shape in found)
+    """Tell batches `(B, T)` from rows `(T, D)`. They are rows, unless something speaks against."""
+    try:
+        views = [axes.along_axis([wrapper], SEQUENCE, KEEP)[0] for wrapper in wrappers]
+    except StructureError:
+        return False  # a declared axis is missing, or an error that `stack` will meet too
+    values = [
+        [slot.values[0] for slot in axes.along_axis([wrapper], BATCH, ADD)[0] if slot.axis == 0]
+        for wrapper in wrappers
+    ]
+    depths = [x.depth for found in values for x in found if type(x) is Rows]
+    if 0 in depths or any(depth > 1 for depth in depths):
+        return 0 not in depths
+    sizes = [[slot.sizes() for slot in slots] for slots in views]
+    if any(found != sizes[0] for found in sizes):
+        return True  # as rows, they would differ in their features
+    wide = [[x for x in found if type(x) is not Rows and x.ndim > 1] for found in values]
+    # Batches of one, as tokenizers give them, or rows of length 1 with features.
+    narrow = len(depths) > 0 or any(type(x) is not Rows and x.ndim == 1 for x in values[0])
+    features = all(getattr(x.dtype, "is_floating_point", False) for x in wide[0])
+    return all(x.shape[0] == 1 for found in wide for x in found) and not (narrow and features)
 
 
 def _check_fields(value: Any, paths: list[Path], at: Path) -> None:
@@ -113,44 +122,66 @@ def _value_at(value: Any, path: Path) -> tuple[Any, bool]:
     return value, True
 
 
-def _grow(slot: Slot, count: int, value: Any, left: bool) -> Any:
+def _grow(slot: Slot, count: int, value: Any, left: bool, samples: dict[Path, Rows]) -> Any:
     array, axis = slot.values[0], slot.axis
     if axis is None:
         return array
     fill, exact = _value_at(value, slot.path)
     if type(array) is Rows:
-        return derive(_grow_list, [array], (axis, count, fill, exact, left), array.depth)
+        facts = (axis, count, fill, exact, left)
+        return derive(_grow_list, [array, samples[slot.path]], facts, array.depth)
+    fill = _fill_for(array.dtype, fill, exact, slot.path)
     widths = (count, 0) if left else (0, count)
     if isinstance(array, np.ndarray):
-        fill = fill if exact else {"b": False, "U": "", "S": b""}.get(array.dtype.kind, fill)
-        if array.dtype.kind in "iu":
-            _check_fits(fill, np.iinfo(array.dtype), slot.path)
         all_widths = [widths if i == axis else (0, 0) for i in range(array.ndim)]
         return np.pad(array, all_widths, constant_values=fill)
-    if array.dtype == torch.bool:
-        fill = bool(fill) if exact else False
-    elif not (array.dtype.is_floating_point or array.dtype.is_complex):
-        _check_fits(fill, torch.iinfo(array.dtype), slot.path)
-    return torch.nn.functional.pad(array, (0, 0) * (array.ndim - axis - 1) + widths, value=fill)
+    # functional.pad would round a large integer to a float.
+    return torch.constant_pad_nd(array, (0, 0) * (array.ndim - axis - 1) + widths, fill)
 
 
-def _check_fits(fill: Any, limits: Any, path: Path) -> None:
-    if not (isinstance(fill, numbers.Real) and limits.min <= fill <= limits.max and fill % 1 == 0):
+def _fill_for(dtype: Any, fill: Any, exact: bool, path: Path) -> Any:
+    if isinstance(dtype, torch.dtype):
+        inexact = dtype.is_floating_point or dtype.is_complex
+        kind = "b" if dtype == torch.bool else "f" if inexact else "i"
+    else:
+        kind = dtype.kind
+    if kind in "bUSO":
+        return fill if exact else {"b": False, "U": "", "S": b"", "O": None}[kind]
+    fits = isinstance(fill, numbers.Number)
+    if fits and kind in "iu":
+        limits: Any = torch.iinfo(dtype) if isinstance(dtype, torch.dtype) else np.iinfo(dtype)
+        fits = limits.min <= fill <= limits.max and fill == int(fill)
+    if not fits:
         raise StructureError(
-            f"The padding {fill!r} does not fit the {limits.dtype} values at {show(path)}. Give "
-            f"each field its own, as in value={{{splice(path)[0]!r}: 0}}."
+            f"The padding {fill!r} does not fit the {dtype} values at {show(path)}. Give each "
+            f"field its own, as in value={{{splice(path)[0]!r}: 0}}."
         )
+    return fill
 
 
-def _grow_list(lists: list[Any], axis: int, count: int, fill: Any, exact: bool, left: bool) -> Any:
-    rows = lists[0] if axis else lists
-    if not exact:
-        fill = _blank_like(next((row[0] for row in rows if row), ""), fill)
+def _samples(views: Sequence[Slots]) -> dict[Path, Rows]:
+    """An entry of each list field, which shows what pads it, even in a row that is empty."""
+    found: dict[Path, list[Slot]] = {}
+    for slots, _ in views:
+        for slot in slots:
+            if slot.axis is not None and type(slot.values[0]) is Rows:
+                found.setdefault(slot.path, []).append(slot)
+    return {
+        path: derive(_first_entry, [slot.values[0] for slot in slots], (slots[0].axis,), 0)
+        for path, slots in found.items()
+    }
+
+
+def _first_entry(lists: list[Any], axis: int) -> Any:
+    rows = [row for rows in lists for row in rows] if axis else lists
+    return next((entry for row in rows for entry in row if entry is not None), None)
+
+
+def _grow_list(values: list[Any], axis: int, count: int, fill: Any, exact: bool, left: bool) -> Any:
+    rows, sample = values[0] if axis else values[:1], values[1]
+    if not exact and isinstance(sample, (str, bytes, bool)):
+        fill = type(sample)()
+    elif not exact and not isinstance(sample, numbers.Number):
+        fill = None
     grown = [[fill] * count + row if left else row + [fill] * count for row in rows]
     return grown if axis else grown[0]
-
-
-def _blank_like(entry: Any, number: Any) -> Any:
-    if isinstance(entry, (str, bytes, bool)):
-        return type(entry)()
-    return number if isinstance(entry, numbers.Number) else None

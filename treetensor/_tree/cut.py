@@ -111,7 +111,10 @@ def change_by(index: int | slice | Tensor) -> str:
 def one_axis_index(index: Any, path: Path) -> int | slice | Tensor:
     if isinstance(index, (list, range, np.ndarray)):
         entries: Any = index.tolist() if isinstance(index, np.ndarray) else list(index)
-        index = torch.zeros(0, dtype=torch.long) if entries == [] else torch.tensor(entries)
+        if entries == []:
+            index = torch.zeros(0, dtype=torch.long)
+        elif not isinstance(entries, list) or not isinstance(entries[0], str):
+            index = torch.tensor(entries)
     if isinstance(index, slice):
         return index
     if isinstance(index, Tensor):
