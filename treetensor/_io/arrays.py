@@ -45,7 +45,7 @@ def bytes_of(array: Any) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
-def check_array(array: Any, path: Path) -> None:
+def check_array(array: Any, path: Path, error: type[Exception] = FormatError) -> None:
     """Refuse an array whose bytes do not say all there is to it."""
     if isinstance(array, np.ndarray):
         if _NUMPY_DTYPE.fullmatch(array.dtype.str) and np.dtype(array.dtype.str) == array.dtype:
@@ -65,7 +65,19 @@ def check_array(array: Any, path: Path) -> None:
         kind, fix = "tensor of a torch.func transform", "Return it from the transform first"
     else:
         return
-    raise FormatError(f"Cannot take the bytes of the {kind} at {show(path)}. {fix}.")
+    raise error(f"Cannot take the bytes of the {kind} at {show(path)}. {fix}.")
+
+
+def record_of(array: Any) -> Record:
+    """What an array is, apart from where its bytes are."""
+    if isinstance(array, np.ndarray):
+        return {"numpy": array.dtype.str, "shape": list(array.shape)}
+    record: Record = {"dtype": schema.dtype_name(array.dtype), "shape": list(array.shape)}
+    if array.requires_grad:
+        record["requires_grad"] = True
+    if type(array) is torch.nn.Parameter:
+        record["parameter"] = True
+    return record
 
 
 def pack(arrays: Sequence[tuple[Path, Any]]) -> tuple[list[Record], dict[str, Block]]:
@@ -81,17 +93,11 @@ def pack(arrays: Sequence[tuple[Path, Any]]) -> tuple[list[Record], dict[str, Bl
 
     for i, (path, array) in enumerate(arrays):
         check_array(array, path)
+        records.append(record_of(array))
         if isinstance(array, np.ndarray):
-            name = add(i, array, array.dtype.name if array.dtype.isnative else "")
-            records.append({"numpy": array.dtype.str, "shape": list(array.shape), "block": name})
-            continue
-        record: Record = {"dtype": schema.dtype_name(array.dtype), "shape": list(array.shape)}
-        if array.requires_grad:
-            record["requires_grad"] = True
-        if type(array) is torch.nn.Parameter:
-            record["parameter"] = True
-        records.append(record)
-        tensors[i] = array.detach().resolve_conj().resolve_neg()
+            records[i]["block"] = add(i, array, array.dtype.name if array.dtype.isnative else "")
+        else:
+            tensors[i] = array.detach().resolve_conj().resolve_neg()
 
     for owner, memory, views in _memories(tensors):
         name = add(owner, memory, records[owner]["dtype"])

@@ -30,6 +30,14 @@ def to_base64(data: Any) -> str:
     return base64.b64encode(data).decode("ascii")
 
 
+def array_key(array: Any) -> Hashable:
+    """A key that is equal for arrays that should come back as one object."""
+    if not isinstance(array, Tensor) or array.is_nested:
+        return id(array)
+    # A parameter and its detached twin share memory, but stay two objects.
+    return tie_key(array), type(array), array.requires_grad
+
+
 def encode(tree: Any) -> tuple[Any, list[tuple[Path, Any]]]:
     """A tree as JSON values, and the distinct arrays that they refer to, each with a path."""
     encoder = _Encoder()
@@ -150,10 +158,7 @@ class _Encoder:
         return None
 
     def _position(self, array: Any, path: Path) -> int:
-        key: Hashable = id(array)
-        if isinstance(array, Tensor) and not array.is_nested:
-            # A parameter and its detached twin share memory, but stay two objects.
-            key = tie_key(array), type(array), array.requires_grad
+        key = array_key(array)
         if key not in self._positions:
             self._positions[key] = len(self.arrays)
             self.arrays.append((splice(path), array))

@@ -1,0 +1,101 @@
+"""torch's own DDP, FSDP2 and DTensor, with our nodes going in and out."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+import treetensor as tt
+from tests.distributed.world import on_each_rank
+
+
+class Features(tt.TensorWrapper):
+    hidden: torch.Tensor
+    names: list
+
+
+# How to put a tensor in each kind of node, and how to get it out.
+NODES = {
+    "struct": (lambda x: tt.TensorStruct({"in": {"x": x}}), lambda node: node["in", "x"]),
+    "wrapper": (lambda x: Features(x, ["row"] * len(x)), lambda node: node.hidden),
+    "plated": (lambda x: tt.tag(x, "data"), tt.untag),
+    "struct_of_wrapper": (
+        lambda x: tt.TensorStruct({"f": Features(x, ["row"] * len(x))}),
+        lambda node: node["f"].hidden,
+    ),
+}
+
+
+class Block(nn.Module):
+    def __init__(self, kind, unused):
+        super().__init__()
+        self.kind, self.linear = kind, nn.Linear(4, 4)
+        self.unused = nn.Linear(4, 4) if unused else None
+
+    def forward(self, node):
+        wrap, unwrap = NODES[self.kind]
+        return wrap(self.linear(unwrap(node)).tanh())
+
+
+def train(model, kind, batches):
+    wrap, unwrap = NODES[kind]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for x in batches:
+        optimizer.zero_grad()
+        (unwrap(model(wrap(x))) - 1).square().mean().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("kind", NODES)
+@pytest.mark.parametrize("how", ["ddp", "ddp_unused", "fsdp"])
+@on_each_rank
+def test_training_matches_one_process(rank, size, how, kind):
+    alone = nn.Sequential(*[Block(kind, unused=how == "ddp_unused") for _ in range(2)])
+    model, batches = copy.deepcopy(alone), torch.randn(3, 6, 4)
+    if kind == "plated":  # FSDP2 fears writes to a view, which a Plated refuses
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+    if how == "fsdp":
+        mesh = init_device_mesh("cpu", (size,))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+    else:
+        model = DistributedDataParallel(model, find_unused_parameters=how == "ddp_unused")
+    train(alone, kind, batches)
+    train(model, kind, batches.chunk(size, dim=1)[rank])
+    found = [p.full_tensor() if how == "fsdp" else p for p in model.parameters()]
+    torch.testing.assert_close(found, list(alone.parameters()))
+
+
+def sharded(size):
+    whole = torch.randn(6, 2)
+    return whole, distribute_tensor(whole, init_device_mesh("cpu", (size,)), [Shard(0)])
+
+
+@on_each_rank
+def test_tree_functions_keep_dtensors(rank, size):
+    whole, x = sharded(size)
+    struct = tt.TensorStruct({"w": x})
+    results = [
+        tt.tree_map(lambda x: 2 * x, struct),
+        struct + struct,
+        tt.apply_updates(struct, struct),
+        tt.tree_to(2 * struct, torch.float64),
+        tt.func.grad(lambda s: s["w"].square().sum())(struct),
+    ]
+    for result in results:
+        assert type(result["w"]) is DTensor and result["w"].placements == (Shard(0),)
+        torch.testing.assert_close(result["w"].full_tensor().float(), 2 * whole)
+
+
+@on_each_rank
+def test_dtensors_are_not_sent_or_saved_in_part(rank, size):
+    tree = {"w": sharded(size)[1]}
+    for call in (tt.distributed.all_reduce, tt.distributed.broadcast, tt.to_json):
+        with pytest.raises(ValueError, match=r"DTensor at path \('w',\).*full_tensor"):
+            call(tree)

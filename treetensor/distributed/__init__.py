@@ -1,0 +1,6 @@
+"""Trees and plates on torch.distributed: pure calls that return new trees."""
+
+from treetensor.distributed._collectives import all_gather, all_reduce, broadcast
+from treetensor.distributed._shard import shard
+
+__all__ = ["all_gather", "all_reduce", "broadcast", "shard"]

@@ -1,0 +1,121 @@
+"""Bytes between the ranks of a group, and the check that comes before any data moves.
+
+Collectives pair buffers by position alone, so ranks whose trees differ would hang or mix their
+data up. Each call therefore starts with one exchange of digests. Only when they differ is any
+text sent, and then every rank sees all of it and comes to the same verdict.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from treetensor._errors import StructureError
+from treetensor._io.arrays import bytes_of
+
+CALL = "the call"
+
+
+class Offer(NamedTuple):
+    """What a rank says first: lines that must agree, by place, and JSON notes that need not."""
+
+    outline: dict[str, str]
+    notes: Any
+
+
+def position_in(group: Any) -> tuple[int, int]:
+    """This process's rank in the group, and the number of ranks."""
+    rank = dist.get_rank(group)
+    if rank < 0:
+        raise ValueError(f"Rank {dist.get_rank()} is not in this group. Call from members only.")
+    return rank, dist.get_world_size(group)
+
+
+class Channel:
+    """The collectives of one process group."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+        self.size = position_in(group)[1]
+        self.ranks = dist.get_process_group_ranks(group)
+        self._kinds = [part.split(":")[0] for part in dist.get_backend_config(group).split(",")]
+        self._default = torch.device("cpu" if "cpu" in self._kinds else self._kinds[0])
+
+    def device_for(self, arrays: Iterable[Any]) -> torch.device:
+        """Where to hold a buffer: on the arrays' accelerator, if the backend serves it."""
+        devices = (x.device for x in arrays if isinstance(x, Tensor) and not x.is_cpu)
+        return next((device for device in devices if device.type in self._kinds), self._default)
+
+    def gather(self, data: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+        """Each rank's vector, given their lengths."""
+        if not any(sizes):
+            return [data] * self.size
+        padded = torch.nn.functional.pad(data, (0, max(sizes) - len(data)))
+        parts = [torch.empty_like(padded) for _ in sizes]
+        dist.all_gather(parts, padded, self.group)
+        return [part[:size] for part, size in zip(parts, sizes)]
+
+    def agree(self, prepare: Callable[[], tuple[Offer, Any]]) -> tuple[list[Any], Any]:
+        """Each rank's notes, and what `prepare` gave beside its offer.
+
+        If `prepare` fails on any rank, or the outlines differ, all ranks raise.
+        """
+        failure = None
+        try:
+            offer, kept = prepare()
+            texts = [json.dumps(offer.outline, sort_keys=True), json.dumps(offer.notes)]
+        except Exception as error:
+            # The others are waiting, so they are told before it is raised.
+            failure = error
+            texts = [json.dumps(f"{type(error).__name__}: {error}"), ""]
+        own = torch.tensor([_summary(text) for text in texts], device=self._default)
+        summaries = torch.stack(self.gather(own.view(-1), [own.numel()] * self.size))
+        outlines, notes = summaries.view(self.size, 2, -1).unbind(1)
+        found = self._exchange(texts[0], outlines.tolist())
+        if failure is not None:
+            raise failure
+        if found is not None:
+            raise self._verdict(found)
+        return self._exchange(texts[1], notes.tolist()) or [offer.notes] * self.size, kept
+
+    def _exchange(self, text: str, summaries: list[list[int]]) -> list[Any] | None:
+        """Each rank's JSON value, or None if the summaries show that all have the same."""
+        if all(summary == summaries[0] for summary in summaries):
+            return None
+        data = bytes_of(np.frombuffer(text.encode(), np.uint8)).to(self._default)
+        parts = self.gather(data, [summary[0] for summary in summaries])
+        return [json.loads(part.cpu().numpy().tobytes()) for part in parts]
+
+    def _verdict(self, outlines: list[Any]) -> StructureError:
+        ranks = self.ranks
+        for rank, outline in zip(ranks, outlines):
+            if isinstance(outline, str):
+                return StructureError(f"Rank {rank} could not take part. It raised {outline}")
+        first = outlines[0]
+        rank, other = next(pair for pair in zip(ranks, outlines) if pair[1] != first)
+        # The shortest name is the outermost place, whose difference explains those within it.
+        places = [place for place in first | other if first.get(place) != other.get(place)]
+        place = min(places, key=lambda place: (place != CALL, len(place), place))
+        a, b = _excerpts(first.get(place, "nothing"), other.get(place, "nothing"))
+        return StructureError(
+            f"The ranks differ at {place}: rank {ranks[0]} has {a}, but rank {rank} has {b}. Make "
+            "the same call on each rank, with trees of one structure."
+        )
+
+
+def _summary(text: str) -> list[int]:
+    digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
+    return [len(text), int.from_bytes(digest, signed=True)]
+
+
+def _excerpts(a: str, b: str) -> list[str]:
+    """Two long lines, cut to where they part."""
+    same = next((i for i, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
+    start = max(0, same - 100)
+    end = start + 200
+    return ["..." * (start > 0) + text[start:end] + "..." * (len(text) > end) for text in (a, b)]

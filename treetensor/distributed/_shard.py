@@ -1,0 +1,94 @@
+"""This rank's part of a data plate. It needs no communication, so it runs under any transform."""
+
+import dataclasses
+from typing import Any
+
+from treetensor._containers.fields import Fielded
+from treetensor._errors import PlateError
+from treetensor._plates import Plate, is_plated, plates_of, tag, untag
+from treetensor._plates.frame import Frame
+from treetensor._plates.plate import listed, name_of, unify
+from treetensor._plates.plated import attach, detach_plates, frame_of
+from treetensor._tree.cut import cut
+from treetensor._tree.rows import Rows
+from treetensor._tree.slots import REVEAL, along
+from treetensor._tree.walk import flatten_checked
+from treetensor.distributed._channel import position_in
+
+
+def shard(tree: Any, plate: str | Plate, group: Any = None) -> Any:
+    """This rank's part of a data plate, from a tree that is the same on all ranks.
+
+    The parts are consecutive, and their sizes differ by at most one. Each gets its share of the
+    plate's `total`, so that the ranks' expectations add up to the whole. A cost term without the
+    plate counts once on each rank: divide it by the number of ranks.
+
+    >>> import torch.distributed as dist
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    >>> x = tt.tag(torch.ones(5), tt.Plate("data", 5, total=100))
+    >>> tt.distributed.shard(x, "data").plates
+    (Plate('data', 5, total=100),)
+    >>> dist.destroy_process_group()
+    """
+    whole = _find(tree, plate)
+    rank, ranks = position_in(group)
+    size, extra = whole.size // ranks, whole.size % ranks
+    start = rank * size + min(rank, extra)
+    size += rank < extra
+    part = dataclasses.replace(whole, size=size, total=_share(whole, size))
+    frame, rows = Frame.of([part]), slice(start, start + size)
+
+    def take(value: Any) -> Any:
+        if _has_hidden_lists(value):
+            return _take_rows(value, part, rows)
+        if not is_plated(value) or frame_of(value).get(part.name) is None:
+            return value
+        return attach(detach_plates(value, [whole])[rows], [part], frame)
+
+    leaves, treedef = flatten_checked(tree, lambda x: is_plated(x) or _has_hidden_lists(x))
+    done = {value: take(value) for value in dict.fromkeys(filter(is_plated, leaves))}  # ties
+    return treedef.unflatten([done[x] if is_plated(x) else take(x) for x in leaves])
+
+
+def _find(tree: Any, plate: str | Plate) -> Plate:
+    (plate,) = listed([plate])
+    name, found = name_of(plate), {known.name: known for known in plates_of(tree)}
+    if name not in found:
+        raise PlateError(
+            f"The tree has the plates {list(found)}, but no {name!r} to shard. Tag the data first, "
+            f"as in tt.tag(batch, {name!r})."
+        )
+    if found[name].kind != "data":
+        raise PlateError(
+            f"{name!r} is a sample plate, whose outcomes are weighted together. Shard a data "
+            "plate, or let each rank draw its own samples."
+        )
+    return unify(found[name], plate) if isinstance(plate, Plate) else found[name]
+
+
+def _share(whole: Plate, size: int) -> float:
+    """The total that gives a part the same `total / size` as the whole."""
+    if whole.total is None or not size:
+        return size
+    scaled = whole.total * size
+    return scaled // whole.size if scaled % whole.size == 0 else scaled / whole.size
+
+
+def _has_hidden_lists(value: Any) -> bool:
+    """Whether `value` is a tagged wrapper with lists, which `tag` left whole."""
+    frame = value._blueprint.frame if isinstance(value, Fielded) else None
+    if frame is None or not frame.hidden:
+        return False
+    values = [slot.values[0] for slot in along([value], 0, REVEAL)[0]]
+    return any(type(rows) is Rows and rows.depth > 0 for rows in values)
+
+
+def _take_rows(wrapper: Any, part: Plate, rows: slice) -> Any:
+    if all(plate.name != part.name for plate in plates_of(wrapper)):
+        return wrapper
+    if len(wrapper._blueprint.frame.hidden) > 1:
+        raise PlateError(
+            f"Both axes of this {type(wrapper).__name__} are plates, so its lists cannot follow "
+            f"{part.name!r}. Shard it before you tag its sequence."
+        )
+    return tag(cut(untag(wrapper, part.name), 0, rows), part)
