@@ -1,4 +1,4 @@
-"""The two results that torch computes with autograd calls which torch.func forbids."""
+"""Results whose derivatives torch computes in ways that torch.func forbids or cannot batch."""
 
 from typing import Any
 
@@ -6,6 +6,53 @@ import torch
 from torch import Tensor
 
 from treetensor import _torch
+
+_standard_gamma_grad = torch._standard_gamma_grad  # to _torch
+
+
+class _GammaSlope(torch.autograd.Function):
+    """The derivative of a gamma draw by its concentration, with the batching rule it lacks."""
+
+    @staticmethod
+    def forward(concentration: Tensor, draw: Tensor) -> Tensor:
+        return _standard_gamma_grad(concentration, draw)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        raise NotImplementedError("torch has no second derivative of a gamma draw.")
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, *tensors: Tensor) -> tuple[Tensor, int]:
+        leading = [x[None] if dim is None else x.movedim(dim, 0) for x, dim in zip(tensors, dims)]
+        return _GammaSlope.apply(*torch.broadcast_tensors(*leading)), 0
+
+
+class _Gamma(torch.autograd.Function):
+    """Ties a finished draw to its concentration."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(concentration: Tensor, draw: Tensor) -> Tensor:
+        return draw.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        return cotangent * _GammaSlope.apply(*ctx.saved_tensors), None
+
+
+def gamma(concentration: Tensor) -> Tensor:
+    """A reparameterised draw from Gamma(concentration, 1)."""
+    draw: Tensor = _Gamma.apply(concentration, _torch.standard_gamma(concentration.detach()))
+    return draw
 
 
 def dirichlet(concentration: Tensor) -> Tensor:

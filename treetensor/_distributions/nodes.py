@@ -17,10 +17,11 @@ from treetensor._distributions.hooks import hook_lazy_parameters
 from treetensor._distributions.plated import holds_lifted, override_methods
 from treetensor._distributions.rebuilt import RECIPE, STAGE, UNBUILT, Form, mark_raw
 from treetensor._distributions.spread import Spreader, widen
-from treetensor._distributions.transforms import hashable, is_constant, unshared
+from treetensor._distributions.transforms import hashable, is_constant, as_leaf
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import Node, register
+from treetensor._tree.walk import flatten_checked
 
 _UNCUT = -1  # the depth of a distribution whose leaves cannot share their leading axes
 
@@ -121,7 +122,7 @@ def _spread_tensor(obj: Any, name: str, value: Any, batch: Any, family: Family) 
     shape = value.shape
     events = family.events.get(name, max(len(shape) - len(batch), 0))
     if shape[: len(shape) - events] == batch:
-        return unshared(value)
+        return as_leaf(value)
     if name == "temperature" and not family.checked:
         value = _align_temperature(obj, value, len(batch))
     try:
@@ -145,8 +146,6 @@ def _align_temperature(obj: Any, value: Any, rank: int) -> Any:
 def rank(obj: Any) -> int:
     """`len(obj.batch_shape)`, without running a constructor."""
     state = obj.__dict__
-    if type(obj) not in FAMILIES:
-        return len(obj.batch_shape)
     family = FAMILIES[type(obj)]
     if RECIPE not in state and family.events and not family.checked:
         return len(obj.batch_shape)
@@ -157,6 +156,8 @@ def rank(obj: Any) -> int:
             "follow the batch axes. If a CatTransform or StackTransform splits a batch axis, make "
             "it an event axis with Independent. Otherwise keep the distribution out of this tree."
         )
+    if family.checked or not family.events:
+        flatten_checked(children)  # a part of an unregistered class would stay uncut
     ranks = [rank(child) if isinstance(child, Distribution) else _axes(child) for child in children]
     return max(ranks[0] - depth, 0)
 

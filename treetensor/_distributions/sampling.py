@@ -20,6 +20,7 @@ from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
 from treetensor import _torch
+from treetensor._distributions import detours
 
 _without_transforms = torch._C._DisableFuncTorch  # to _torch
 
@@ -165,6 +166,28 @@ def _isclose(func: Any, args: Any, kwargs: Any) -> Any:
     return (a == b) | ((a - b).abs() - 1e-5 * b.abs() <= kwargs.get("atol", 1e-8))
 
 
+def _one_hot(func: Any, args: Any, kwargs: Any) -> Any:
+    """Under vmap of grad, one_hot reads its indices to check their range."""
+    if is_compiling() or not _module(_caller()).startswith(_TORCH):
+        return NotImplemented
+    indices, count = args
+    return (indices[..., None] == torch.arange(count, device=indices.device)).long()
+
+
+def _binomial(func: Any, args: Any, kwargs: Any) -> Any:
+    """Its batching rule sizes the result by the count alone."""
+    if len(args) != 2 or kwargs:
+        return NotImplemented
+    return func(args[0] + torch.zeros_like(args[1]), args[1])
+
+
+def _gamma(func: Any, args: Any, kwargs: Any) -> Any:
+    """Its derivative has no batching rule, and would loop."""
+    if is_compiling() or len(args) != 1 or kwargs or not args[0].requires_grad:
+        return NotImplemented
+    return detours.gamma(args[0])
+
+
 def _data(func: Any, args: Any, kwargs: Any) -> Any:
     if is_compiling() or not _module(_caller()).startswith(_TORCH):
         return NotImplemented
@@ -179,7 +202,7 @@ def _format(func: Any, args: Any, kwargs: Any) -> Any:
         return str(_torch.physical(args[0]).detach())
 
 
-_READ_MASKED = (_TORCH + "kl", _TORCH + "geometric")
+_READ_MASKED = [_TORCH + name for name in ("dirichlet", "geometric", "kl", "studentT")]
 _REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
     torch.empty: _buffer,
     Tensor.new: _buffer,
@@ -192,6 +215,9 @@ _REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
     Tensor.max: _reduce,
     Tensor.min: _reduce,
     Tensor.clamp_: _clamp,
+    torch.nn.functional.one_hot: _one_hot,
+    torch.binomial: _binomial,
+    _torch.standard_gamma: _gamma,
     torch.isclose: _isclose,
     Tensor.data.__get__: _data,  # type: ignore[attr-defined]
     Tensor.__format__: _format,

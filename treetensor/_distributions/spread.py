@@ -13,7 +13,7 @@ from torch.distributions import (
     Transform,
 )
 
-from treetensor._distributions.transforms import flatten, unflatten, unshared
+from treetensor._distributions.transforms import flatten, unflatten, as_leaf
 from treetensor._torch import InverseTransform
 from treetensor._tree.leaves import Lifted, is_lifted
 from treetensor._tree.registry import NODES
@@ -30,14 +30,14 @@ def widen(value: Any, batch: tuple[int, ...], beyond: int) -> Any:
     kept = ((1,) * beyond + own)[len(own) :]
     target = (*batch, *kept)
     if own == target:
-        return unshared(value)
+        return as_leaf(value)
     if not isinstance(value, Distribution):
-        return unshared(value.expand(target))
+        return as_leaf(value.expand(target))
 
     def expand(leaf: Any) -> Any:
         if not isinstance(leaf, (Tensor, Lifted)):
             return leaf
-        return unshared(leaf.expand((*target, *leaf.shape[len(own) :])))  # type: ignore[union-attr]
+        return as_leaf(leaf.expand((*target, *leaf.shape[len(own) :])))  # type: ignore[union-attr]
 
     # Distribution.expand would forget which of probs and logits was given.
     return tree_map(expand, value, is_leaf=is_lifted)

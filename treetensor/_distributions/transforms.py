@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
+from torch.compiler import is_compiling
 from torch.distributions import (
     AffineTransform,
     Distribution,
@@ -12,6 +14,7 @@ from torch.distributions import (
 )
 from torch.distributions.utils import lazy_property
 
+from treetensor import _torch
 from treetensor._torch import InverseTransform
 from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import Node, register
@@ -52,7 +55,7 @@ def flatten(transform: Any) -> tuple[list[Any], Aux]:
     children = [state[name] for name in names]
     # Otherwise a new leading axis would not line up in loc and scale.
     if isinstance(transform, AffineTransform) and not known and names == ("loc", "scale"):
-        children = [unshared(x) for x in torch.broadcast_tensors(*children)]
+        children = [as_leaf(x) for x in torch.broadcast_tensors(*children)]
     return children, (names, constants)
 
 
@@ -68,14 +71,22 @@ def unflatten(cls: type, aux: Aux, children: Iterable[Any]) -> Any:
     return transform
 
 
-def unshared(value: Any) -> Any:
-    """A copy of a broadcast tensor, which can neither be written to nor carry a tangent.
+def as_leaf(value: Any) -> Any:
+    """A parameter that flatten has read or broadcast, made fit for any transform."""
+    if not isinstance(value, Tensor) or value.requires_grad:
+        return value  # a view stays one, so that it follows an optimizer's steps
+    # A broadcast tensor can neither be written to nor carry a tangent.
+    if not value.is_contiguous() and 0 in value.stride():
+        value = value.contiguous()
+    return _beneath_grad(value) if _torch.in_transform() and not is_compiling() else value
 
-    One that needs gradients stays a view, so that it follows an optimizer's steps.
-    """
-    if not isinstance(value, Tensor) or value.is_contiguous() or value.requires_grad:
-        return value
-    return value.contiguous() if 0 in value.stride() else value
+
+def _beneath_grad(constant: Tensor) -> Tensor:  # to _torch
+    """torch.func.grad flattens inside its own level, and fails on a leaf that was made there."""
+    top = _functorch.peek_interpreter_stack()
+    if top.key() != _functorch.TransformType.Grad:
+        return constant
+    return _functorch._unwrap_for_grad(constant, top.level())
 
 
 def dump_constants(constants: Sequence[tuple[str, Any]]) -> dict[str, Any]:
