@@ -8,6 +8,7 @@ import collections
 import dataclasses
 
 import torch
+from torch import distributions
 
 import treetensor as tt
 
@@ -32,8 +33,24 @@ class Box:
 tt.register_node(Box, lambda box: (box.items, box.label), lambda label, items: Box(label, *items))
 
 
+class Batch(tt.TensorWrapper):
+    embeddings: torch.Tensor
+    label: torch.Tensor
+    tokens: list
+    extra: object = None
+    split: str = "train"
+
+
 def rows(*shape, dtype=torch.float64):
     return torch.randn(ROWS, *shape, dtype=dtype)
+
+
+def _batch(extra=None):
+    return Batch(rows(2, 1), rows(), [[f"a{i}", f"b{i}"] for i in range(ROWS)], extra)
+
+
+def _normal():
+    return distributions.Normal(rows(2), rows(2).exp())
 
 
 def _deep():
@@ -81,6 +98,13 @@ CORPUS = {
     "struct_mixed_dtypes": lambda: tt.TensorStruct(_mixed_dtypes()),
     "struct_tied": lambda: tt.TensorStruct(_tied()),
     "struct_view": lambda: tt.TensorStruct({"a": rows(), "b": {"c": rows(2)}, "d": rows()})["b"],
+    "wrapper": _batch,
+    "wrapper_nested": lambda: _batch({"inner": _batch()}),
+    "normal": _normal,
+    "categorical": lambda: distributions.Categorical(logits=rows(4)),
+    "independent": lambda: distributions.Independent(_normal(), 1),
+    "struct_of_nodes": lambda: tt.TensorStruct({"policy": _normal(), "in": {"batch": _batch()}}),
+    "wrapper_of_nodes": lambda: _batch(tt.TensorStruct({"policy": _normal(), "x": rows(2)})),
     "nodes_in_nodes": lambda: Pair(
         tt.TensorStruct({"layer": Layer(rows(2), rows()), "in": {"pair": Pair(rows(), rows(1))}}),
         Box(7, Layer(tt.TensorStruct({"w": rows(2)}), rows())),

@@ -110,9 +110,9 @@ POSITIONS = st.lists(st.integers(-4, 3), max_size=5)
 )
 def test_an_index_applies_to_each_tensor(index):
     s = TensorStruct.randn({"a": 3, "b": {"c": 3}}, (4,))
-    found = s[index]
+    found, plain = s[index], index.numpy() if torch.is_tensor(index) else index
     for key, tensor in s.items():
-        np.testing.assert_array_equal(found[key].numpy(), tensor.numpy()[index], strict=True)
+        np.testing.assert_array_equal(found[key].numpy(), tensor.numpy()[plain], strict=True)
 
 
 @pytest.mark.parametrize("index", [3, [0, 3], torch.tensor([-3, 0]), torch.ones(4) > 0])

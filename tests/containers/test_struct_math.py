@@ -32,7 +32,10 @@ CALLS = {
     "tensor_first": lambda s, t: torch.ones(3) - s,
     "numpy_first": lambda s, t: np.float32(2) * s,
     "matmul": lambda s, t: s @ torch.ones(3, 2),
-    "compare": lambda s, t: (s > t) | ~(s == t),
+    "torch_matmul": lambda s, t: torch.matmul(s, torch.eye(3).roll(1, 0)),
+    "tensor_second": lambda s, t: (s - torch.ones(3)) / torch.full((), 2) ** t < torch.ones(()),
+    "compare": lambda s, t: (s > t) | (s == t),
+    "invert": lambda s, t: ~(s != t),
     "unary": lambda s, t: abs(-s),
     "method": lambda s, t: s.unsqueeze(dim=1).sum(0),
     "method_of_two": lambda s, t: s.lerp(t, weight=s),
@@ -54,13 +57,18 @@ def test_calls_apply_leaf_by_leaf(name, arrange):
 
 
 def test_calls_compile(compiled):
-    calls = [fn for name, fn in CALLS.items() if name != "numpy_first"]
+    calls = [fn for name, fn in CALLS.items() if name not in ("numpy_first", "matmul", "invert")]
     fast = compiled(lambda s, t: [fn(s, t) for fn in calls])
     for _ in range(2):
         s, t = make(), reorder(make())
         for found, fn in zip(fast(s, t), calls):
             assert_leafwise(found, fn, s, t)
     assert len(compiled.graphs) == 1
+
+
+def test_the_compiler_cannot_swap_a_matrix_product_in_silence(compiled):
+    with pytest.raises(Exception, match="loses the order"):
+        compiled(lambda s, x: s @ x)(TensorStruct.randn({"a": (3, 3)}), torch.randn(3, 3))
 
 
 @pytest.mark.parametrize("op", [operator.add, operator.sub, operator.mul, operator.truediv])

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data._utils.pin_memory import pin_memory
 
 import treetensor as tt
 from tests.corpus import Box, Layer, Pair
@@ -182,6 +183,13 @@ def test_a_dataclass_is_rebuilt_without_its_constructor():
 
     rebuilt = tt.tree_map(lambda x: x + 1, Doubled(1))
     assert (rebuilt.x, rebuilt.extra) == (3, 8)
+
+
+def test_a_data_loader_pins_registered_nodes(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: -x)  # pinning itself needs a GPU
+    one = torch.ones(())
+    pinned = pin_memory([Layer(one, 2), Box("label", one), tt.TensorStruct({"a": one})])
+    assert tt.tree_leaves(pinned) == [-1, 2, -1, -1]
 
 
 def test_registration_refuses_bad_input():

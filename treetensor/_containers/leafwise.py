@@ -8,20 +8,25 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+from torch.compiler import is_compiling
+
 from treetensor import _torch
 from treetensor._containers.members import TENSORS, all_plain, fresh
 from treetensor._containers.plain import FUSED, fused
 from treetensor._containers.store import Store
 from treetensor._errors import StructureError
+from treetensor._tree.join import cat, stack
 from treetensor._tree.leaves import is_lifted, show
 from treetensor._tree.registry import NODES
-from treetensor._tree.slots import KEEP, Rows, Slot, Slots, along, columns, has_own_axes, nest
+from treetensor._tree.slots import KEEP, Slot, Slots, along, columns, has_own_axes, nest
 from treetensor._tree.walk import Path
 
 _BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
 _BINARY += ["and", "or", "xor", "lshift", "rshift"]
 _OTHERS = ["eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"]
 _WRITES = frozenset(["__setitem__", *(f"__i{name}__" for name in _BINARY)])
+_JOINS = {"stack": stack, "cat": cat, "concat": cat, "concatenate": cat}
 # These leave each entry where it is, so Python data that lies beside the rows stays true.
 _KEEP_ROWS = frozenset(
     {"to", "cpu", "cuda", "type", "float", "double", "half", "bfloat16", "pin_memory", "apply"}
@@ -61,6 +66,27 @@ def call(
     if bare and not keep_struct and results:
         return results[0] if isinstance(aligned[0][0], TENSORS) else rebuild(results)[0]
     return _collect(name, first, results, rebuild)
+
+
+def torch_function(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A torch function, called with structs among its arguments."""
+    name = _name_of(func)
+    if name in _JOINS and args and "out" not in kwargs:
+        dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
+        if not any(isinstance(x, Store) and x._is_bare() for x in args[0]):
+            return _JOINS[name](args[0], dim)
+    if is_compiling() and func is Tensor.matmul:
+        # The compiler hands over `s @ x` as `x.matmul(s)`, just as it does `x @ s`.
+        raise StructureError(
+            "torch.compile loses the order of `@` between a TensorStruct and a tensor. "
+            "Write torch.matmul(a, b)."
+        )
+    return call(name, func, args, kwargs)
+
+
+@_torch.run_while_tracing
+def _name_of(func: Callable[..., Any]) -> str:
+    return func.__name__
 
 
 def _parts(arg: Any) -> Sequence[Any]:
@@ -111,7 +137,7 @@ def _open(name: str, column: Sequence[Any], path: Path) -> Slots:
         )
     node = NODES[type(first)] if has_own_axes(first) else None
     if node is not None and node.rows is not None and name not in _KEEP_ROWS:
-        _refuse_lists(name, first, path)
+        _check_roles(name, first, path)
     inner = is_lifted if node is not None else has_own_axes
     found, paths, treedef = columns(column, inner, path)
     slots, rebuild = nest(
@@ -135,11 +161,12 @@ def constant(value: Any) -> Slots:
     return [], lambda _: value
 
 
-def _refuse_lists(name: str, wrapper: Any, path: Path) -> None:
+def _check_roles(name: str, wrapper: Any, path: Path) -> None:
+    """An operation that moves rows reaches only the tensors whose first axis is the batch."""
     for slot in along([wrapper], 0, KEEP, path)[0]:
-        if isinstance(slot.values[0], Rows):
+        if slot.axis is not None and (slot.axis or not isinstance(slot.values[0], TENSORS)):
             raise StructureError(
-                f"The list at {show(slot.path)} could not follow its rows through {name}. Use "
+                f"The field at {show(slot.path)} could not follow its rows through {name}. Use "
                 "indexing, tt.stack, tt.cat or tt.tree_where; or s.apply(fn), if no row moves."
             )
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from treetensor import _torch
 from treetensor._containers.layout import Layout, load_layout
-from treetensor._containers.leafwise import add_operators, call
+from treetensor._containers.leafwise import add_operators, call, torch_function
 from treetensor._containers.members import TENSORS, admit, all_plain, fresh
 from treetensor._containers.plain import index_plain, join_plain
 from treetensor._containers.store import Store, as_keys, conform, has_key, owner_of, take_apart
@@ -23,7 +23,6 @@ from treetensor._containers.writes import updated, write
 from treetensor._errors import StructureError
 from treetensor._tree.cut import index_array, tree_index, unstack
 from treetensor._tree.describe import describe
-from treetensor._tree.join import cat, stack
 from treetensor._tree.leaves import show
 from treetensor._tree.registry import Node, qualified_name, register
 from treetensor._tree.select import tree_at
@@ -37,7 +36,6 @@ Device = str | torch.device
 
 _NAMES = frozenset(name for name in dir(Tensor) if not name.startswith("_"))
 _METHODS = frozenset(name for name in _NAMES if callable(getattr(Tensor, name)))
-_JOINS = {"stack": stack, "cat": cat, "concat": cat, "concatenate": cat}
 _SHOWN = 12  # keys of one dict in a repr
 
 
@@ -264,12 +262,7 @@ class TensorStruct(Store):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = _name_of(func), kwargs or {}
-        if name in _JOINS and args and "out" not in kwargs:
-            dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
-            if not any(isinstance(x, Store) and x._is_bare() for x in args[0]):
-                return _JOINS[name](args[0], dim)
-        return call(name, func, args, kwargs)
+        return torch_function(func, args, kwargs or {})
 
     @classmethod
     def _join_tensors(cls, structs: list[Any], join: Callable[..., Tensor], dim: int) -> Any:
@@ -329,11 +322,6 @@ class _At:
 
 
 _INDICES = (int, slice, tuple, list, range, np.ndarray, np.integer, torch.SymInt, *TENSORS)
-
-
-@_torch.run_while_tracing
-def _name_of(func: Callable[..., Any]) -> str:
-    return func.__name__
 
 
 def _index(value: Any, parts: tuple[Any, ...], path: Any) -> Any:

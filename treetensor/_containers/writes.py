@@ -1,10 +1,12 @@
 """Writes to the rows of a struct: in place and all or nothing, or pure.
 
 `_plan` turns one index into an index for each tensor, as `tree_index` counts axes, so that both
-kinds of write meet plain tensors only. Lists beside the rows are never changed, but replaced.
+kinds of write meet plain tensors only. A wrapper's lists and NumPy arrays are replaced, not changed,
+because its clones share them.
 """
 
 import numbers
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,16 +17,17 @@ from torch.compiler import is_compiling
 
 from treetensor import _torch
 from treetensor._containers.leafwise import constant
-from treetensor._containers.members import all_plain, fresh, is_expanded
+from treetensor._containers.members import TENSORS, all_plain, fresh, is_expanded
 from treetensor._containers.plain import write_plain
 from treetensor._containers.store import Store, take_apart
 from treetensor._errors import PlateError, StructureError
 from treetensor._tree.cut import _axes_used as axes_used
 from treetensor._tree.cut import one_axis_index
 from treetensor._tree.join import agreed, stack
-from treetensor._tree.leaves import ARRAYS, Lifted, is_lifted, show
+from treetensor._tree.leaves import Lifted, is_lifted, show
 from treetensor._tree.registry import NODES
-from treetensor._tree.slots import KEEP, Rows, Slot, Slots, along, columns, has_own_axes, nest
+from treetensor._tree.rows import Rows, derive, python_values
+from treetensor._tree.slots import KEEP, Slot, Slots, along, columns, has_own_axes, nest
 from treetensor._tree.ties import same_values, tie_key
 from treetensor._tree.walk import Path, is_node, tree_leaves, tree_structure
 
@@ -80,8 +83,10 @@ def _plan_all(struct: Store, index: Any, sources: list[Any], add: bool = False) 
 
 
 def _plan(target: Any, index: Index, row: Any, path: Path, add: bool) -> Slots:
-    """A (target, index, row) slot for each array in `target`, and how to rebuild it."""
-    if isinstance(target, ARRAYS):
+    """A (target, index, row) slot for each tensor in `target`, and how to rebuild it."""
+    if isinstance(target, np.ndarray):
+        return constant(_put(torch.tensor(target.copy()), index, row, path, add).numpy())
+    if isinstance(target, TENSORS):
         return [Slot(path, (target, index, row), None)], lambda values: values[0]
     if target is None or not is_node(target):
         return constant(agreed(Slot(path, (target, row), None)))
@@ -140,22 +145,26 @@ def _plan_roles(target: Any, index: Index, row: Any, path: Path, add: bool) -> S
 
 
 def _put_list(slot: Slot, index: Any, add: bool) -> Rows:
-    entries, new = list(slot.values[0].value), slot.values[1].value
-    index = index.cpu() if isinstance(index, Tensor) else index
-    positions = _read(torch.arange(len(entries)), (index,), slot.path).tolist()
-    if add or slot.axis != 0 or len(new) != len(positions):
+    if add or slot.axis != 0:
         raise StructureError(
-            f"The list at {show(slot.path)} takes one new entry for each of the {len(positions)} "
-            f"rows that are set, but {len(new)} were {'added' if add else 'given'}."
+            f"The list at {show(slot.path)} can only have whole rows set. Use .set, not .add, "
+            "on a list whose first axis is the batch."
         )
-    if len(set(positions)) != len(positions):
+    return derive(_set_entries, slot.values, (index, slot.path), slot.values[0].depth)
+
+
+def _set_entries(lists: list[Any], index: Any, path: Path) -> list[Any]:
+    entries, new = list(lists[0]), lists[1]
+    index = python_values(index, path) if isinstance(index, Tensor) else index
+    positions = _read(np.arange(len(entries)), (index,), path).tolist()
+    if len(new) != len(positions) or len(set(positions)) != len(positions):
         raise StructureError(
-            f"The index repeats a row, so the list at {show(slot.path)} might keep another entry "
-            "than its tensors do. Name each row once."
+            f"The list at {show(path)} takes one new entry for each row, and each row once, but "
+            f"got {len(new)} entries for the rows {reprlib.repr(positions)}."
         )
     for position, entry in zip(positions, new):
         entries[position] = entry
-    return Rows(entries)
+    return entries
 
 
 def _read(target: Any, index: Index, path: Path) -> Any:
@@ -198,8 +207,6 @@ def _fit(row: Any, old: Tensor, path: Path) -> Tensor:
 
 
 def _put(target: Any, index: Index, row: Any, path: Path, add: bool) -> Any:
-    if isinstance(target, np.ndarray):
-        return _put(torch.tensor(target), index, row, path, add).numpy()
     for value in (target, row, *index):
         if isinstance(value, Lifted):
             return value._call_per_element(lambda *xs: _put(*xs, path, add), target, index, row)
@@ -214,8 +221,6 @@ def _put(target: Any, index: Index, row: Any, path: Path, add: bool) -> Any:
 
 def _prepare(target: Any, index: Index, row: Any, path: Path) -> tuple[Tensor, Index, Tensor]:
     """A write of plain tensors that has passed all checks."""
-    if isinstance(target, np.ndarray):
-        target = torch.from_numpy(target)
     if any(map(is_lifted, index)) or (is_lifted(row) and not is_lifted(target)):
         raise _new_plates(path)
     old = _read(target, index, path)

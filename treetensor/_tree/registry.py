@@ -6,6 +6,7 @@ value computed there gets gradient 0, and it unflattens with ints and whole tree
 
 import ast
 import collections
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Sequence
@@ -137,6 +138,21 @@ class _ChildKey(_pytree.SequenceKey):  # type: ignore[type-arg]
         return list(self.flatten(sequence)[0])[self.idx]
 
 
+def pin_memory(tree: Any) -> Any:
+    """A copy whose tensors are in pinned memory."""
+    return optree.tree_map(
+        lambda x: x.pin_memory() if isinstance(x, torch.Tensor) else x, tree, namespace=NAMESPACE
+    )
+
+
+def _pinnable(cls: type[T]) -> type[T]:
+    """A DataLoader pins only the objects that have this method."""
+    if not hasattr(cls, "pin_memory"):
+        with contextlib.suppress(TypeError):  # a class written in C takes no attributes
+            cls.pin_memory = pin_memory  # type: ignore[attr-defined]
+    return cls
+
+
 def register_node(
     cls: type[T],
     flatten: Callable[[T], tuple[Sequence[Any], Any]],
@@ -156,7 +172,7 @@ def register_node(
     1
     """
     register(Node(cls, qualified_name(cls), flatten, lambda aux, xs: unflatten(aux, tuple(xs))))
-    return cls
+    return _pinnable(cls)
 
 
 def register_dataclass(cls: type[T]) -> type[T]:
@@ -198,7 +214,7 @@ def register_dataclass(cls: type[T]) -> type[T]:
         return obj
 
     register(Node(cls, qualified_name(cls), flatten, unflatten, lambda aux: aux[0], True))
-    return cls
+    return _pinnable(cls)
 
 
 def attribute_names(obj: Any, fields: Sequence[str]) -> list[str]:
