@@ -53,6 +53,10 @@ def _normal():
     return distributions.Normal(rows(2), rows(2).exp())
 
 
+def _plated():
+    return tt.tag(torch.randn(2, 1, ROWS, dtype=torch.float64), "model", "lone")
+
+
 def _deep():
     tree = rows(2)
     for level in range(12):
@@ -103,6 +107,9 @@ CORPUS = {
     "normal": _normal,
     "categorical": lambda: distributions.Categorical(logits=rows(4)),
     "independent": lambda: distributions.Independent(_normal(), 1),
+    "plated": _plated,
+    "plated_normal": lambda: distributions.Normal(_plated(), _plated().exp()),
+    "struct_of_plated": lambda: tt.TensorStruct({"x": _plated(), "in": {"y": rows(2)}}),
     "struct_of_nodes": lambda: tt.TensorStruct({"policy": _normal(), "in": {"batch": _batch()}}),
     "wrapper_of_nodes": lambda: _batch(tt.TensorStruct({"policy": _normal(), "x": rows(2)})),
     "nodes_in_nodes": lambda: Pair(

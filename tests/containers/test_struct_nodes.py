@@ -1,4 +1,4 @@
-"""Structs that hold distributions and wrappers, whose axes are not those of their leaves."""
+"""Structs that hold distributions, wrappers and plated tensors, which have axes of their own."""
 
 import dataclasses
 
@@ -157,7 +157,62 @@ def test_tokens_never_drift_from_their_rows():
         s[0] = {"text": text(ids[1]).replace(split="test")}
     with pytest.raises(tt.StructureError, match="whole rows"):
         s[0, 0] = s[1, 1]
+    with pytest.raises(tt.StructureError, match="part of a larger"):
+        s[1:][0] = s[0]
     with pytest.raises(IndexError):
         s[3] = s[0]
     assert s["text"] == s.cpu()["text"] == text(ids)
     assert torch.cat([s, s])["text"] == text(torch.cat([ids, ids]))
+
+
+def plated(raw, name="model"):
+    return TensorStruct({"x": tt.tag(raw, name)})
+
+
+def test_calls_count_the_element_axes_of_a_plated_value():
+    raw = torch.randn(3, 3, 3)
+    s = plated(raw)
+    for found, expected in [
+        (s[..., 1], raw[..., 1]),
+        (s[torch.tensor([2, 0])], raw[:, [2, 0]]),
+        (s.sum(-1), raw.sum(-1)),
+        (s.apply(lambda x: x.flip(0)), raw.flip(1)),
+        (s * s + 1, raw * raw + 1),
+        (torch.stack([s, s], -1), torch.stack([raw, raw], -1)),
+        (next(iter(s)), raw[:, 0]),
+        (TensorStruct({"x": torch.ones(3)}) + tt.tag(raw, "model"), raw + 1),
+    ]:
+        assert_close(tt.untag(found["x"], "model"), expected)
+    assert len(plated(torch.ones(2, 5))) == 5
+
+
+@pytest.mark.parametrize("index", [(1,), (..., 2), ([2, 0],)])
+@pytest.mark.parametrize("shared", [False, True])
+def test_rows_of_a_plated_value_are_written(index, shared):
+    raw = torch.randn(3, 3, 3)
+    s, where = plated(raw.clone()), (slice(None), *index)
+    new = torch.randn(raw[where].shape)
+    rows = {"x": new[0] if shared else tt.tag(new, "model")}
+    pure = s.at[index].set(rows)
+    s[index] = rows
+    raw[where] = new[0] if shared else new
+    assert_close([tt.untag(t["x"], "model") for t in (s, pure)], [raw, raw])
+
+
+def test_only_a_pure_write_adds_plates():
+    rows = plated(torch.tensor([1.0, 2.0]), "other")
+    for s in (TensorStruct({"x": torch.zeros(2)}), plated(torch.zeros(2, 2))):
+        with pytest.raises(tt.PlateError, match="'x'"):
+            s[0] = rows
+        assert tt.tree_sum(s) == 0
+    s = TensorStruct({"x": torch.zeros(2)})
+    assert tt.untag(s.at[0].set(rows)["x"], "other").tolist() == [[1, 0], [2, 0]]
+    each = tt.tag(torch.tensor([1, 0]), "other")
+    assert tt.untag(s.at[each].set(rows)["x"], "other").tolist() == [[0, 1], [2, 0]]
+    assert tt.untag(TensorStruct({"x": torch.arange(2)})[each]["x"], "other").tolist() == [1, 0]
+
+
+def test_a_plated_value_on_the_left_defers_to_the_struct():
+    s, x = TensorStruct({"a": torch.ones(2)}), tt.tag(torch.tensor([1.0, 2.0]), "model")
+    for found in (x - s, torch.sub(x, s)):
+        assert tt.untag(found["a"], "model").tolist() == [[0, 0], [1, 1]]

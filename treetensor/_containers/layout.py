@@ -30,6 +30,10 @@ class Layout:
 
     __slots__ = ("children", "outline", "paths", "size", "text")
 
+    paths: tuple[Keys, ...]
+    size: int
+    text: str
+
     def __init__(self, parts: "dict[str, Layout] | None") -> None:
         self.children: dict[str, tuple[int, int, Layout]] = {}
         paths = [Keys(())] if parts is None else []

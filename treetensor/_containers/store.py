@@ -27,7 +27,7 @@ class Store:
     _layout: Layout
     _start: int
     _store: list[Any]
-    _views: dict[str, Self]
+    _views: dict[str, Any]
 
     def _hold(self, layout: Layout, store: list[Any], start: int = 0) -> Self:
         self._layout, self._store, self._start, self._views = layout, store, start, {}
@@ -63,7 +63,7 @@ class Store:
             return {Keys(()): self._values()[0]}, lambda new: self._new(BARE, list(new))
         children = {key: self._child(key) for key in self._layout.children}
 
-        def rebuild(new: list[Any]) -> Self:
+        def rebuild(new: list[Any]) -> Any:
             parts, values = {}, []
             for (key, old), child in zip(children.items(), new):
                 # A struct or dict that is held as one value, as in a Jacobian, stays one.

@@ -1,11 +1,10 @@
 """Writes to the rows of a struct: in place and all or nothing, or pure.
 
 `_plan` turns one index into an index for each tensor, as `tree_index` counts axes, so that both
-kinds of write meet plain tensors only. A wrapper's lists and NumPy arrays are replaced, not changed,
-because its clones share them.
+kinds of write meet plain tensors only. A wrapper's lists and NumPy arrays are replaced, not
+changed, because its clones share them.
 """
 
-import numbers
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -49,9 +48,10 @@ def write(struct: Store, index: Any, rows: Any) -> None:
     if _torch.is_eager() and write_plain(targets, index, sources):
         return
     slots, rebuild = _plan_all(struct, index, sources)
-    steps = [_prepare(*slot.values, slot.path) for slot in slots]
+    steps = [_prepare(slot.path, *slot.values) for slot in slots]
     paths = [slot.path for slot in slots]
     _check_ties(steps, paths)
+    _check_whole(slots)
     _commit(steps, paths)
     if not all_plain(targets):
         struct._replace([fresh(value) for value in rebuild([slot.values[0] for slot in slots])])
@@ -62,7 +62,7 @@ def updated(struct: Store, index: Any, rows: Any, add: bool) -> Any:
     whole = isinstance(rows, (dict, Store))
     sources = _sources(struct, rows) if whole else [rows] * struct._layout.size
     slots, rebuild = _plan_all(struct, index, sources, add)
-    return struct._new(struct._layout, rebuild([_put(*s.values, s.path, add) for s in slots]))
+    return struct._new(struct._layout, rebuild([_put(s.path, add, *s.values) for s in slots]))
 
 
 def _sources(struct: Store, rows: Any) -> list[Any]:
@@ -85,7 +85,7 @@ def _plan_all(struct: Store, index: Any, sources: list[Any], add: bool = False) 
 def _plan(target: Any, index: Index, row: Any, path: Path, add: bool) -> Slots:
     """A (target, index, row) slot for each tensor in `target`, and how to rebuild it."""
     if isinstance(target, np.ndarray):
-        return constant(_put(torch.tensor(target.copy()), index, row, path, add).numpy())
+        return constant(_put(path, add, torch.tensor(target.copy()), index, row).numpy())
     if isinstance(target, TENSORS):
         return [Slot(path, (target, index, row), None)], lambda values: values[0]
     if target is None or not is_node(target):
@@ -114,6 +114,7 @@ def _leading(index: Index, trailing: int) -> Index:
 
 
 def _check_events(found: Sequence[Any], paths: Sequence[Path], rank: int) -> None:
+    """Broadcasting must not stretch an event, or take a batch axis for one."""
     for (target, row), path in zip(found, paths):
         event = tuple(getattr(target, "shape", ())[rank:])
         if event and tuple(row.shape[-len(event) :]) != event:
@@ -141,7 +142,11 @@ def _plan_roles(target: Any, index: Index, row: Any, path: Path, add: bool) -> S
         else:
             value = agreed(slot) if slot.axis is None else _put_list(slot, where, add)
             parts.append(constant(value))
-    return nest(parts, rebuild)
+    found, rebuild = nest(parts, rebuild)
+    if any(slot.axis is not None and not isinstance(slot.values[0], TENSORS) for slot in slots):
+        for slot in found:
+            slot.owner = path
+    return found, rebuild
 
 
 def _put_list(slot: Slot, index: Any, add: bool) -> Rows:
@@ -183,7 +188,7 @@ def _fit(row: Any, old: Tensor, path: Path) -> Tensor:
     """`row` with the shape, dtype and device of the entries `old` that it replaces."""
     if isinstance(row, (np.ndarray, np.generic)):
         row = torch.tensor(row.copy())
-    if not isinstance(row, (Tensor, numbers.Number)):
+    if not isinstance(row, (Tensor, int, float, complex)):
         raise StructureError(
             f"Expected a tensor or a number for {show(path)}, found a {type(row).__name__}."
         )
@@ -206,10 +211,10 @@ def _fit(row: Any, old: Tensor, path: Path) -> Tensor:
     return row.expand(old.shape)
 
 
-def _put(target: Any, index: Index, row: Any, path: Path, add: bool) -> Any:
+def _put(path: Path, add: bool, target: Any, index: Index, row: Any) -> Any:
     for value in (target, row, *index):
         if isinstance(value, Lifted):
-            return value._call_per_element(lambda *xs: _put(*xs, path, add), target, index, row)
+            return value._call_per_element(lambda *xs: _put(path, add, *xs), target, index, row)
     # Unlike a write into a copy, index_put works under vmap whichever argument is mapped, and
     # adds once for each time that a position is named.
     positions = torch.arange(target.numel(), device=target.device).view(target.shape)
@@ -219,7 +224,7 @@ def _put(target: Any, index: Index, row: Any, path: Path, add: bool) -> Any:
     return flat.view(target.shape)
 
 
-def _prepare(target: Any, index: Index, row: Any, path: Path) -> tuple[Tensor, Index, Tensor]:
+def _prepare(path: Path, target: Any, index: Index, row: Any) -> tuple[Tensor, Index, Tensor]:
     """A write of plain tensors that has passed all checks."""
     if any(map(is_lifted, index)) or (is_lifted(row) and not is_lifted(target)):
         raise _new_plates(path)
@@ -229,7 +234,7 @@ def _prepare(target: Any, index: Index, row: Any, path: Path) -> tuple[Tensor, I
         if tree_structure(row) != tree_structure(old):
             raise _new_plates(path)
         (raw,), (row,) = tree_leaves(target), tree_leaves(row)
-        return _prepare(raw, _leading(index, raw.ndim - target.ndim), row, path)
+        return _prepare(path, raw, _leading(index, raw.ndim - target.ndim), row)
     if is_expanded(target):
         raise StructureError(
             f"The tensor at {show(path)} is expanded, so its rows share memory. Write to s.clone()."
@@ -259,6 +264,18 @@ def _check_ties(steps: list[Any], paths: list[Path]) -> None:
             raise StructureError(
                 f"The tensors at {show(paths[first])} and {show(paths[i])} are tied, but their new "
                 "rows differ. Write to s.clone(), whose tensors are separate."
+            )
+
+
+def _check_whole(slots: list[Slot]) -> None:
+    """A write through a slice would reach the tensors of its source, but not the lists."""
+    for slot in slots if _torch.is_eager() else ():
+        target = slot.values[0]
+        owned = slot.owner is not None and type(target) is Tensor
+        if owned and target.numel() and target.untyped_storage().nbytes() > target.nbytes:
+            raise StructureError(
+                f"The tensor at {show(slot.path)} is part of a larger one, whose lists would not "
+                "follow this write. Write to the whole struct, or to s.clone()."
             )
 
 
