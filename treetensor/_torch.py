@@ -3,6 +3,8 @@
 They all stand here so that a new torch release breaks one file, and one test says which name.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 

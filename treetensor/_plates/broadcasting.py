@@ -4,6 +4,8 @@ These are for code that handles batch axes itself. The ideas and the names come 
 wrappers. Unlike `vmap`, they cannot tell whether the function keeps the elements apart.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable, Sequence

@@ -1,5 +1,7 @@
 """Functions that take a `dim`, which may name plates. They run once, on the raw tensor."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

@@ -60,6 +60,11 @@ class Frame:
         axes = tuple([plate for plate in self.axes if plate.name not in names])
         return Frame(axes, self.units.without(names))
 
+    def beyond(self, other: "Frame") -> list[Plate]:
+        """The plates whose names `other` lacks."""
+        units = self.units.plates(~other.units.mask if self.units.log is other.units.log else -1)
+        return [plate for plate in [*self.axes, *units] if other.get(plate.name) is None]
+
     def merge(self, other: "Frame") -> "Frame":
         if other is self or other is EMPTY:
             return self

@@ -4,7 +4,6 @@ A pointwise function is called once on tensors aligned by broadcasting, which is
 times cheaper than vmap. A function with a `dim` is called on the raw tensor. The rest are mapped.
 """
 
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -20,7 +19,7 @@ from treetensor._plates.dims import DIM_KEYWORDS, REDUCTIONS, SCANS, call_with_d
 from treetensor._plates.frame import EMPTY
 from treetensor._plates.looping import loop_leaves
 from treetensor._plates.mapping import bind, choose, map_leaves, stochastic
-from treetensor._plates.plated import Names, Plated, align, install, parts
+from treetensor._plates.plated import Names, Plated, align, install, parts, union
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
 _POINTWISE_OPERATORS = [
@@ -44,13 +43,6 @@ _UNPLATED = frozenset(
 _NUMBERS = (int, float, bool)
 
 
-def _union(first: Names, second: Names) -> Names:
-    return tuple(sorted({*first, *second}))
-
-
-_union_cached = functools.lru_cache(maxsize=1024)(_union)
-
-
 def _pointwise(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Plated | None:
     """The result by broadcasting, or None where that would differ from a loop."""
     frame, dtype, mixed, scalar = EMPTY, None, False, False
@@ -61,8 +53,7 @@ def _pointwise(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Pla
         if isinstance(arg, Plated):
             frame = frame.merge(arg._frame)
             arg, have = parts(arg)
-            if have != axes:
-                axes = (_union if is_compiling() else _union_cached)(axes, have) if axes else have
+            axes = union(axes, have)
         elif isinstance(arg, Tensor):
             have = ()
         elif not isinstance(arg, _NUMBERS):
@@ -133,10 +124,15 @@ def _refuse_write(name: str) -> NoReturn:
     )
 
 
+@_torch.run_while_tracing
+def _name(fn: Any) -> str:
+    return str(fn.__name__)
+
+
 def _torch_function(cls: type, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     if fn is _torch.all_true:  # how torch.distributions validates
         return fn(parts(args[0])[0])
-    return _call(fn, fn.__name__, args, kwargs or {})
+    return _call(fn, _name(fn), args, kwargs or {})
 
 
 def _method(name: str) -> Callable[..., Any]:

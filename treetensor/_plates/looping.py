@@ -1,5 +1,7 @@
 """Run a function over plates one element at a time, so that it may branch on values."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,5 +1,7 @@
 """Run a function that is written for one element over plates, all elements at once."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools

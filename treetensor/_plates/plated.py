@@ -167,6 +167,12 @@ def labelled(value: Plated | Tensor) -> tuple[Tensor, list[Any]]:
     return data, [None] * (data.ndim - len(axes)) + list(axes)
 
 
+def union(first: Names, second: Names) -> Names:
+    if first == second or len(second) == 0:
+        return first
+    return tuple(sorted({*first, *second})) if first else second
+
+
 def _gaps(have: Names, want: Names) -> tuple[int, ...]:
     return tuple([-i for i, name in enumerate(reversed(want), 1) if name not in have])
 

@@ -25,39 +25,63 @@ def set_bits(mask: int) -> list[int]:
     return positions
 
 
-class Units:
-    __slots__ = ("log", "mask", "positions")
+class _Log:
+    __slots__ = ("data", "plates", "positions")
 
-    def __init__(self, log: list[Plate], positions: dict[str, int], mask: int) -> None:
-        self.log, self.positions, self.mask = log, positions, mask
+    def __init__(self) -> None:
+        self.plates: list[Plate] = []
+        self.positions: dict[str, int] = {}
+        self.data = 0  # the mask of the data plates
+
+    def append(self, plate: Plate) -> None:
+        self.plates.append(plate)
+        self.positions[plate.name] = len(self.plates) - 1
+        if not plate._sample:
+            self.data |= 1 << len(self.plates) - 1
+
+
+class Units:
+    __slots__ = ("log", "mask")
+
+    def __init__(self, log: _Log, mask: int) -> None:
+        self.log, self.mask = log, mask
 
     @staticmethod
     def of(plates: Iterable[Plate]) -> "Units":
-        log = list(plates)
-        return Units(log, {plate.name: i for i, plate in enumerate(log)}, (1 << len(log)) - 1)
+        log = _Log()
+        for plate in plates:
+            log.append(plate)
+        return Units(log, (1 << len(log.plates)) - 1)
 
-    def plates(self) -> list[Plate]:
-        return [self.log[i] for i in reversed(set_bits(self.mask))]
+    def plates(self, among: int = -1) -> list[Plate]:
+        return [self.log.plates[i] for i in reversed(set_bits(self.mask & among))]
+
+    def data_plates(self) -> list[Plate]:
+        return self.plates(self.log.data)
 
     def get(self, name: str) -> Plate | None:
-        position = self.positions.get(name)
-        return self.log[position] if position is not None and self.mask >> position & 1 else None
+        position = self.log.positions.get(name)
+        if position is None or not self.mask >> position & 1:
+            return None
+        return self.log.plates[position]
 
     def without(self, names: Iterable[str]) -> "Units":
         mask = self.mask
         for name in names:
-            if name in self.positions:
-                mask &= ~(1 << self.positions[name])
-        return Units(self.log, self.positions, mask) if mask else NO_UNITS
+            if name in self.log.positions:
+                mask &= ~(1 << self.log.positions[name])
+        return Units(self.log, mask) if mask else NO_UNITS
 
     def union(self, other: "Units") -> "Units":
         if not other.mask or not self.mask:
             return self if self.mask else other
         if self.log is other.log:
-            return Units(self.log, self.positions, self.mask | other.mask)
-        large, small = (self, other) if len(self.log) >= len(other.log) else (other, self)
+            return Units(self.log, self.mask | other.mask)
+        large, small = (
+            (self, other) if self.mask.bit_length() >= other.mask.bit_length() else (other, self)
+        )
         added = small.plates()
-        if len(large.log) >= _SHARE_FROM and not is_compiling():
+        if large.mask.bit_count() >= _SHARE_FROM and not is_compiling():
             shared = large._extended(added)
             if shared is not None:
                 return shared
@@ -71,14 +95,13 @@ class Units:
         mask = self.mask
         with _APPENDING:
             for plate in plates:
-                position = self.positions.get(plate.name)
-                if position is None:
+                if plate.name not in self.log.positions:
                     self.log.append(plate)
-                    position = self.positions[plate.name] = len(self.log) - 1
-                elif self.log[position] != plate:
+                position = self.log.positions[plate.name]
+                if self.log.plates[position] != plate:
                     return None
                 mask |= 1 << position
-        return Units(self.log, self.positions, mask)
+        return Units(self.log, mask)
 
 
-NO_UNITS = Units([], {}, 0)
+NO_UNITS = Units(_Log(), 0)

@@ -1,0 +1,113 @@
+"""The node that `sample` returns."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from treetensor._plates.plate import Plate, dump_plate, load_plate
+from treetensor._plates.plated import Plated, Unmappable
+from treetensor._tree.describe import describe
+from treetensor._tree.registry import Node, register
+
+# How a draw's plate may be reduced. A corrected weight holds a baseline or a pairing, and a
+# subset may hold outcomes of probability 0.
+ENUMERATED, PATHWISE, WEIGHTED, SUBSET, CORRECTED = _METHODS = (
+    "enumerated",
+    "pathwise",
+    "weighted",
+    "subset",
+    "corrected",
+)
+_CHILDREN = ("value", "log_prob", "_weight", "_offset")
+
+
+class Aux(NamedTuple):
+    plate: Plate
+    method: str
+    estimator: str
+    over: str | None  # the plate of a leave-one-out baseline
+    has_offset: bool  # the term that a given baseline adds to the cost
+
+
+class Draw(Unmappable):
+    """The outcomes of a random variable along their own plate. `sample` makes one.
+
+    >>> z = tt.sample("z", torch.distributions.Normal(torch.zeros(2), 1.0))
+    >>> z.value, z.log_prob
+    (Plated(float32[2], plates={'z': 1}), Plated(float32[], plates={'z': 1}))
+    """
+
+    __module__ = "treetensor"
+    __slots__ = ("_aux", "_children")
+    _aux: Aux
+    _children: tuple[Any, ...]
+
+    @property
+    def value(self) -> Plated:
+        """The outcomes."""
+        value: Plated = self._children[0]
+        return value
+
+    @property
+    def log_prob(self) -> Plated:
+        """Their log-probabilities: a scalar for each element, summed over a joint variable."""
+        log_prob: Plated = self._children[1]
+        return log_prob
+
+    @property
+    def plate(self) -> Plate:
+        """The sample plate along which the outcomes lie."""
+        return self._aux.plate
+
+    @property
+    def _weight(self) -> Any:
+        return self._children[2]
+
+    @property
+    def _offset(self) -> Any:
+        return self._children[3] if self._aux.has_offset else None
+
+    def __repr__(self) -> str:
+        return f"Draw({self.plate.name!r}, {self._aux.estimator}, value={describe(self.value)})"
+
+    def __getstate__(self) -> tuple[Any, Any]:
+        return _dump(self._aux), self._children
+
+    def __setstate__(self, state: tuple[Any, Any]) -> None:
+        self._aux, self._children = _load(state[0]), state[1]
+
+
+def make_draw(aux: Aux, children: Iterable[Any]) -> Draw:
+    draw = object.__new__(Draw)
+    draw._aux, draw._children = aux, tuple(children)
+    if len(draw._children) != len(_keys(aux)):
+        raise ValueError(f"A Draw has the children {_keys(aux)}, not {len(draw._children)}.")
+    return draw
+
+
+def _keys(aux: Aux) -> tuple[str, ...]:
+    return _CHILDREN if aux.has_offset else _CHILDREN[:3]
+
+
+def _dump(aux: Aux) -> tuple[Any, ...]:
+    return dump_plate(aux.plate), *aux[1:]
+
+
+def _load(state: Any) -> Aux:
+    plate, method, estimator, over, has_offset = state
+    if method not in _METHODS or not (over is None or isinstance(over, str)):
+        raise ValueError(f"The record of a Draw is malformed: {method!r}, {over!r}.")
+    return Aux(load_plate(plate), method, str(estimator), over, bool(has_offset))
+
+
+register(
+    Node(
+        Draw,
+        "treetensor.Draw",
+        lambda draw: (draw._children, draw._aux),
+        make_draw,
+        keys=_keys,
+        attributes=True,
+        dump=_dump,
+        load=_load,
+    )
+)

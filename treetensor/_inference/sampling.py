@@ -1,0 +1,224 @@
+"""Draw from a distribution with plates.
+
+The estimator runs once, on a plain distribution whose batch axes are the plates. That needs no
+vmap, so every family samples, and each element has its own noise.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.distributions import Distribution, Independent, Transform
+
+from treetensor import _torch
+from treetensor._distributions.nodes import rank
+from treetensor._distributions.sampling import batchable
+from treetensor._errors import PlateError
+from treetensor._inference import draw as methods
+from treetensor._inference.draw import Aux, Draw, make_draw
+from treetensor._inference.generator import DrawFrom
+from treetensor._plates.frame import Frame
+from treetensor._plates.plate import Plate, Plates, listed, name_of
+from treetensor._plates.plated import (
+    Plated,
+    detach_plates,
+    frame_of,
+    from_labels,
+    is_plated,
+    merged_frame,
+    parts,
+)
+from treetensor._tree.leaves import unregistered
+from treetensor._tree.walk import tree_flatten
+from treetensor.estimators import (
+    DisARM,
+    Enumerate,
+    Estimator,
+    LeaveOneOut,
+    Pathwise,
+    ScoreFunction,
+    UnorderedSet,
+)
+from treetensor.estimators._pathwise import is_reparameterised
+
+
+def sample(
+    name: str,
+    dist: Distribution,
+    estimator: Estimator | None = None,
+    *,
+    plates: Plates = (),
+    generator: torch.Generator | None = None,
+) -> Draw:
+    """Draw from `dist`, and lay the outcomes along a new sample plate called `name`.
+
+    There is one independent variable for each element of the distribution's plates and of
+    `plates`. Its positional batch axes form one joint variable. The default estimator is
+    `Pathwise()` where the distribution allows it, and `ScoreFunction()` elsewhere. With
+    `generator`, torch's global random stream is left untouched.
+
+    >>> coin = torch.distributions.Bernoulli(0.5)
+    >>> tt.sample("z", coin, plates=[tt.Plate("data", 3)]).value
+    Plated(float32[], plates={'data': 3, 'z': 1})
+    """
+    _check_arguments(name, dist, estimator, generator)
+    leaves, treedef = tree_flatten(dist, is_plated)
+    frame = merged_frame(leaves)
+    if not (isinstance(plates, tuple) and len(plates) == 0):
+        given = [frame.find(p) if isinstance(p, str) else p for p in listed(plates)]
+        frame = frame.merge(Frame.of(given))
+    homes = _homes(name, frame)
+    enumerated = isinstance(estimator, Enumerate)
+    # Enumeration has no noise, so it can stay constant along a plate.
+    varying = [axis for leaf in leaves if isinstance(leaf, Plated) for axis in parts(leaf)[1]]
+    axes = [plate for plate in frame.axes if not enumerated or plate.name in varying]
+    plain = _plain(dist, leaves, treedef, frame, axes)
+    if estimator is None:
+        estimator = Pathwise() if is_reparameterised(plain) else ScoreFunction()
+
+    try:
+        with (
+            _NOTHING if generator is None else DrawFrom(generator),
+            batchable() if not enumerated and _torch.in_transform() else _NOTHING,
+        ):
+            value, log_prob = estimator.draw(plain)
+            weight = estimator.weights(plain, value, log_prob)
+    except PlateError as error:
+        raise PlateError(f"The draw {name!r}, in the plates {frame}: {error}") from None
+    if not isinstance(log_prob, Tensor):
+        raise unregistered(dist, ())
+    _check_shapes(estimator, value, log_prob, weight, axes)
+
+    plate = Plate(name, log_prob.shape[0], _sample=True, _links=tuple([p.name for p in homes]))
+    full, leading = frame.merge(Frame.of([plate])), [plate, *axes]
+    children = [
+        _with_plates(value, leading, Frame.of([plate, *homes]) if enumerated else full),
+        _with_plates(log_prob, leading, full),
+        _with_plates(weight, leading[len(leading) - weight.ndim :], full),
+    ]
+    baseline = estimator.baseline if isinstance(estimator, ScoreFunction) else None
+    over = _check_over(baseline, name, frame) if isinstance(baseline, LeaveOneOut) else None
+    if baseline is not None and not isinstance(baseline, LeaveOneOut):
+        _check_baseline(baseline, name, frame)
+        children.append((1 / plate.size - children[2]) * baseline)
+    aux = Aux(plate, _method(estimator), type(estimator).__name__, over, len(children) == 4)
+    return make_draw(aux, children)
+
+
+_NOTHING = contextlib.nullcontext()
+
+
+def _check_arguments(name: Any, dist: Any, estimator: Any, generator: Any) -> None:
+    if not (isinstance(name, str) and isinstance(dist, Distribution)):
+        raise TypeError(
+            f"sample takes a name and a distribution, not a {type(name).__name__} and a "
+            f"{type(dist).__name__}. Call it as tt.sample('z', dist)."
+        )
+    usable = hasattr(estimator, "draw") and hasattr(estimator, "weights")
+    if estimator is not None and (isinstance(estimator, type) or not usable):
+        raise TypeError(f"Expected an estimator, such as ScoreFunction(8), not {estimator!r}.")
+    if generator is not None and is_compiling():
+        raise ValueError("generator= does not work under torch.compile. Use torch.manual_seed.")
+
+
+def _homes(name: str, frame: Frame) -> list[Plate]:
+    """The data plates that a new draw lives in."""
+    if frame.get(name) is not None:
+        raise PlateError(
+            f"The distribution has the plate {name!r} already. Give each draw its own name, as in "
+            "f'z{step}'."
+        )
+    homes = [plate for plate in [*frame.axes, *frame.units.data_plates()] if not plate._sample]
+    return sorted(homes, key=lambda plate: plate.name)
+
+
+def _plain(dist: Any, leaves: list[Any], treedef: Any, frame: Frame, axes: list[Plate]) -> Any:
+    """`dist` with `axes` as its batch axes, and its own batch axes as part of the event."""
+    unknown = [leaf for leaf in leaves if isinstance(leaf, (Distribution, Transform))]
+    if any([isinstance(leaf, Plated) for leaf in leaves]):
+        dist = treedef.unflatten(
+            [
+                parts(detach_plates(leaf, axes))[0] if isinstance(leaf, (Tensor, Plated)) else leaf
+                for leaf in leaves
+            ]
+        )
+        if unknown:
+            raise unregistered(unknown[0], ())
+    elif axes:
+        dist = dist.expand([*[plate.size for plate in axes], *dist.batch_shape])
+    joint = (len(dist.batch_shape) if unknown else rank(dist)) - len(axes)
+    return Independent(dist, joint, validate_args=False) if joint else dist
+
+
+def _check_shapes(
+    estimator: Any, value: Tensor, log_prob: Tensor, weight: Tensor, axes: Sequence[Plate]
+) -> None:
+    expected = [value.shape[0] if value.ndim else 1, *[plate.size for plate in axes]]
+    pairs = [*zip(value.shape, expected), *zip(reversed(weight.shape), reversed(expected))]
+    ranks_fit = weight.ndim <= len(expected) <= value.ndim and log_prob.ndim == len(expected)
+    if (
+        not ranks_fit
+        or list(log_prob.shape) != expected
+        or any([a != b and a != 1 for a, b in pairs])
+    ):
+        raise PlateError(
+            f"{type(estimator).__name__} gave values of shape {tuple(value.shape)}, "
+            f"log-probabilities of {tuple(log_prob.shape)} and weights of {tuple(weight.shape)}. "
+            f"Expected (n, *batch, *event), (n, *batch) and (n, *batch), for batch {expected[1:]}."
+        )
+
+
+def _with_plates(tensor: Tensor, leading: Sequence[Plate], frame: Frame) -> Any:
+    flat = [i for i in range(len(leading)) if tensor.shape[i] == 1]
+    labels: list[Any] = [plate.name for i, plate in enumerate(leading) if i not in flat]
+    labels += [None] * (tensor.ndim - len(leading))
+    return from_labels(tensor.squeeze(flat) if flat else tensor, labels, frame)
+
+
+def _method(estimator: Any) -> str:
+    if isinstance(estimator, Enumerate):
+        return methods.ENUMERATED
+    if isinstance(estimator, Pathwise):
+        return methods.PATHWISE
+    if isinstance(estimator, UnorderedSet):
+        return methods.SUBSET
+    has_baseline = isinstance(estimator, ScoreFunction) and estimator.baseline is not None
+    return methods.CORRECTED if has_baseline or isinstance(estimator, DisARM) else methods.WEIGHTED
+
+
+def _check_over(baseline: LeaveOneOut, name: str, frame: Frame) -> str | None:
+    if baseline.over is None:
+        return None
+    over = name_of(baseline.over)
+    plate = frame.get(over)
+    if plate is None or plate._sample:
+        raise PlateError(
+            f"LeaveOneOut(over={over!r}) needs a data plate that the draw {name!r} lives in, but "
+            f"its plates are {frame}. Elements that share the draw cannot be its baseline: pass "
+            "plates=[...] to draw for each, or use LeaveOneOut() with 2 or more samples."
+        )
+    if plate.size < 2:
+        raise PlateError(
+            f"LeaveOneOut(over={over!r}) needs 2 or more elements, but the plate has {plate.size}. "
+            "Use a larger batch, or another baseline."
+        )
+    return over
+
+
+def _check_baseline(baseline: Any, name: str, frame: Frame) -> None:
+    if getattr(baseline, "ndim", 0):
+        raise PlateError(
+            f"The baseline of {name!r} must be a scalar for each element, but has shape "
+            f"{tuple(baseline.shape)}. Tag its batch axis, as in tt.tag(baseline, 'data')."
+        )
+    extra = frame_of(baseline).beyond(frame)
+    if extra:
+        raise PlateError(
+            f"The baseline of {name!r} carries the plate {extra[0].name!r}, but may depend only on "
+            f"the draw's data and ancestors, {frame}. Sum that plate out, or leave it out."
+        )

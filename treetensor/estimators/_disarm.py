@@ -1,0 +1,58 @@
+"""DisARM (Dong, Mnih and Tucker, 2020): antithetic pairs for Bernoulli variables."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Bernoulli, Distribution
+
+from treetensor.estimators._protocol import check_count
+from treetensor.estimators._variables import coordinates, sum_last
+
+
+@dataclasses.dataclass(frozen=True)
+class DisARM:
+    """`n` antithetic pairs of Bernoulli draws, so a plate of `2n`. Unbiased to first order.
+
+    >>> from treetensor.estimators import DisARM
+    >>> def loss(logit):
+    ...     z = tt.sample("z", torch.distributions.Bernoulli(logits=logit), DisARM())
+    ...     return tt.expectation(z.value, z)
+    >>> func.grad(loss)(torch.tensor(0.0))
+    tensor(0.2500)
+    """
+
+    __module__ = "treetensor.estimators"
+
+    n: int = 1
+
+    def __post_init__(self) -> None:
+        check_count(self, "n")
+
+    def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
+        """See `Estimator`. Outcome `i + n` is the partner of outcome `i`."""
+        probs = _bernoulli(dist)[0].probs.detach()
+        wide = torch.promote_types(probs.dtype, torch.float32)
+        noise = torch.rand([self.n, *probs.shape], dtype=wide, device=probs.device)
+        value = torch.cat([noise < probs, noise >= 1 - probs.to(wide)]).to(probs.dtype)
+        return value, dist.log_prob(value)
+
+    def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
+        """See `Estimator`."""
+        base, joint = _bernoulli(dist)
+        sign = value[: self.n] - value[self.n :]
+        logits = torch.where(sign != 0, base.logits, 0)  # an infinite logit never splits a pair
+        fixed = logits.detach()
+        slope = sum_last(sign * fixed.abs().sigmoid() * (logits - fixed), joint)
+        return (1 + torch.cat([slope, -slope])) / (2 * self.n)
+
+
+def _bernoulli(dist: Distribution) -> tuple[Any, int]:
+    base, joint = coordinates(dist)
+    if not isinstance(base, Bernoulli):
+        raise ValueError(
+            f"DisARM needs a Bernoulli, not a {type(base).__name__}. Use ScoreFunction with "
+            "LeaveOneOut, or UnorderedSet for a categorical variable."
+        )
+    return base, joint

@@ -1,0 +1,92 @@
+"""Exact expectations, by listing every outcome."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.distributions import Binomial, Distribution
+
+from treetensor._errors import PlateError
+from treetensor._plates.frame import MAX_ELEMENTS
+from treetensor.estimators._protocol import check_count
+from treetensor.estimators._variables import (
+    coordinates,
+    log_probabilities,
+    outcomes,
+    probabilities,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Enumerate:
+    """Every outcome with its probability: exact. A joint variable has all combinations.
+
+    An outcome of probability 0 adds 0, even where the cost is infinite.
+
+    >>> from treetensor.estimators import Enumerate
+    >>> z = tt.sample("z", torch.distributions.Bernoulli(0.25), Enumerate())
+    >>> tt.expectation(3 * z.value, z)
+    tensor(0.7500)
+    """
+
+    __module__ = "treetensor.estimators"
+
+    max_outcomes: int = 65536
+
+    def __post_init__(self) -> None:
+        check_count(self, "max_outcomes")
+
+    def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
+        """See `Estimator`. The outcomes have size 1 along the batch axes."""
+        base, joint = coordinates(dist)
+        if not base.has_enumerate_support:
+            raise ValueError(
+                f"Enumerate needs a finite support, which {type(base).__name__} lacks. Use "
+                "Pathwise or ScoreFunction."
+            )
+        if isinstance(base, Binomial):
+            self._check(int(base.total_count.max()) + 1, 1, base.total_count.numel())
+        single, table = outcomes(base), log_probabilities(base)
+        batch, shape = table.shape[1 : table.ndim - joint], table.shape[table.ndim - joint :]
+        size, count = single.shape[0], math.prod(shape)
+        self._check(size, count, math.prod(batch))
+        value = single
+        if joint:
+            places = size ** torch.arange(count - 1, -1, -1, device=single.device)
+            value = single[
+                torch.arange(size**count, device=single.device)[:, None] // places % size
+            ]
+        value = value.reshape([size**count, *[1] * len(batch), *shape, *single.shape[1:]])
+        return value, _combinations(table, joint, torch.add, 0.0)
+
+    def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
+        """See `Estimator`."""
+        base, joint = coordinates(dist)
+        table = probabilities(base)
+        # At a probability of 0 the derivative would not survive the logarithm.
+        return log_prob.exp() if table is None else _combinations(table, joint, torch.mul, 1.0)
+
+    def _check(self, size: int, count: int, variables: int) -> None:
+        if (size > 1 and count > self.max_outcomes.bit_length()) or size**count > self.max_outcomes:
+            raise PlateError(
+                f"There are {size}{f'**{count}' * (count > 1)} outcomes, and max_outcomes is "
+                f"{self.max_outcomes}. Positional batch axes form one joint variable: tag them as "
+                "a plate if the cost treats them separately, or sample instead."
+            )
+        if count > 1 and size**count * max(variables, count) > MAX_ELEMENTS:
+            raise PlateError(
+                f"{size**count} outcomes for each of {variables} variables are more than the limit "
+                f"of {MAX_ELEMENTS:,} elements. Use a smaller batch, or sample instead."
+            )
+
+
+def _combinations(table: Tensor, joint: int, combine: Callable[..., Tensor], unit: float) -> Tensor:
+    """From `(m, *batch, *joint)` to one entry for each combination, `(m ** joint, *batch)`."""
+    if not joint:
+        return table
+    result = table.new_full([1, *table.shape[1:-joint]], unit)
+    for column in table.flatten(-joint).unbind(-1):
+        result = combine(result.unsqueeze(1), column).flatten(0, 1)
+    return result

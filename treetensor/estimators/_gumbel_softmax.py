@@ -1,0 +1,65 @@
+"""The Gumbel-softmax, or concrete, relaxation (Jang et al., 2017; Maddison et al., 2017)."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+from torch.distributions import Bernoulli, Distribution, OneHotCategorical
+
+from treetensor.estimators._protocol import check_count
+from treetensor.estimators._variables import coordinates, gumbel, log_probabilities, sum_last
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GumbelSoftmax:
+    """`n` relaxed draws of a `Bernoulli` or `OneHotCategorical`. The gradient is biased.
+
+    With `hard=True` the values are exact draws, and the gradient is that of the relaxed ones.
+    `log_prob` is the discrete log-probability, interpolated linearly between the outcomes.
+
+    >>> from treetensor.estimators import GumbelSoftmax
+    >>> die = torch.distributions.OneHotCategorical(logits=torch.zeros(6))
+    >>> z = tt.sample("z", die, GumbelSoftmax(2, temperature=0.5, hard=True))
+    >>> tt.untag(z.value.amax())
+    tensor([1., 1.])
+    """
+
+    __module__ = "treetensor.estimators"
+
+    n: int = 1
+    temperature: float | Tensor = 1.0
+    hard: bool = False
+
+    def __post_init__(self) -> None:
+        check_count(self, "n")
+        heat = self.temperature
+        if (
+            heat.ndim
+            if isinstance(heat, Tensor)
+            else not (isinstance(heat, (int, float)) and heat > 0)
+        ):
+            raise ValueError(f"temperature must be a positive number or 0-D tensor, not {heat!r}.")
+
+    def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
+        """See `Estimator`."""
+        base, joint = coordinates(dist)
+        if not isinstance(base, (Bernoulli, OneHotCategorical)):
+            raise ValueError(
+                f"GumbelSoftmax needs a Bernoulli or a OneHotCategorical, not a "
+                f"{type(base).__name__}. An index cannot be relaxed: use one-hot vectors."
+            )
+        table = log_probabilities(base)
+        scores = table + gumbel([self.n, *table.shape], table)
+        value = (scores / self.temperature).softmax(1)
+        if self.hard:
+            chosen = (
+                torch.arange(table.shape[0], device=table.device) == scores.argmax(1)[..., None]
+            )
+            value = chosen.movedim(-1, 1).to(value.dtype) + (value - value.detach())
+        log_prob = (value * torch.where(table.isfinite(), table, 0)).sum(1)
+        value = value[:, 1] if isinstance(base, Bernoulli) else value.movedim(1, -1)
+        return value, sum_last(log_prob, joint)
+
+    def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
+        """See `Estimator`."""
+        return log_prob.new_full((), 1 / self.n)

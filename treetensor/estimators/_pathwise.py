@@ -1,0 +1,51 @@
+"""The reparameterisation estimator."""
+
+import dataclasses
+
+from torch import Tensor
+from torch.distributions import Distribution, TransformedDistribution
+
+from treetensor.estimators._protocol import check_count
+from treetensor.estimators._variables import coordinates, is_discrete
+
+
+@dataclasses.dataclass(frozen=True)
+class Pathwise:
+    """The mean over `n` reparameterised samples. Unbiased where the cost is smooth in the draw.
+
+    >>> from treetensor.estimators import Pathwise
+    >>> def loss(mean):
+    ...     z = tt.sample("z", torch.distributions.Normal(mean, 1.0), Pathwise(4))
+    ...     return tt.expectation(3 * z.value, z)
+    >>> func.grad(loss)(torch.tensor(0.0))
+    tensor(3.)
+    """
+
+    __module__ = "treetensor.estimators"
+
+    n: int = 1
+
+    def __post_init__(self) -> None:
+        check_count(self, "n")
+
+    def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
+        """See `Estimator`."""
+        if not is_reparameterised(dist):
+            raise ValueError(
+                f"Pathwise needs a continuous distribution with rsample, which "
+                f"{type(coordinates(dist)[0]).__name__} is not. Use ScoreFunction or Enumerate, "
+                "or GumbelSoftmax if a biased gradient will do."
+            )
+        value = dist.rsample((self.n,))
+        return value, dist.log_prob(value)
+
+    def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
+        """See `Estimator`."""
+        return log_prob.new_full((), 1 / self.n)
+
+
+def is_reparameterised(dist: Distribution) -> bool:
+    base = coordinates(dist)[0]
+    while isinstance(base, TransformedDistribution) and not is_discrete(base):
+        base = coordinates(base.base_dist)[0]
+    return dist.has_rsample and not is_discrete(base)

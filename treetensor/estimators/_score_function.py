@@ -1,0 +1,97 @@
+"""The score function estimator in DiCE's form (Foerster et al., 2018), and its baselines."""
+
+import dataclasses
+
+from torch import Tensor
+from torch.distributions import (
+    Distribution,
+)
+
+from treetensor._errors import PlateError
+from treetensor._plates.plate import Plate
+from treetensor._plates.plated import Plated
+from treetensor.estimators._protocol import check_count, magic_box
+from treetensor.estimators._support import support_moves
+from treetensor.estimators._variables import coordinates
+
+
+@dataclasses.dataclass(frozen=True)
+class LeaveOneOut:
+    """A baseline: the mean cost of the other samples, or of the other elements of `over`.
+
+    `over` names a data plate that the draw lives in, such as episodes.
+
+    >>> from treetensor.estimators import LeaveOneOut, ScoreFunction
+    >>> def loss(logit):
+    ...     coin = torch.distributions.Bernoulli(logits=logit)
+    ...     z = tt.sample("z", coin, ScoreFunction(4, baseline=LeaveOneOut()))
+    ...     return tt.expectation(0 * z.value + 100, z)
+    >>> bool(func.grad(loss)(torch.tensor(0.0)).abs() < 1e-4)
+    True
+    """
+
+    __module__ = "treetensor.estimators"
+
+    over: str | Plate | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.over is None or isinstance(self.over, (str, Plate))):
+            raise PlateError(f"LeaveOneOut takes one plate or its name, not {self.over!r}.")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ScoreFunction:
+    """The mean over `n` samples, weighted so that derivatives of every order are unbiased.
+
+    `baseline` is a number, a tensor or a `Plated`, which counts once against the draw's whole
+    downstream cost, or `LeaveOneOut`. It lowers the variance and changes no expectation.
+
+    >>> from treetensor.estimators import ScoreFunction
+    >>> z = tt.sample("z", torch.distributions.Poisson(3.0), ScoreFunction(8, baseline=3.0))
+    >>> z.value
+    Plated(float32[], plates={'z': 8})
+    """
+
+    __module__ = "treetensor.estimators"
+
+    n: int = 1
+    baseline: float | Tensor | Plated | LeaveOneOut | None = None
+
+    def __post_init__(self) -> None:
+        check_count(self, "n")
+        baseline = self.baseline
+        if not (
+            baseline is None or isinstance(baseline, (int, float, Tensor, Plated, LeaveOneOut))
+        ):
+            raise TypeError(
+                f"A baseline is a number, a tensor, a Plated or LeaveOneOut(), not {baseline!r}."
+            )
+        if self._uses_other_samples and self.n < 2:
+            raise PlateError(
+                "LeaveOneOut() needs 2 or more samples, but n is 1. Raise n, or name a data plate "
+                "of independent episodes, as in LeaveOneOut(over='episode')."
+            )
+
+    @property
+    def _uses_other_samples(self) -> bool:
+        return isinstance(self.baseline, LeaveOneOut) and self.baseline.over is None
+
+    def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
+        """See `Estimator`."""
+        if support_moves(dist):
+            raise ValueError(
+                f"The support of this {type(coordinates(dist)[0]).__name__} can move with a "
+                "differentiated parameter, so ScoreFunction would give a biased gradient. Use "
+                "Pathwise, or draw from a fixed support and transform the value in the cost."
+            )
+        value = dist.sample((self.n,)).detach()  # no_grad in sample() does not stop forward mode
+        return value, dist.log_prob(value)
+
+    def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
+        """See `Estimator`. Baselines that need plates are applied by `expectation`."""
+        if not self._uses_other_samples:
+            weights: Tensor = magic_box(log_prob) / self.n
+            return weights
+        # The mean of B f + (1 - B) * (mean of the other f), regrouped by f.
+        excess = (log_prob - log_prob.detach()).expm1()
+        return (excess - excess.mean(0)) / (self.n - 1) + 1 / self.n

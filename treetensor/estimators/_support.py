@@ -1,0 +1,70 @@
+"""Whether a support moves with a differentiated parameter, which the score would not see."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.distributions import MixtureSameFamily, TransformedDistribution, constraints
+from torch.nn import Module
+
+from treetensor import _torch
+from treetensor._tree.walk import is_node, tree_leaves
+from treetensor.estimators._variables import coordinates
+
+
+def support_moves(dist: Any) -> bool:
+    dist = coordinates(dist)[0]
+    if isinstance(dist, MixtureSameFamily):
+        return support_moves(dist.component_distribution)
+    if _has_default_support(dist):
+        unbounded = _is_unbounded(dist.base_dist)
+        for transform in dist.transforms:
+            unbounded = unbounded and _is_real(transform.codomain)
+            if not unbounded and _any_differentiated(_parameters(transform)):
+                return True
+        return support_moves(dist.base_dist)
+    return _any_differentiated(_bounds(_support(dist)))
+
+
+def _has_default_support(dist: Any) -> bool:
+    """torch's default for a transformed distribution looks only at the last transform."""
+    if not isinstance(dist, TransformedDistribution):
+        return False
+    return next(c for c in type(dist).__mro__ if "support" in c.__dict__) is TransformedDistribution
+
+
+def _is_unbounded(dist: Any) -> bool:
+    dist = coordinates(dist)[0]
+    if _has_default_support(dist):
+        onto_reals = all([_is_real(transform.codomain) for transform in dist.transforms])
+        return onto_reals and _is_unbounded(dist.base_dist)
+    return _is_real(_support(dist))
+
+
+def _parameters(transform: Any) -> list[Any]:
+    if isinstance(transform, Module):
+        return list(transform.parameters())
+    return tree_leaves(transform) if is_node(transform) else list(vars(transform).values())
+
+
+def _support(dist: Any) -> Any:
+    try:
+        return dist.support
+    except NotImplementedError:
+        return None
+
+
+def _is_real(constraint: Any) -> bool:
+    while hasattr(constraint, "base_constraint"):
+        constraint = constraint.base_constraint
+    return constraint is constraints.real
+
+
+def _bounds(constraint: Any) -> list[Any]:
+    inner = [constraint.base_constraint] if hasattr(constraint, "base_constraint") else []
+    parts = [*inner, *getattr(constraint, "cseq", [])]
+    own = [getattr(constraint, name, None) for name in ("lower_bound", "upper_bound")]
+    return own + [bound for part in parts for bound in _bounds(part)]
+
+
+def _any_differentiated(values: list[Any]) -> bool:
+    return any([isinstance(x, Tensor) and _torch.is_differentiated(x) for x in values])

@@ -1,0 +1,84 @@
+"""The unordered set estimator (Kool, van Hoof and Welling, 2020), with its built-in baseline.
+
+The probability of a set S, in any order, is the integral over t > 0 of
+exp(-t) * prod(1 - exp(-t * p_i / rest)), where `rest` is the probability outside S. The ratios
+that weight each outcome are means under that integrand. It is smooth in log t and dies quickly at
+both ends, so the trapezoid rule is exact to rounding, at a cost that is linear in the grid and k.
+"""
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor
+from torch.distributions import Bernoulli, Binomial, Categorical, Distribution, OneHotCategorical
+
+from treetensor.estimators._protocol import check_count, magic_box
+from treetensor.estimators._variables import coordinates, gumbel, log_probabilities, outcomes
+
+
+@dataclasses.dataclass(frozen=True)
+class UnorderedSet:
+    """`k` outcomes of one categorical variable, without replacement. Unbiased to first order.
+
+    >>> from treetensor.estimators import UnorderedSet
+    >>> die = torch.distributions.Categorical(logits=torch.zeros(6))
+    >>> z = tt.sample("z", die, UnorderedSet(4))
+    >>> len(tt.untag(z.value).unique())
+    4
+    """
+
+    __module__ = "treetensor.estimators"
+
+    k: int
+
+    def __post_init__(self) -> None:
+        check_count(self, "k")
+
+    def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
+        """See `Estimator`."""
+        table = self._table(dist)
+        chosen = (table.detach() + gumbel(list(table.shape), table)).topk(self.k, 0).indices
+        value = outcomes(coordinates(dist)[0])[chosen]
+        return value.reshape([*chosen.shape, *dist.event_shape]), table.gather(0, chosen)
+
+    def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
+        """See `Estimator`."""
+        if self.k == 1:
+            alone: Tensor = magic_box(log_prob)
+            return alone
+        one_hot = isinstance(coordinates(dist)[0], OneHotCategorical)
+        chosen = (value.argmax(-1) if one_hot else value.long()).reshape(log_prob.shape)
+        rest = self._table(dist).detach().double().scatter(0, chosen, -math.inf).logsumexp(0)
+        possible = torch.where(log_prob > -math.inf, log_prob, 0).double()
+        score, fixed = possible - possible.detach(), log_prob.detach().double()
+
+        step = 0.25 / max(1.0, math.sqrt(self.k) / 2)
+        end = math.log(self.k + 10 * math.sqrt(self.k) + 40)
+        grid = torch.arange(-32.0, end, step, dtype=torch.float64, device=fixed.device)
+        grid = grid.reshape([-1, *[1] * fixed.ndim])
+        rate = torch.where(rest > -math.inf, fixed - rest, math.inf) + grid
+        factors = torch.where(rate < -32, rate, (-(-rate.exp()).expm1()).log())
+        density = (grid - grid.exp() + factors.sum(1, keepdim=True)).softmax(0)
+
+        share = (fixed - factors).exp()
+        pull = share * score
+        baseline = fixed.exp() * score + pull.sum(1, keepdim=True) - pull
+        return (density * share * (1 + score - baseline)).sum(0).to(log_prob.dtype)
+
+    def _table(self, dist: Distribution) -> Tensor:
+        base = coordinates(dist)[0]
+        single = base.batch_shape[len(dist.batch_shape) :].numel() == 1
+        if not (single and isinstance(base, (Bernoulli, Binomial, Categorical, OneHotCategorical))):
+            raise ValueError(
+                f"UnorderedSet needs one categorical variable, not a {type(base).__name__} of "
+                f"batch shape {tuple(base.batch_shape[len(dist.batch_shape) :])}. Tag positional "
+                "batch axes as a plate, or use ScoreFunction."
+            )
+        table = log_probabilities(base)
+        if self.k > table.shape[0]:
+            raise ValueError(
+                f"UnorderedSet cannot draw {self.k} of {table.shape[0]} outcomes. Lower k, or use "
+                "Enumerate."
+            )
+        return table.reshape([table.shape[0], *dist.batch_shape])

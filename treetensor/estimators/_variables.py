@@ -1,0 +1,109 @@
+"""The coordinates of a joint variable, and the exact probabilities of their outcomes.
+
+torch clamps probabilities when it turns them into logits, so an impossible outcome would get a
+weight of 1e-7. The tables here are made from the parameter that the user gave.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import (
+    Bernoulli,
+    Binomial,
+    Categorical,
+    Independent,
+    OneHotCategorical,
+    OneHotCategoricalStraightThrough,
+)
+from torch.nn.functional import logsigmoid
+
+from treetensor._distributions.nodes import flatten
+
+_ONE_HOT = (OneHotCategorical, OneHotCategoricalStraightThrough)
+
+
+def coordinates(dist: Any) -> tuple[Any, int]:
+    """The distribution of single coordinates, and how many of its batch axes are joint."""
+    joint = 0
+    while isinstance(dist, Independent):
+        dist, joint = dist.base_dist, joint + dist.reinterpreted_batch_ndims
+    return dist, joint
+
+
+def arguments(dist: Any) -> dict[str, Any]:
+    """The parameters as the user gave them. A rebuilt distribution need not be built for this."""
+    children, (form, _) = flatten(dist)
+    return dict(zip(form[0], children))
+
+
+def sum_last(tensor: Tensor, count: int) -> Tensor:
+    return tensor.sum(list(range(-count, 0))) if count else tensor
+
+
+def is_discrete(dist: Any) -> bool:
+    try:
+        return bool(dist.support.is_discrete)
+    except (NotImplementedError, AttributeError):  # a user's class need not state its support
+        return False
+
+
+def outcomes(base: Any) -> Tensor:
+    """The outcomes of one coordinate, shaped `(m, *event)`."""
+    if type(base) is Categorical:
+        (parameter,) = arguments(base).values()
+        return torch.arange(parameter.shape[-1], device=parameter.device)
+    support: Tensor = base.enumerate_support(expand=False)
+    return support.reshape(support.shape[0], *base.event_shape)
+
+
+def probabilities(base: Any) -> Tensor | None:
+    """Those of `outcomes`, shaped `(m, *batch)`, if the distribution was given by `probs`."""
+    if type(base) not in (Bernoulli, Categorical, *_ONE_HOT):
+        return None
+    probs = arguments(base).get("probs")
+    if probs is None:
+        return None
+    if type(base) is Bernoulli:
+        return torch.stack([1 - probs, probs])
+    return (probs / probs.sum(-1, keepdim=True)).movedim(-1, 0)
+
+
+def log_probabilities(base: Any) -> Tensor:
+    """Those of `outcomes`, shaped `(m, *batch)`."""
+    if type(base) is Binomial:
+        return _binomial(base)
+    if type(base) not in (Bernoulli, Categorical, *_ONE_HOT):
+        table: Tensor = base.log_prob(base.enumerate_support(expand=False))
+        return table
+    probs = probabilities(base)
+    if probs is not None:
+        return _log(probs)
+    logits: Tensor = arguments(base)["logits"]
+    if type(base) is Bernoulli:
+        return logsigmoid(torch.stack([-logits, logits]))
+    return logits.movedim(-1, 0).log_softmax(0)
+
+
+def _log(probs: Tensor) -> Tensor:
+    """A logarithm whose derivative at 0 does not turn a zero cotangent into NaN."""
+    zero = probs == 0
+    return probs.masked_fill(zero, 1).log().masked_fill(zero, -math.inf)
+
+
+def _binomial(base: Any) -> Tensor:
+    given = arguments(base)
+    count, hits = given.pop("total_count"), base.enumerate_support(expand=False)
+    miss, hit = log_probabilities(Bernoulli(**given, validate_args=False))
+    misses = count - hits
+    ways = (count + 1).lgamma() - (hits + 1).lgamma() - (misses + 1).lgamma()
+    table: Tensor = ways + hits * torch.where(hits > 0, hit, 0)
+    return table + misses * torch.where(misses > 0, miss, 0)
+
+
+def gumbel(shape: list[int], like: Tensor) -> Tensor:
+    """Standard Gumbel noise, which is never infinite."""
+    wide = torch.promote_types(like.dtype, torch.float32)
+    uniform = torch.rand(shape, dtype=wide, device=like.device).clamp(min=torch.finfo(wide).tiny)
+    return -(-uniform.log()).log().to(like.dtype)
