@@ -106,7 +106,7 @@ POSITIONS = st.lists(st.integers(-4, 3), max_size=5)
     | st.lists(st.booleans(), min_size=4, max_size=4)
     | arrays.arrays(bool, st.sampled_from([(4,), (4, 3)]))
     | st.just((torch.tensor([[0], [3]]), [2, 0]))
-    | st.just(np.int64(2))
+    | st.sampled_from([np.int64(2), [[0, 1], [1, 2]]])
 )
 def test_an_index_applies_to_each_tensor(index):
     s = TensorStruct.randn({"a": 3, "b": {"c": 3}}, (4,))

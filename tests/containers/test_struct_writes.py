@@ -67,6 +67,7 @@ LAST = {
     "dtype": torch.tensor(1j),
     "type": "text",
     "hole": None,
+    "overflow": 1e300,
     "dict": {"d": torch.ones(3)},
 }
 

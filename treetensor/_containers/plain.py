@@ -44,7 +44,7 @@ def _as_tensor(index: Any) -> Any:
     """Positions as a tensor, converted once rather than for each leaf."""
     if isinstance(index, np.ndarray) or (type(index) is list and set(map(type, index)) == {int}):
         return torch.tensor(np.array(index))
-    return index
+    return (index,) if type(index) is list else index  # torch may take a nested list for a tuple
 
 
 def _is_positions(index: Any) -> bool:

@@ -76,17 +76,30 @@ class Store:
         return children, rebuild
 
     def _rebind(self, key: str, value: Any, path: Path) -> None:
-        start, stop, layout = self._layout.children[key]
+        start, _, layout = self._layout.children[key]
         if layout.outline is not None and is_compiling():
             raise StructureError(
                 f"Under torch.compile, the dict at {show(path)} cannot be rebound in place. "
                 "Use s = s.at[key].set(value), or rebind its tensors one by one."
             )
-        values = conform(layout, self._values()[start:stop], value, path)
+        values = self._conform(key, value, path)
         if layout.outline is not None and key in self._views and self._views[key] is not value:
             view = self._views.pop(key)
             view._move(view._values(), view._start)
         self._replace(values, start)
+
+    def _conform(self, key: str, data: Any, path: Path) -> list[Any]:
+        """The values of `data`, which must have the structure of what `key` holds now."""
+        start, stop, layout = self._layout.children[key]
+        try:
+            values = layout.arrange(*take_apart(data, admit, path), path)
+        except TypeError as error:
+            raise StructureError(str(error)) from None
+        old = self._store[self._start + start : self._start + stop]
+        for keys, before, after in zip(layout.paths, old, values):
+            if before is not None and after is not None:
+                _check_kinds(before, after, (*path, keys))
+        return values
 
     def _move(self, store: list[Any], offset: int) -> None:
         self._store, self._start = store, self._start - offset
@@ -122,22 +135,14 @@ def _is_dict(value: Any) -> bool:
     return isinstance(value, dict) and not is_custom_node(value)
 
 
-def conform(layout: Layout, old: list[Any], data: Any, path: Path) -> list[Any]:
-    """The values of `data`, which must have the structure of the `old` ones that it replaces."""
-    try:
-        values = layout.arrange(*take_apart(data, admit, path), path)
-    except TypeError as error:
-        raise StructureError(str(error)) from None
-    for keys, before, after in zip(layout.paths, old, values):
-        if before is None or after is None:
-            continue
-        for (x, y), inner in zip(*columns([before, after], has_own_axes, (*path, keys))[:2]):
-            if type(x) is not type(y) and not (isinstance(x, TENSORS) and isinstance(y, TENSORS)):
-                raise StructureError(
-                    f"Expected a {type(x).__name__} at {show(inner)}, found a {type(y).__name__}. "
-                    "A key keeps its structure: build a new TensorStruct to change it."
-                )
-    return values
+def _check_kinds(before: Any, after: Any, path: Path) -> None:
+    found, paths, _ = columns([before, after], has_own_axes, path)
+    for (x, y), inner in zip(found, paths):
+        if type(x) is not type(y) and not (isinstance(x, TENSORS) and isinstance(y, TENSORS)):
+            raise StructureError(
+                f"Expected a {type(x).__name__} at {show(inner)}, found a {type(y).__name__}. "
+                "A key keeps its structure: build a new TensorStruct to change it."
+            )
 
 
 def as_keys(index: Any) -> tuple[str, ...] | None:

@@ -18,7 +18,7 @@ from treetensor._containers.layout import Layout, load_layout
 from treetensor._containers.leafwise import add_operators, call, torch_function
 from treetensor._containers.members import TENSORS, admit, all_plain, fresh
 from treetensor._containers.plain import index_plain, join_plain
-from treetensor._containers.store import Store, as_keys, conform, has_key, owner_of, take_apart
+from treetensor._containers.store import Store, as_keys, has_key, owner_of, take_apart
 from treetensor._containers.writes import updated, write
 from treetensor._errors import StructureError
 from treetensor._tree.cut import index_array, tree_index, unstack
@@ -83,9 +83,10 @@ class TensorStruct(Store):
     _leaves: list[Any]
     _treedef: Any
 
-    def __init__(self, data: Any = None, **fields: Any) -> None:
-        if fields:
-            data = _from_fields(**fields)
+    def __init__(self, data: Any = None, *, _leaves: Any = (), _treedef: Any = None) -> None:
+        if _treedef is not None:
+            self._hold(*take_apart(_treedef.unflatten(_leaves)))
+            return
         if not isinstance(data, (dict, Store, *TENSORS)):
             raise TypeError(
                 f"A TensorStruct is made from a dict or one tensor, not a {type(data).__name__}."
@@ -308,8 +309,7 @@ class _At:
         if keys is None:
             return updated(struct, self._index, value, add=False)
         owner = owner_of(struct, keys)
-        start, stop, layout = owner._layout.children[keys[-1]]
-        values = conform(layout, owner._values()[start:stop], value, keys)
+        layout, values = owner._layout.children[keys[-1]][2], owner._conform(keys[-1], value, keys)
         new = values[0] if layout.outline is None else struct._new(layout, values)
         return tree_at(struct, keys, new)
 
@@ -339,10 +339,6 @@ def _as_shape(shape: Any, path: Any) -> tuple[Any, ...]:
     if not all(isinstance(size, (numbers.Integral, torch.SymInt)) for size in sizes):
         raise TypeError(f"A shape is an int or a tuple of ints, but {show(path)} has {shape!r}.")
     return sizes
-
-
-def _from_fields(_leaves: list[Any], _treedef: Any) -> Any:
-    return _treedef.unflatten(_leaves)
 
 
 def _text(layout: Layout, values: list[Any]) -> str:

@@ -198,7 +198,10 @@ def _fit(row: Any, old: Tensor, path: Path) -> Tensor:
             f"The tensor at {show(path)} has dtype {old.dtype}, which cannot hold the {dtype} of "
             "the new rows. Cast them first."
         )
-    row = row.to(old.device, old.dtype) if isinstance(row, Tensor) else old.new_full((), row)
+    try:
+        row = row.to(old.device, old.dtype) if isinstance(row, Tensor) else old.new_full((), row)
+    except RuntimeError as error:
+        raise StructureError(f"The new rows do not fit {show(path)}: {error}") from None
     shape = tuple(row.shape)
     while row.ndim > old.ndim and row.shape[0] == 1:  # as torch's own assignment does
         row = row[0]
