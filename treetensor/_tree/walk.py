@@ -148,7 +148,7 @@ def flatten_checked(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTre
     """`tree_flatten` for functions that must reach every tensor."""
     leaves, treedef = tree_flatten(tree, is_leaf)
     for i, leaf in enumerate(leaves):
-        if hides_tensors(leaf) and not (is_leaf is not None and is_leaf(leaf)):
+        if not (is_leaf is not None and is_leaf(leaf)) and hides_tensors(leaf):
             raise unregistered(leaf, paths_of(treedef)[i])
     return leaves, treedef
 
