@@ -176,7 +176,7 @@ def test_mapping_over_other_tokens_is_refused():
 
 
 def test_holes_keep_their_place():
-    w = batch()
+    w = batch().replace(extra={"counts": torch.arange(3), "version": 2})
     floats, rest = tt.partition(w)
     assert floats.ids is None and floats.tokens == w.tokens
     assert tt.combine(copy.deepcopy(floats), rest) == w
@@ -259,10 +259,11 @@ def test_underscored_fields():
     class Scores(tt.TensorWrapper):
         scores: torch.Tensor
         _method: str
+        notes: list = tt.field(default_factory=list)
 
-    w = Scores(torch.ones(2), "saliency")
+    w = Scores(torch.ones(2), "saliency", ["p", "q"])
     assert w.clone_empty() == Scores(None, "saliency")
-    assert list(w.to_dict()) == ["scores"]
+    assert list(w.to_dict()) == ["scores", "notes"]
 
 
 def test_equality():

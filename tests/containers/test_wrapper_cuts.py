@@ -61,6 +61,18 @@ def test_select_active(dtype, shape):
     assert kept.a.tokens == [w.a.tokens[0], w.a.tokens[2]]
 
 
+def test_select_active_on_plain_fields():
+    w, mask = batch(3, 3).replace(extra=None), [False, True, True]
+    assert w.select_active(mask) == batch(3, 3).slice_batch([1, 2]).replace(extra=None)
+    assert declared().select_active(mask).states.shape == (3, 2, 3)
+    assert Pair(w.x, torch.tensor(1)).select_active(mask) == Pair(w.x[1:], torch.tensor(1))
+    for wrong in (w.replace(names=["p"] * 4), w.replace(x=torch.ones(4))):
+        with pytest.raises(tt.StructureError, match="size 4"):
+            wrong.select_active(mask)
+    with pytest.raises(tt.StructureError, match="no batch axis left"):
+        w.slice_batch(0).select_active(mask)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

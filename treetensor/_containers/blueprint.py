@@ -7,11 +7,13 @@
     frame    None, or ([(path, batch, sequence, rank)], gone, hidden, flat)
 """
 
+import dataclasses
 import reprlib
 from typing import Any
 
 from treetensor._containers.boxes import CHILD, has_child, holds_tensors
 from treetensor._containers.roles import BATCH, SEQUENCE, Frame
+from treetensor._containers.subclass import schema_of
 from treetensor._errors import FormatError
 from treetensor._tree.rows import Rows, seal
 
@@ -51,7 +53,7 @@ class Blueprint:
 
 def dump(blueprint: Blueprint) -> tuple[Any, Any]:
     fields = {name: _dump_outline(outline) for name, outline in blueprint.outlines.items()}
-    return fields, dump_frame(blueprint.frame)
+    return fields, _dump_frame(blueprint.frame)
 
 
 def _dump_outline(outline: Any) -> Any:
@@ -64,21 +66,22 @@ def _dump_outline(outline: Any) -> Any:
     return "tuple", [_dump_outline(part) for part in outline]
 
 
-def dump_frame(frame: Frame | None) -> Any:
+def _dump_frame(frame: Frame | None) -> Any:
     if frame is None:
         return None
     roles = [(path, *role) for path, role in frame.roles.items()]
     return roles, frame.gone, frame.hidden, frame.flat
 
 
-def load(cls: type, declared: tuple[str, ...], data: Any) -> Blueprint:
-    """Undo `dump`, for a class with the fields `declared`."""
+def load(cls: Any, data: Any) -> Blueprint:
+    """Undo `dump`, and check the result against the class."""
     match data:
         case (dict(fields), frame) if all(type(name) is str for name in fields):
             pass
         case _:
             raise _malformed("fields and a frame", data)
-    lacking = [name for name in declared if name not in fields]
+    declared = schema_of(cls).axes
+    lacking = [f.name for f in dataclasses.fields(cls) if f.init and f.name not in fields]
     # Another attribute must have a place on the instance, and must not shadow a method.
     surplus = [
         name
@@ -91,7 +94,7 @@ def load(cls: type, declared: tuple[str, ...], data: Any) -> Blueprint:
             f"The saved {cls.__name__} has the fields {reprlib.repr(list(fields))}, but the class "
             f"has {list(declared)}. Load it with the class as it was defined when it was saved."
         )
-    return Blueprint({name: _load_outline(fields[name]) for name in fields}, load_frame(frame))
+    return Blueprint({name: _load_outline(fields[name]) for name in fields}, _load_frame(frame))
 
 
 def _is_behaviour(attribute: Any) -> bool:
@@ -111,7 +114,7 @@ def _load_outline(data: Any) -> Any:
     raise _malformed("the outline of a field", data)
 
 
-def load_frame(data: Any) -> Frame | None:
+def _load_frame(data: Any) -> Frame | None:
     match data:
         case None:
             return None

@@ -89,6 +89,13 @@ def prepare(cls: Any) -> bool:
     return True
 
 
+def default_of(cls: Any, name: str) -> Any:
+    field = getattr(cls, _FIELDS).get(name, dataclasses.field())
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    return None if field.default is dataclasses.MISSING else field.default
+
+
 def schema_of(cls: Any) -> Schema:
     if cls._schema is None:
         prepare(cls)

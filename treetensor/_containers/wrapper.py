@@ -5,11 +5,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, dataclass_transform
 
-import torch
-from torch import Tensor
 from torch.compiler import is_compiling
 
-from treetensor._containers import axes, blueprint, boxes, convert, fields, subclass
+from treetensor._containers import active, axes, blueprint, boxes, convert, fields, subclass
 from treetensor._containers.compare import equal
 from treetensor._containers.fields import Fielded
 from treetensor._containers.roles import BATCH, NAMES, SEQUENCE, field
@@ -19,7 +17,6 @@ from treetensor._tree.cut import change_by, cut_slots, one_axis_index
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import ARRAYS
 from treetensor._tree.registry import Node, qualified_name, register
-from treetensor._tree.ties import same_values
 
 __all__ = ["TensorWrapper"]
 
@@ -59,7 +56,7 @@ class TensorWrapper(Fielded):
                 keys=lambda aux: aux.keys,
                 attributes=True,
                 dump=blueprint.dump,
-                load=lambda data: blueprint.load(cls, tuple(subclass.schema_of(cls).axes), data),
+                load=functools.partial(blueprint.load, cls),
                 rows=axes.along_dim,
             )
         )
@@ -99,25 +96,14 @@ class TensorWrapper(Fielded):
         return value
 
     def __getstate__(self) -> Any:
-        return (
-            fields.values_of(self),
-            blueprint.dump_frame(self._blueprint.frame),
-            self._placeholders(),
-        )
-
-    def _placeholders(self) -> list[str]:
-        """The fields that are children although they hold None, as in a gradient."""
-        return [name for name, part in self._blueprint.outlines.items() if part is boxes.CHILD]
+        children, aux = fields.flatten(self)
+        return blueprint.dump(aux), children
 
     def __setstate__(self, state: Any) -> None:
-        values, frame, children = state
-        boxed = {}
-        for name, value in values.items():
+        aux = blueprint.load(type(self), state[0])
+        for name, value in fields.values_of(fields.unflatten(type(self), aux, state[1])).items():
             object.__setattr__(self, name, value)
-            boxed[name] = value if name in children else fields.box_field(type(self), name, value)
-        object.__setattr__(
-            self, "_blueprint", fields.blueprint_of(boxed, blueprint.load_frame(frame))
-        )
+        object.__setattr__(self, "_blueprint", aux)
 
     def __repr__(self) -> str:
         declared = getattr(self, "__dataclass_fields__")  # noqa: B009
@@ -142,19 +128,9 @@ class TensorWrapper(Fielded):
 
     def select_active(self, mask: Any) -> Self:
         """Keep the rows where `mask` holds. It is `(B,)` or `(B, 1)`, of bools or 0 and 1."""
-        mask = torch.as_tensor(mask)
-        if mask.ndim not in (1, 2) or (mask.ndim == 2 and mask.shape[1] != 1):
-            raise StructureError(
-                f"The mask has shape {tuple(mask.shape)}. Pass one of shape (B,) or (B, 1)."
-            )
-        if mask.dtype != torch.bool:
-            numbers, mask = mask, mask.bool()
-            if not same_values(numbers, mask):
-                raise StructureError(
-                    "The mask holds values other than 0 and 1. To pick rows by position, call "
-                    "slice_batch."
-                )
-        return self._cut(BATCH, mask if mask.ndim == 1 else mask[:, 0])
+        mask = active.row_mask(mask)
+        kept: Self | None = active.keep_plain_rows(self, mask)
+        return self._cut(BATCH, mask) if kept is None else kept
 
     def _cut(self, axis: int, index: Any) -> Self:
         index = one_axis_index(index, ())
@@ -181,7 +157,7 @@ class TensorWrapper(Fielded):
 
     def pin_memory(self) -> Self:
         """A wrapper whose tensors are in pinned memory. A `DataLoader` calls this."""
-        result: Self = map_tensors(Tensor.pin_memory, self)
+        result: Self = map_tensors(lambda x: x.pin_memory(), self)
         return result
 
     def numpy(self) -> Self:
@@ -200,8 +176,9 @@ class TensorWrapper(Fielded):
         return convert.clone(self)
 
     def clone_empty(self) -> Self:
-        """A copy with None in each field whose name does not start with an underscore."""
-        return self.replace(**dict.fromkeys(self.to_dict())).clone()
+        """A copy of the fields that start with an underscore. Others get their default or None."""
+        defaults = {name: subclass.default_of(type(self), name) for name in self.to_dict()}
+        return self.replace(**defaults).clone()
 
     def replace(self, /, **changes: Any) -> Self:
         """A wrapper with new values in some fields. `__post_init__` does not run again."""

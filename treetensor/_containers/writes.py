@@ -20,8 +20,7 @@ from treetensor._containers.members import TENSORS, all_plain, fresh, is_expande
 from treetensor._containers.plain import write_plain
 from treetensor._containers.store import Store, take_apart
 from treetensor._errors import PlateError, StructureError
-from treetensor._tree.cut import _axes_used as axes_used
-from treetensor._tree.cut import one_axis_index
+from treetensor._tree.cut import axes_used, one_axis_index
 from treetensor._tree.join import agreed, stack
 from treetensor._tree.leaves import Lifted, is_lifted, show
 from treetensor._tree.registry import NODES

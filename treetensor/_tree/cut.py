@@ -25,11 +25,11 @@ def tree_index(tree: Any, index: Any) -> Any:
     """
     found, paths, treedef = columns([tree], has_own_axes, ())
     parts = index if isinstance(index, tuple) else (index,)
-    used = sum(_axes_used(part) for part in parts)
+    used = sum(axes_used(part) for part in parts)
     return treedef.unflatten([_index(c[0], parts, used, p) for c, p in zip(found, paths)])
 
 
-def _axes_used(part: Any) -> int:
+def axes_used(part: Any) -> int:
     if part is None or part is Ellipsis or isinstance(part, bool):
         return 0
     if isinstance(part, list):
