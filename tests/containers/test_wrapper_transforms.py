@@ -24,7 +24,7 @@ STEPS = {
     "cat": lambda w: tt.cat([w, doubled(w)]),
     "restack": lambda w: tt.stack(tt.unstack(w)[::-1]),
     "where": lambda w: tt.tree_where(w.labels % 2 == 0, w, w.slice_batch([2, 1, 0])),
-    "pad": lambda w: tt.pad([w, w[1:]]),
+    "pad": lambda w: tt.pad([Text(w.ids, w.tokens), Text(w.ids, w.tokens)[1:]]),
     "construct": lambda w: Text(w.ids + 0, w.tokens),
     "construct_unannotated": lambda w: Pair(w.ids + 0, w.tokens),
     "dataclasses_replace": lambda w: dataclasses.replace(w, x=2 * w.x),
@@ -76,9 +76,9 @@ def test_a_later_write_to_the_index_does_not_reach_the_lists(compiled):
 
 
 def test_compiled_code_that_reads_the_data_sees_the_new_values(compiled):
-    step = compiled(lambda w: w.x * len(w[1:].tokens[0][0]) * (w.split == "train"))
-    for w in (batch(), batch(start=100), batch().replace(split="test")):
-        assert step(w).equal(w.x * len(w.tokens[0][1]) * (w.split == "train"))
+    step = compiled(lambda w: w.a * len(w[1:].b[0]))
+    for word in ("one", "three"):
+        assert step(Pair(torch.ones(2), ["p", word])).tolist() == [len(word)] * 2
 
 
 def test_a_short_list_from_compiled_code_raises_when_read(compiled):

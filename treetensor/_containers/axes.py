@@ -312,7 +312,8 @@ class _Walk:
         return along_batch([box.value for box in rows], None, self.path + at, self.hint(at, None))
 
     def check(self, at: Path, role: Role, rank: int) -> None:
-        if not 0 <= role[self.axis] < rank or role[BATCH] == role[SEQUENCE]:
+        own: Any = role[self.axis]
+        if not 0 <= own < rank or role[BATCH] == role[SEQUENCE]:
             raise StructureError(
                 f"The value at {show(self.path + at)} has {rank} axes when batched, which does not "
                 f"fit batch={role[BATCH]}, sequence={role[SEQUENCE]}. Declare its axes, "

@@ -78,8 +78,8 @@ def prepare(cls: Any) -> bool:
         if cls._schema is not None:
             return True
         if isinstance(vars(cls)[_FIELDS], _LazyFields):
-            bases = [base for base in cls.__mro__[1:] if dataclasses.is_dataclass(base)]
-            frozen = any(base.__dataclass_params__.frozen for base in bases)  # type: ignore[attr-defined]
+            bases: list[Any] = [base for base in cls.__mro__[1:] if dataclasses.is_dataclass(base)]
+            frozen = any(base.__dataclass_params__.frozen for base in bases)
             dataclasses.dataclass(cls, frozen=frozen, init="__init__" not in vars(cls))
         for field in dataclasses.fields(cls):
             default = field.default

@@ -152,7 +152,7 @@ def _where(mask: Any, slot: Slot) -> Any:
         mask = mask[(None,) * start + (..., *[None] * (a.ndim - start - mask.ndim))]
     if isinstance(a, np.ndarray):
         return np.where(mask.cpu().numpy(), a, b)
-    return torch.where(mask, a, b)
+    return torch.where(mask, a, b)  # type: ignore[arg-type]
 
 
 def _choose(pair: list[Any], mask: Tensor, axis: int | None, path: Path) -> Any:
