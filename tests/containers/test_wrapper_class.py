@@ -4,6 +4,7 @@ import functools
 import io
 import pickle
 import threading
+import typing
 
 import numpy as np
 import optree
@@ -123,6 +124,13 @@ def test_a_cached_property_is_not_carried_along():
     assert w.peak == 2
     assert tt.tree_structure(w) == before
     assert tt.tree_map(lambda x: x + 1, w[:1]).peak == 3
+
+
+def test_a_generic_class_has_the_same_structure_with_a_parameter():
+    class Holder(tt.TensorWrapper, typing.Generic[typing.AnyStr]):
+        x: torch.Tensor
+
+    assert Holder[str](torch.ones(1)) == Holder(torch.ones(1))
 
 
 def test_missing_attributes_give_the_usual_errors():

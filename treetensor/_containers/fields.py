@@ -49,7 +49,12 @@ def names_of(wrapper: Any) -> list[str]:
     names = [name for name in schema.axes if name in known or hasattr(wrapper, name)]
     stored = vars(wrapper) if type(wrapper).__dictoffset__ else {}
     others = [name for name in {**known, **stored} if name not in schema.axes]
-    return names + sorted([name for name in others if name not in schema.cached])
+    return names + sorted([name for name in others if is_state(type(wrapper), name)])
+
+
+def is_state(cls: type, name: str) -> bool:
+    """Whether an attribute holds data. A cache does not, nor does typing's `__orig_class__`."""
+    return not name.startswith("__") and name not in schema_of(cls).computed
 
 
 def values_of(wrapper: Any) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class Schema:
         axes: The declared axes of each field, in order.
         static: The fields that are never split.
         text: The fields annotated as lists of strings. Compiled code boxes those unseen.
-        cached: The cached properties, whose values are no state of an instance.
+        computed: The properties, cached or not, whose values are no state of an instance.
     """
 
     def __init__(self, cls: Any) -> None:
@@ -36,11 +36,11 @@ class Schema:
             for f in fields
         }
         self.text = tuple(f.name for f in fields if _TEXT.fullmatch(str(f.type)))
-        self.cached = tuple(
+        self.computed = tuple(
             name
             for base in cls.__mro__
             for name, value in vars(base).items()
-            if isinstance(value, functools.cached_property)
+            if isinstance(value, (property, functools.cached_property))
         )
 
 

@@ -72,8 +72,8 @@ class TensorWrapper(Fielded):
         pass
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # __init__ is followed by one note of all fields, and a property sets others in turn.
-        if not self._blueprint.outlines or isinstance(getattr(type(self), name, None), property):
+        # __init__ is followed by one note of all fields.
+        if not self._blueprint.outlines or not fields.is_state(type(self), name):
             object.__setattr__(self, name, value)
             return
         outline = boxes.outline_of(fields.box_field(type(self), name, value))
