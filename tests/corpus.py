@@ -11,6 +11,7 @@ import torch
 from torch import distributions
 
 import treetensor as tt
+from treetensor.estimators import Pathwise
 
 ROWS = 3
 
@@ -110,6 +111,8 @@ CORPUS = {
     "plated": _plated,
     "plated_normal": lambda: distributions.Normal(_plated(), _plated().exp()),
     "struct_of_plated": lambda: tt.TensorStruct({"x": _plated(), "in": {"y": rows(2)}}),
+    "multi_frame": lambda: tt.MultiFrameTensor(_plated(), rows()),
+    "draws": lambda: tt.stack([tt.sample("z", _normal(), Pathwise(2)) for _ in range(ROWS)]),
     "struct_of_nodes": lambda: tt.TensorStruct({"policy": _normal(), "in": {"batch": _batch()}}),
     "wrapper_of_nodes": lambda: _batch(tt.TensorStruct({"policy": _normal(), "x": rows(2)})),
     "nodes_in_nodes": lambda: Pair(
