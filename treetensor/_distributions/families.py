@@ -7,7 +7,7 @@ another name or shape are corrected here.
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -50,9 +50,11 @@ class Family:
     construct: Callable[[Any, Arguments], None] = _construct
     checked: bool = False
 
-    def given(self, obj: Any) -> list[str]:
+    def given(self, obj: Any) -> Sequence[str]:
         """The names of the arguments that `obj` was made from."""
-        chosen = _chosen(obj, self.options) if self.options else None
+        if not self.options:
+            return self.names
+        chosen = _chosen(obj, self.options)
         return [name for name in self.names if name == chosen or name not in self.options]
 
 
@@ -108,6 +110,18 @@ def _transformed(obj: Any, arguments: Arguments) -> None:
     obj.__init__(base, Spreader(None).after(base, arguments["transforms"]), False)
 
 
+def _categorical(obj: Any, arguments: Arguments) -> None:
+    """As its constructor, but log_softmax is several times faster than subtracting logsumexp."""
+    logits = arguments.get("logits")
+    if not (isinstance(logits, torch.Tensor) and logits.ndim and logits.is_floating_point()):
+        return _construct(obj, arguments)
+    logits = logits.log_softmax(-1)
+    shape, state = logits.shape, obj.__dict__
+    state["logits"] = state["_param"] = logits
+    state["_num_events"] = shape[-1]
+    state["_batch_shape"], state["_event_shape"] = shape[:-1], shape[:0]
+
+
 def _continuous_bernoulli(obj: Any, arguments: Arguments) -> None:
     # Its constructor checks probs unless validate_args is None.
     obj._validate_args = False
@@ -144,6 +158,7 @@ _RELAXED_CATEGORICAL = {
     "construct": _relaxed_categorical,
 }
 _CORRECTIONS: dict[type, dict[str, Any]] = {
+    D.Categorical: {"construct": _categorical},
     D.ContinuousBernoulli: {
         "names": ("probs", "logits", "_lims"),
         "construct": _continuous_bernoulli,

@@ -8,21 +8,24 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.distributions import Distribution, ExponentialFamily, kl
+from torch import distributions as D
+from torch.distributions import Distribution
 from torch.distributions.utils import lazy_property
 
 from treetensor import _torch
 from treetensor._distributions import detours
-from treetensor._distributions.plated import TWIN, holds_lifted, override_methods
+from treetensor._distributions.plated import TWIN, holds_lifted, map_over_plates, override_methods
 from treetensor._distributions.rebuilt import RECIPE, STAGE, build, not_built, show, stored
+from treetensor._tree.arithmetic import map_tensors
 from treetensor._tree.leaves import Lifted
 
-_KL_FUNCTIONS = kl._KL_REGISTRY  # to _torch
+_KL_FUNCTIONS = D.kl._KL_REGISTRY  # to _torch
 
 
 def _getattr(self: Any, name: str) -> Any:
+    if name == "pin_memory" and RECIPE in self.__dict__:  # a DataLoader asks what it has collated
+        return functools.partial(map_tensors, lambda tensor: tensor.pin_memory(), self)
     # pickle and copy look for special methods, which is no reason to build.
     if STAGE in self.__dict__ and not name.startswith("__"):
         if build(self):
@@ -61,12 +64,12 @@ def _checked_instance(original: Callable[..., Any], self: Any, *args: Any, **kwa
     return original(self, *args, **kwargs)
 
 
-def _validate_sample(original: Callable[..., None], self: Any, value: Any) -> None:
-    """torch insists on a Tensor."""
-    if isinstance(value, Lifted):
-        value._call_per_element(original, self, value)
-    else:
-        original(self, value)
+def _per_element(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For code that takes real tensors only: it asks for their type, or writes through a view."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Lifted):
+            return value._call_per_element(original, *args, **kwargs)
+    return original(*args, **kwargs)
 
 
 def _lazy(original: Callable[[Any], Any], self: Any) -> Any:
@@ -79,13 +82,15 @@ def _lazy(original: Callable[[Any], Any], self: Any) -> Any:
     return original(self)
 
 
-def _dirichlet(original: Callable[[Tensor], Tensor], concentration: Tensor) -> Tensor:
+def _dirichlet(original: Callable[..., Tensor], self: Any, sample_shape: Any = ()) -> Tensor:
     if _torch.in_transform():
-        return detours.dirichlet(concentration)
-    return original(concentration)
+        return detours.dirichlet(self.concentration.expand(self._extended_shape(sample_shape)))
+    return original(self, sample_shape)
 
 
 def _exponential_family_kl(original: Callable[..., Tensor], p: Any, q: Any) -> Any:
+    if type(p) is type(q) and (TWIN in p.__dict__ or TWIN in q.__dict__):
+        return map_over_plates(detours.bregman_divergence, [p, q])
     if type(p) is type(q) and _torch.in_transform():
         return detours.bregman_divergence(p, q)
     return original(p, q)
@@ -108,14 +113,21 @@ def hook_lazy_parameters(cls: type, names: tuple[str, ...]) -> None:
                 lazy.wrapped = _wrap(_lazy, lazy.wrapped)
 
 
+_WRAPPED: list[tuple[Any, str, Callable[..., Any]]] = [
+    (Distribution, "__repr__", _repr),
+    (Distribution, "_get_checked_instance", _checked_instance),
+    (Distribution, "_validate_sample", _per_element),
+    (D.Dirichlet, "rsample", _dirichlet),
+    (D.Gamma, "log_prob", _per_element),
+    (D.HalfCauchy, "log_prob", _per_element),
+    (D.lowrank_multivariate_normal, "_batch_capacitance_tril", _per_element),
+]
+
+
 def install() -> None:
     base: Any = Distribution
-    base.__getattr__ = _getattr
-    base.__setattr__ = _setattr
-    base.__repr__ = _wrap(_repr, base.__repr__)
-    base._get_checked_instance = _wrap(_checked_instance, base._get_checked_instance)
-    base._validate_sample = _wrap(_validate_sample, base._validate_sample)
-    function = _torch.DirichletFunction
-    function.apply = staticmethod(_wrap(_dirichlet, function.apply))
-    pair = ExponentialFamily, ExponentialFamily
-    torch.distributions.register_kl(*pair)(_wrap(_exponential_family_kl, _KL_FUNCTIONS[pair]))
+    base.__getattr__, base.__setattr__ = _getattr, _setattr
+    for owner, name, hook in _WRAPPED:
+        setattr(owner, name, _wrap(hook, getattr(owner, name)))
+    pair = D.ExponentialFamily, D.ExponentialFamily
+    D.register_kl(*pair)(_wrap(_exponential_family_kl, _KL_FUNCTIONS[pair]))

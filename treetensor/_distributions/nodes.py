@@ -15,9 +15,9 @@ from treetensor._distributions.checks import check_rebuild, read
 from treetensor._distributions.families import FAMILIES, Family
 from treetensor._distributions.hooks import hook_lazy_parameters
 from treetensor._distributions.plated import holds_lifted, override_methods
-from treetensor._distributions.rebuilt import RECIPE, STAGE, UNBUILT, Form, mark_raw
+from treetensor._distributions.rebuilt import RAW, RECIPE, STAGE, UNBUILT, Form, mark_raw
 from treetensor._distributions.spread import Spreader, widen
-from treetensor._distributions.transforms import hashable, is_constant, as_leaf
+from treetensor._distributions.transforms import as_leaf, hashable, is_constant
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import Node, register
@@ -26,44 +26,48 @@ from treetensor._tree.walk import flatten_checked
 _UNCUT = -1  # the depth of a distribution whose leaves cannot share their leading axes
 
 
-class Validation:
-    """`validate_args`, which a rebuilt object keeps but which is no part of its structure."""
+class Flags:
+    """What a rebuilt object keeps, although it is no part of the structure: all are equal."""
 
-    __slots__ = ("value",)
+    __slots__ = ("derivative", "validate")
 
-    def __init__(self, value: bool | None) -> None:
-        self.value = value
+    def __init__(self, validate: bool | None, derivative: bool = False) -> None:
+        self.validate, self.derivative = validate, derivative
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Validation)
+        return isinstance(other, Flags)
 
     def __hash__(self) -> int:
         return 0
 
     def __repr__(self) -> str:
-        return f"validate_args={self.value}"
+        return "derivative" if self.derivative else f"validate_args={self.validate}"
 
 
-Aux = tuple[Form, Validation]
-_DEFAULT, _ON, _OFF = Validation(None), Validation(True), Validation(False)
+Aux = tuple[Form, Flags]
+_DEFAULT, _ON, _OFF, _DERIVATIVE = Flags(None), Flags(True), Flags(False), Flags(None, True)
 
 
-def _validation(value: Any) -> Validation:
-    return _DEFAULT if value is None else _ON if value else _OFF
+def _flags(validate: Any, derivative: bool) -> Flags:
+    if derivative:
+        return _DERIVATIVE
+    return _DEFAULT if validate is None else _ON if validate else _OFF
 
 
 def flatten(obj: Any) -> tuple[list[Any], Aux]:
     state = obj.__dict__
     form, children = state[RECIPE] if RECIPE in state else _take_apart(obj)
-    return list(children), (form, _validation(state.get("_validate_args")))
+    return list(children), (form, _flags(state.get("_validate_args"), state.get(STAGE) == RAW))
 
 
 def unflatten(cls: type, aux: Aux, children: Iterable[Any]) -> Any:
     obj: Any = object.__new__(cls)
-    state, children = obj.__dict__, tuple(children)
-    state[RECIPE], state[STAGE] = (aux[0], children), UNBUILT
-    if aux[1].value is not None:
-        state["_validate_args"] = aux[1].value
+    state, children, (form, flags) = obj.__dict__, tuple(children), aux
+    state[RECIPE], state[STAGE] = (form, children), UNBUILT
+    if flags.validate is not None:
+        state["_validate_args"] = flags.validate
+    if flags.derivative:
+        mark_raw(obj)
     if holds_lifted(children):
         override_methods(obj)
     return obj
@@ -163,12 +167,12 @@ def rank(obj: Any) -> int:
 
 
 def _dump(aux: Aux) -> dict[str, Any]:
-    (names, constants, depth), validation = aux
+    (names, constants, depth), flags = aux
     return {
         "children": list(names),
         "constants": transforms.dump_constants(constants),
         "depth": depth,
-        "validate": validation.value,
+        "validate": "derivative" if flags.derivative else flags.validate,
     }
 
 
@@ -181,9 +185,9 @@ def _load(family: Family, data: Any) -> Aux:
     depth, validate = data["depth"], data["validate"]
     if type(depth) is not int or depth < _UNCUT or not (names or depth == _UNCUT):
         raise ValueError(f"expected a number of axes, found {depth!r}")
-    if not isinstance(validate, (bool, type(None))):
-        raise ValueError(f"expected a bool or None for validate, found {validate!r}")
-    return (names, constants, depth), _validation(validate)
+    if not isinstance(validate, (bool, type(None))) and validate != "derivative":
+        raise ValueError(f"expected a bool, None or 'derivative' for validate, found {validate!r}")
+    return (names, constants, depth), _flags(validate, validate == "derivative")
 
 
 def register_family(cls: type, name: str, family: Family) -> None:

@@ -6,7 +6,7 @@ call a twin that has no such overrides: a reference to the object itself would b
 keep its tensors and their graphs alive until the garbage collector ran.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch.distributions import Distribution, Transform
 
 from treetensor._distributions.families import FAMILIES
 from treetensor._torch import InverseTransform
-from treetensor._tree.leaves import Lifted, unregistered
+from treetensor._tree.leaves import Lifted, is_lifted, unregistered
 from treetensor._tree.walk import tree_leaves
 
 TWIN = "_tt_twin"
@@ -29,22 +29,25 @@ class PerElement:
         self.twin, self.name = twin, name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if type(self.twin) not in FAMILIES:
-            raise unregistered(self.twin, ())
-        method = getattr(type(self.twin), self.name)
-        leaves = tree_leaves(self.twin, lambda leaf: isinstance(leaf, Lifted))
-        lifted = [leaf for leaf in leaves if isinstance(leaf, Lifted)]
-        hidden = [leaf for leaf in leaves if isinstance(leaf, (Distribution, Transform))]
-        if holds_lifted(hidden):
-            raise unregistered(hidden[0], ())
-        if not lifted:  # the plated parameter has been replaced since
-            return method(self.twin, *args, **kwargs)
-        return lifted[0]._call_per_element(method, self.twin, *args, **kwargs)
+        return map_over_plates(getattr(type(self.twin), self.name), [self.twin], *args, **kwargs)
+
+
+def map_over_plates(fn: Callable[..., Any], owners: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `fn` on distributions with plated parameters, and on further arguments."""
+    found = None
+    for leaf in tree_leaves(owners, is_lifted):
+        if isinstance(leaf, Lifted):
+            found = leaf
+        elif isinstance(leaf, (Distribution, Transform)):
+            raise unregistered(leaf, ())
+    if found is None:  # the plated parameter has been replaced since
+        return fn(*owners, *args, **kwargs)
+    return found._call_per_element(fn, *owners, *args, **kwargs)
 
 
 def holds_lifted(values: Iterable[Any]) -> bool:
     for value in values:
-        if isinstance(value, Tensor):
+        if isinstance(value, (Tensor, tuple, int)):  # most are, and each constructor asks
             continue
         if isinstance(value, Lifted) or (isinstance(value, list) and holds_lifted(value)):
             return True

@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution, Transform
 
 from treetensor._distributions.families import FAMILIES
+from treetensor._distributions.plated import TWIN
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import Lifted
 
@@ -80,10 +81,12 @@ def build(obj: Any) -> bool:
 
 
 def not_built(obj: Any, name: str) -> AttributeError:
-    held = "derivatives" if obj.__dict__[STAGE] == RAW else "something other than tensors"
+    held, fix = "something other than tensors", "or use tt.tree_leaves"
+    if obj.__dict__[STAGE] == RAW:
+        held, fix = "derivatives", "or make the parameters the first tree of tree_map"
     return AttributeError(
         f"This {type(obj).__name__} holds {held} in place of its parameters, so it has no "
-        f"{name!r}. Read {' or '.join(f'.{key}' for key in stored(obj))}, or use tt.tree_leaves."
+        f"{name!r}. Read {' or '.join(f'.{key}' for key in stored(obj))}, {fix}."
     )
 
 
@@ -92,6 +95,8 @@ def mark_raw(obj: Any) -> None:
     if STAGE in obj.__dict__:
         obj.__dict__[STAGE] = RAW
         obj.__dict__.update(stored(obj))
+        if TWIN in obj.__dict__:
+            mark_raw(obj.__dict__[TWIN])
 
 
 def show(obj: Any) -> str:

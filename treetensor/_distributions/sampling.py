@@ -170,7 +170,7 @@ def _one_hot(func: Any, args: Any, kwargs: Any) -> Any:
     """Under vmap of grad, one_hot reads its indices to check their range."""
     if is_compiling() or not _module(_caller()).startswith(_TORCH):
         return NotImplemented
-    indices, count = args
+    indices, count = *args, *kwargs.values()
     return (indices[..., None] == torch.arange(count, device=indices.device)).long()
 
 

@@ -13,7 +13,7 @@ from torch.distributions import (
     Transform,
 )
 
-from treetensor._distributions.transforms import flatten, unflatten, as_leaf
+from treetensor._distributions.transforms import as_leaf, flatten, unflatten
 from treetensor._torch import InverseTransform
 from treetensor._tree.leaves import Lifted, is_lifted
 from treetensor._tree.registry import NODES
