@@ -10,6 +10,7 @@ import numpy as np
 import optree
 import pytest
 import torch
+from torch.distributed.utils import _apply_to_tensors
 from torch.distributions import Normal
 
 import treetensor as tt
@@ -116,6 +117,19 @@ def test_rebuilding_does_not_run_post_init():
         assert other.x.tolist() == [[2.0] * 3] * 2
         assert (other.total.tolist(), other.note) == ([6.0, 6.0], "made")
     assert w.slice_batch([0]).total.shape == (1,)
+
+
+def test_fsdp_cannot_run_post_init_twice_in_silence():
+    class Derived(tt.TensorWrapper):
+        x: torch.Tensor
+
+        def __post_init__(self):
+            self.twice = 2 * self.x
+
+    assert _apply_to_tensors(torch.neg, Derived(torch.ones(1))).twice == -2
+    with pytest.raises(tt.StructureError, match="'x' a second time"):
+        _apply_to_tensors(torch.neg, Doubled(torch.ones(1)))
+    assert dataclasses.replace(Doubled(torch.ones(1))).x == 4
 
 
 def test_a_cached_property_is_not_carried_along():

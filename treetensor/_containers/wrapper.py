@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, dataclass_transform
 
@@ -202,12 +203,30 @@ class TensorWrapper(Fielded):
         }
 
 
+def _is_rebuilt_by_fsdp() -> bool:
+    """FSDP knows no pytrees: it calls dataclasses.replace, which has no hook of its own."""
+    frame = None if is_compiling() else sys._getframe(2).f_back  # the caller of __init__
+    while frame is not None and frame.f_globals.get("__name__") == "dataclasses":
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__", "").startswith(
+        "torch.distributed."
+    )
+
+
 def _noting(post_init: Callable[..., None]) -> Callable[..., None]:
     """A frozen dataclass bypasses __setattr__, so its fields are boxed after __post_init__."""
 
     @functools.wraps(post_init)
     def __post_init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = fields.values_of(self) if _is_rebuilt_by_fsdp() else {}
         post_init(self, *args, **kwargs)
+        for name, value in given.items():
+            if getattr(self, name) is not value and boxes.holds_tensors(value):
+                raise StructureError(
+                    f"FSDP rebuilds a {type(self).__name__} by calling the class, so __post_init__ "
+                    f"would change the field {name!r} a second time. Compute the value before you "
+                    "call the class, or keep the result in another attribute."
+                )
         fields.note(self)
 
     __post_init__._notes = True  # type: ignore[attr-defined]
