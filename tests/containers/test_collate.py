@@ -73,7 +73,8 @@ def test_what_the_loader_handled_before_is_left_to_it(monkeypatch):
 
 def test_every_node_offers_the_loader_its_tensors_to_pin(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor + 1)
-    for node in whole().values():
+    (collated,) = DataLoader(tt.unstack(whole()), batch_size=4, num_workers=1)
+    for node in collated.values():
         assert Pair(node.pin_memory()) == Pair(tt.tree_map(lambda x: x + 1, node))
 
 
