@@ -16,8 +16,6 @@ from treetensor._packing.parts import ATOMS, Parts, open_value
 from treetensor._tree.leaves import hides_tensors, show, splice, unregistered
 from treetensor._tree.walk import Path, too_deep
 
-MAX_REPEATS = 100_000
-
 
 class Vertex:
     """One value in the graph. `parts` is None for a tensor or a constant."""
@@ -91,7 +89,7 @@ class Graph:
         if key in self._open:
             return self._open[key]
         if key in self._holders and self._like is not None:
-            self._count_repeat(path)
+            self._count_repeat(self._like, path)
         elif key in self.first:
             if key in self._holders:
                 self.shared = True
@@ -99,9 +97,9 @@ class Graph:
             return self.first[key]
         vertex = self._add(value)
         if isinstance(value, Tensor):
-            self.places.append(Place(splice(path), value, vertex))
+            self.places.append(Place(path, value, vertex))
         elif value is None:
-            self.holes.append(splice(path))
+            self.holes.append(path)
         elif vertex.parts is not None:
             count, self._open[key] = len(self.places), vertex
             self._enter(vertex, vertex.parts, path)
@@ -115,7 +113,7 @@ class Graph:
     def _enter(self, vertex: Vertex, parts: Parts, path: Path) -> None:
         module = isinstance(vertex.value, nn.Module)
         if module:
-            self._note_module(vertex, path)
+            self._note_module(vertex, parts, path)
         # A function is a constant, though one that is bound to a copied object follows the copy.
         bound = type(vertex.value) in (types.MethodType, functools.partial)
         registries = ("_parameters", "_modules", *["_buffers"] * self._all_tensors)
@@ -126,9 +124,9 @@ class Graph:
                 vertex.children.append(vertex)
                 self._later.append((vertex, i))
             else:
-                vertex.children.append(self._visit(child, (*path, key)))
+                vertex.children.append(self._visit(child, path + splice([key])))
 
-    def _note_module(self, vertex: Vertex, path: Path) -> None:
+    def _note_module(self, vertex: Vertex, parts: Parts, path: Path) -> None:
         module = vertex.value
         if isinstance(module, torch.jit.ScriptModule):
             raise StructureError(
@@ -136,8 +134,8 @@ class Graph:
                 "parameters. Pack the eager module."
             )
         self.modules.append(vertex)
-        self.buffers += [splice((*path, name)) for name in module._buffers]
-        for name, value in vars(module).items():
+        self.buffers += [(*path, name) for name in module._buffers]
+        for name, value in zip(parts.keys, parts.children):
             if isinstance(value, types.FunctionType):
                 self.functions.append(((*path, name), value))
 
@@ -155,10 +153,12 @@ class Graph:
                     self._later += [(vertex, j) for j in range(len(vertex.children))]
             parent.children[i] = vertex
 
-    def _count_repeat(self, path: Path) -> None:
+    def _count_repeat(self, like: "Graph", path: Path) -> None:
+        """Sharing within sharing makes exponentially many paths."""
         self._repeats += 1
-        if self._repeats > MAX_REPEATS:
+        limit = 10_000 + 20 * len(like.vertices)
+        if self._repeats > limit:
             raise StructureError(
-                f"Shared containers are reached by over {MAX_REPEATS} paths, such as "
+                f"Shared containers are reached by over {limit} paths, such as "
                 f"{show(path[:8])}. Pack with unique=True, and without where= and like=."
             )

@@ -100,8 +100,7 @@ class _View:
         self.shapes = [tensor.shape for tensor in self.tensors]
         lone = len(self.tensors) == 1
         self.packed = [i for i, tensor in enumerate(self.tensors) if lone or is_inexact(tensor)]
-        self.plan = Plan(graph, slots, len(self.tensors))
-        self.plan.constants = self.plan.fresh_constants()
+        self.plan = Plan(graph, slots, len(self.tensors)).isolated()
         self._layout: Layout | None = None
 
     def layout(self) -> Layout:
@@ -112,4 +111,4 @@ class _View:
         return self._layout
 
     def build(self, tensors: Sequence[Tensor]) -> Any:
-        return self.plan.build(tensors, self.plan.fresh_constants())
+        return self.plan.isolated().build(tensors)

@@ -16,6 +16,7 @@ from treetensor._errors import StructureError
 from treetensor._packing.graph import Graph, Vertex
 from treetensor._packing.parts import ATOMS
 from treetensor._tree.leaves import show
+from treetensor._tree.registry import NODES
 from treetensor._tree.walk import too_deep
 
 Step = tuple[Callable[[Any, list[Any]], Any], Any, tuple[int, ...]]
@@ -51,22 +52,29 @@ class Plan:
                 children.append(position[vertex])
             self.steps.append((parts.build, parts.aux, tuple(children)))
         self.root = position[graph.root]
+        # A wrapper keeps its lists in its aux data.
+        nodes = [NODES.get(type(vertex.value)) for vertex in containers]
+        self.with_rows = [i for i, node in enumerate(nodes) if node and node.rows]
 
-    def build(self, tensors: Sequence[Any], constants: list[Any] | None = None) -> Any:
-        values = [*(self.constants if constants is None else constants), *tensors]
+    def build(self, tensors: Sequence[Any]) -> Any:
+        values = [*self.constants, *tensors]
         for shell, aux in self.shells:
             values.append(shell(aux))
         for build, aux, children in self.steps:
             values.append(build(aux, [values[i] for i in children]))
         return values[self.root]
 
-    def fresh_constants(self) -> list[Any]:
-        """Deep copies of the constants. Compiled code cannot make them, and shares them."""
+    def isolated(self) -> "Plan":
+        """This plan with deep copies of its Python data. Compiled code cannot make them."""
         if is_compiling():
-            return self.constants
-        memo: dict[int, Any] = {}
-        kept = (Tensor, *ATOMS)
-        return [x if isinstance(x, kept) else copy.deepcopy(x, memo) for x in self.constants]
+            return self
+        plan = copy.copy(self)
+        memo = {id(x): x for x in self.constants if isinstance(x, (Tensor, *ATOMS))}
+        plan.constants, plan.steps = copy.deepcopy(self.constants, memo), list(self.steps)
+        for i in self.with_rows:
+            build, aux, children = self.steps[i]
+            plan.steps[i] = build, copy.deepcopy(aux, memo), children
+        return plan
 
 
 def _replaced(graph: Graph, slots: Sequence[int | None]) -> dict[Vertex, int]:
