@@ -95,14 +95,21 @@ def test_jacobian(name, jacobian):
 def test_hessian(name):
     tree = CORPUS[name]()
     leaves = tt.tree_leaves(tree)
-    for y, row in zip(leaves, entries(tree, func.hessian(energy)(tree))):
+    values, treedef = tt.tree_flatten(tree, tt.is_plated)
+    for y, value, row in zip(leaves, values, treedef.flatten_up_to(func.hessian(energy)(tree))):
         if not inexact(y):
             assert row is None
             continue
-        for x, block in zip(leaves, entries(tree, row)):
+        for x, block in zip(leaves, treedef.flatten_up_to(row)):
+            if not inexact(x):
+                assert block is None
+                continue
             curvature = torch.full(x.shape, 2.0 * uses(x, leaves))
             expected = diagonal(curvature) if x is y else torch.zeros(y.shape + x.shape)
-            assert_close(block, expected if inexact(x) else None, check_dtype=False)
+            (found,) = tt.tree_leaves(block)
+            if tt.is_plated(value):  # its plates move to the end; test_plated.py checks where
+                found, expected = found.flatten().sort()[0], expected.flatten().sort()[0]
+            assert_close(found, expected, check_dtype=False)
 
 
 @with_rows

@@ -74,18 +74,26 @@ def test_identical_views_are_tied_but_two_arguments_are_not():
     assert first.tolist() == [1, 1] and second.tolist() == [2, 2]
 
 
-def test_batch_norm_counter_gets_none():
-    model, x = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)), torch.randn(5, 3)
-    state = {name: value.clone() for name, value in model.state_dict().items()}
-    running = {name: state.pop(name) for name in list(state) if "running" in name}
-
-    def loss(state, running):
-        return torch.func.functional_call(model, (state, running), x).pow(3).sum()
-
-    found = func.grad(loss)(state, running)
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("transform", [func.grad, func.jacrev])
+def test_the_buffers_of_batch_norm_get_none(training, transform):
+    model, x = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).train(training), torch.randn(5, 3)
+    state = tt.TensorStruct.from_module(model).clone()
+    found = transform(lambda s: torch.func.functional_call(model, s.to_dict(), x).pow(3).sum())(
+        state
+    )
     model(x).pow(3).sum().backward()
-    assert found.pop("1.num_batches_tracked") is None
-    assert_close(found, {name: p.grad for name, p in model.named_parameters()})
+    expected = {name: p.grad for name, p in model.state_dict(keep_vars=True).items()}
+    assert expected["1.num_batches_tracked"] is None
+    assert_close(found.to_dict(), expected)
+    assert_close(state.to_dict(), dict(model.state_dict()))
+
+
+def test_the_name_alone_does_not_stop_a_derivative():
+    found = func.grad(lambda s: s["running_mean"] * s["n"])(
+        {"running_mean": torch.ones(()), "n": torch.tensor(3)}
+    )
+    assert found == {"running_mean": 3, "n": None}
 
 
 @pytest.mark.parametrize("transform", [func.grad, func.jacrev, func.jacfwd])

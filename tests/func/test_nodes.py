@@ -54,6 +54,14 @@ def test_scan_over_a_wrapper_cuts_its_lists():
     assert text == "adg" and rows == w
 
 
+def test_a_wrapper_as_the_carry_may_change_its_lists_but_not_its_shapes():
+    w = batch()
+    first = tt.tree_index(w, 0)
+    assert func.scan(lambda _, row: (row, None), first, w)[0].tokens == list("ghi")
+    with pytest.raises(tt.StructureError, match=r"\('w', 'x'\) from float32\[3, 2\]"):
+        func.scan(lambda _, row: ({"w": row[1:]}, None), {"w": first}, w)
+
+
 def test_vmap_returns_a_distribution():
     found = func.vmap(lambda x: Independent(Normal(x, 1.0), 1))(torch.randn(5, 3))
     assert (found.batch_shape, found.event_shape) == ((5,), (3,))

@@ -44,7 +44,8 @@ class Layout:
         # split_like does all the cutting in one call, but loses the shape of an empty tensor.
         self.models = None
         if tensors and all(self.sizes) and _torch.is_eager():
-            self.models = [torch.empty(shape, device="meta") for shape in self.shapes]
+            models = {shape: torch.empty(shape, device="meta") for shape in set(self.shapes)}
+            self.models = [models[shape] for shape in self.shapes]
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
         if not tensors:

@@ -118,8 +118,6 @@ def _is_native(cls: type) -> bool:
 
 
 def _shell(fields: _Fields) -> Any:
-    if fields.cls is types.SimpleNamespace:  # the compiler cannot trace its __new__
-        return types.SimpleNamespace()
     return fields.base.__new__(fields.cls)
 
 

@@ -11,7 +11,19 @@ from treetensor._tree.cut import unstack
 from treetensor._tree.describe import describe
 from treetensor._tree.join import stack
 from treetensor._tree.leaves import ARRAYS, is_lifted, show
-from treetensor._tree.walk import flatten_like, is_node, paths_of, tree_flatten, tree_leaves
+from treetensor._tree.registry import NODES
+from treetensor._tree.slots import has_own_axes
+from treetensor._tree.walk import (
+    Path,
+    flatten_like,
+    is_node,
+    one_level,
+    paths_of,
+    tree_flatten,
+    tree_leaves,
+)
+
+Outline = tuple[list[Any], Any, list[Any]]
 
 
 def scan(
@@ -32,7 +44,7 @@ def scan(
     rows = _rows(xs, length)
     carry, ys = init, []
     for step in reversed(range(len(rows))) if reverse else range(len(rows)):
-        before = tree_flatten(carry, is_lifted)  # first, as fn may write to its carry
+        before = _outline(carry)  # first, as fn may write to its carry
         result = fn(carry, rows[step])
         if not (isinstance(result, (tuple, list)) and len(result) == 2):
             raise StructureError(
@@ -40,7 +52,7 @@ def scan(
                 "Return (carry, None) if there is no y."
             )
         carry, y = result
-        _check_carry(*before, carry, step)
+        _check_carry(before, carry, step)
         ys.append(y)
     return carry, stack(ys[::-1] if reverse else ys) if ys else None
 
@@ -60,19 +72,38 @@ def _rows(xs: Any, length: int | None) -> list[Any]:
     return rows
 
 
-def _check_carry(leaves: list[Any], treedef: Any, carry: Any, step: int) -> None:
-    found, structure = tree_flatten(carry, is_lifted)
+def _outline(tree: Any) -> Outline:
+    """The leaves and structure of a carry. A wrapper is opened apart, as its lists may change."""
+    leaves, treedef = tree_flatten(tree, _is_whole)
+    inner = [_outline(one_level(leaf)[0]) if _has_rows(leaf) else None for leaf in leaves]
+    return leaves, treedef, inner
+
+
+def _has_rows(value: Any) -> bool:
+    return has_own_axes(value) and NODES[type(value)].rows is not None
+
+
+def _is_whole(value: Any) -> bool:
+    return is_lifted(value) or _has_rows(value)
+
+
+def _check_carry(before: Outline, carry: Any, step: int, path: Path = ()) -> None:
+    leaves, treedef, inner = before
+    found, structure = tree_flatten(carry, _is_whole)
     if structure != treedef:
         try:
-            found = flatten_like(treedef.unflatten(leaves), treedef, carry, is_lifted)
+            found = flatten_like(treedef.unflatten(leaves), treedef, carry, _is_whole, path)
         except StructureError as error:
             raise StructureError(f"Step {step} of scan changed the carry. {error}") from None
-    for i, (old, new) in enumerate(zip(leaves, found)):
-        if not _same_kind(old, new):
+    paths = paths_of(treedef) if any(inner) else []
+    for i, (old, new, fields) in enumerate(zip(leaves, found, inner)):
+        if fields is not None and type(new) is type(old):
+            _check_carry(fields, one_level(new)[0], step, path + paths[i])
+        elif fields is not None or not _same_kind(old, new):
             raise StructureError(
-                f"Step {step} of scan changed the carry at {show(paths_of(treedef)[i])} from "
-                f"{describe(old)} to {describe(new)}. Give init the shapes and dtypes that the "
-                "function returns."
+                f"Step {step} of scan changed the carry at {show(path + paths_of(treedef)[i])} "
+                f"from {describe(old)} to {describe(new)}. Give init the shapes and dtypes that "
+                "the function returns."
             )
 
 

@@ -15,6 +15,8 @@ from treetensor._tree.walk import flatten_checked, one_level, paths_of, tree_fla
 Argnums = int | tuple[int, ...]
 Merge = Callable[[Sequence[Tensor]], tuple[list[Tensor], list[int]]]
 
+_COUNTER, _AVERAGES = "num_batches_tracked", ("running_mean", "running_var")
+
 
 def is_tensor(leaf: Any) -> bool:
     return isinstance(leaf, Tensor)
@@ -141,7 +143,18 @@ def _variables(argument: Any, number: int) -> Split:
                 "dict(module.named_parameters()) and use torch.func.functional_call, or pass the "
                 "vector from tt.flatten_params(module)."
             )
-    return Split((leaves, treedef), is_inexact, find_ties)
+    fixed = _running_statistics(leaves, treedef)
+    return Split((leaves, treedef), lambda leaf: is_inexact(leaf) and leaf not in fixed, find_ties)
+
+
+def _running_statistics(leaves: list[Any], treedef: Any) -> set[Tensor]:
+    """The averages beside a batch norm's counter, by which torch refuses to differentiate."""
+    if not any(is_tensor(x) and x.dtype == torch.int64 for x in leaves):
+        return set()
+    named = {".".join([str(key) for key in path]): x for path, x in zip(paths_of(treedef), leaves)}
+    layers = [name.removesuffix(_COUNTER) for name in named if name.endswith(_COUNTER)]
+    found = [named.get(layer + name) for layer in layers for name in _AVERAGES]
+    return {x for x in found if isinstance(x, Tensor)}
 
 
 class Result:

@@ -14,6 +14,7 @@ from treetensor._distributions.sampling import batchable
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import Lifted, is_lifted, show
+from treetensor._tree.rows import Rows
 from treetensor._tree.slots import HIDE, REVEAL, Slot, along, common_size, first_value, nest
 from treetensor._tree.walk import flatten_checked, tree_flatten, tree_leaves
 from treetensor.func._prefix import broadcast_prefix
@@ -125,7 +126,9 @@ def _check_inputs(inputs: _Mapped, in_dims: Any) -> None:
 
 def _check_outputs(outputs: _Mapped) -> None:
     for slot, position in zip(outputs.slots, outputs.positions):
-        if position is None and any(_varies(x) for x in flatten_checked(slot.values[0])[0]):
+        if position is not None or type(slot.values[0]) is Rows:  # compiled code must not read it
+            continue
+        if any(_varies(leaf) for leaf in flatten_checked(slot.values[0])[0]):
             raise StructureError(
                 f"The result at {show(slot.path)} differs from row to row, but it gets no mapped "
                 "axis. " + (slot.hint or "Give it an axis in out_dims.")
