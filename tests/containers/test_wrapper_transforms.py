@@ -169,6 +169,11 @@ def test_lists_cannot_follow_a_mapped_index():
         func.vmap(lambda row, i: row[i])(text(2, 3), torch.tensor([[0], [1]]))
 
 
+def test_a_list_of_tensors_stays_whole_under_vmap():
+    w = Pair(torch.ones(2, 2), [torch.ones(1), torch.ones(3)])
+    assert func.vmap(lambda row: row[1:])(w) == w[1:]
+
+
 def test_vmap_checks_the_lists():
     with pytest.raises(tt.StructureError, match="names"):
         func.vmap(doubled)(batch().replace(names=["p"]))
