@@ -42,7 +42,9 @@ def test_a_rebuilt_distribution_is_the_same(make, batch):
     leaves = tt.tree_leaves(dist)
     assert leaves
     assert all(leaf.shape[: len(batch)] == batch for leaf in leaves)
-    assert_same(rebuilt(dist), dist)
+    twin = rebuilt(dist)
+    assert_same(twin, dist)
+    assert set(vars(dist)) <= set(vars(twin))
     assert_same(_pytree.tree_map(torch.clone, dist), dist)
     assert_same(optree.tree_map(torch.clone, dist, namespace=tt.NAMESPACE), dist)
 

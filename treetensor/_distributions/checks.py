@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treetensor import _torch
+from treetensor._distributions.families import FAMILIES
 from treetensor._distributions.rebuilt import Form, construct
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import Lifted
@@ -47,6 +48,12 @@ def check_rebuild(obj: Any, batch: Any, form: Form, children: Sequence[Any]) -> 
     for name, value in arguments.items():
         if not _is_unchanged(value, read(twin, name)):
             raise _refusal(obj, f"its constructor changes {name!r}")
+    # What was passed on through **kwargs, or set afterwards.
+    declared = FAMILIES[type(obj)].events
+    for name, value in obj.__dict__.items():
+        known = name in declared or (name[0] != "_" and isinstance(value, (int, float, str)))
+        if known and not _is_unchanged(value, twin.__dict__.get(name, value)):
+            raise _refusal(obj, f"its {name!r} does not follow from the named arguments")
 
 
 def _is_unchanged(given: Any, kept: Any) -> bool:

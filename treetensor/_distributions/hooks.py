@@ -43,7 +43,7 @@ def _setattr(self: Any, name: str, value: Any) -> None:
     if RECIPE in state:
         if STAGE in state and not build(self):
             raise not_built(self, name)
-        if name != "_validate_args" and name in state and state[name] is not value:
+        if name != "_validate_args" and _changes_parameters(self, name, value):
             state.pop(RECIPE, None)
     super(Distribution, self).__setattr__(name, value)
     if TWIN in state:
@@ -51,6 +51,13 @@ def _setattr(self: Any, name: str, value: Any) -> None:
     # Distribution.__init__ sets the shapes, when the parameters are in place.
     elif name == "_event_shape" and holds_lifted(state.values()):
         override_methods(self)
+
+
+def _changes_parameters(obj: Any, name: str, value: Any) -> bool:
+    """False for a new attribute, and where two threads cache one lazy property."""
+    if obj.__dict__.get(name, value) is value:
+        return False
+    return name in stored(obj) or not isinstance(getattr(type(obj), name, None), lazy_property)
 
 
 def _repr(original: Callable[..., str], self: Any) -> str:

@@ -15,15 +15,22 @@ from treetensor._distributions.checks import check_rebuild, read
 from treetensor._distributions.families import FAMILIES, Family
 from treetensor._distributions.hooks import hook_lazy_parameters
 from treetensor._distributions.plated import holds_lifted, override_methods
-from treetensor._distributions.rebuilt import RAW, RECIPE, STAGE, UNBUILT, Form, mark_raw
+from treetensor._distributions.rebuilt import (
+    RAW,
+    RECIPE,
+    STAGE,
+    UNBUILT,
+    UNCUT,
+    Form,
+    axes_of,
+    mark_raw,
+)
 from treetensor._distributions.spread import Spreader, widen
 from treetensor._distributions.transforms import as_leaf, hashable, is_constant
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import Node, register
 from treetensor._tree.walk import flatten_checked
-
-_UNCUT = -1  # the depth of a distribution whose leaves cannot share their leading axes
 
 
 class Flags:
@@ -96,7 +103,7 @@ def _take_apart(obj: Any) -> tuple[Form, list[Any]]:
             cuttable = False
         names.append(name)
         children.append(value)
-    depth = _axes(children[0]) - len(batch) if cuttable and children else _UNCUT
+    depth = len(axes_of(children[0])) - len(batch) if cuttable and children else UNCUT
     form = tuple(names), tuple(constants), depth
     if family.checked:
         check_rebuild(obj, batch, form, children)
@@ -116,10 +123,6 @@ def _inner_axes(obj: Any, name: str, inner: Any) -> int:
     if isinstance(obj, MixtureSameFamily):
         return int(name == "component_distribution")
     return max(len(inner.batch_shape) - len(obj.batch_shape), 0)
-
-
-def _axes(child: Any) -> int:
-    return len(child.batch_shape) if isinstance(child, Distribution) else getattr(child, "ndim", 0)
 
 
 def _spread_tensor(obj: Any, name: str, value: Any, batch: Any, family: Family) -> Any:
@@ -154,7 +157,7 @@ def rank(obj: Any) -> int:
     if RECIPE not in state and family.events and not family.checked:
         return len(obj.batch_shape)
     (_, _, depth), children = state[RECIPE] if RECIPE in state else _take_apart(obj)
-    if depth == _UNCUT:
+    if depth == UNCUT:
         raise StructureError(
             f"This {type(obj).__name__} cannot be cut or joined, as one of its parts does not "
             "follow the batch axes. If a CatTransform or StackTransform splits a batch axis, make "
@@ -162,7 +165,7 @@ def rank(obj: Any) -> int:
         )
     if family.checked or not family.events:
         flatten_checked(children)  # a part of an unregistered class would stay uncut
-    ranks = [rank(child) if isinstance(child, Distribution) else _axes(child) for child in children]
+    ranks = [rank(x) if isinstance(x, Distribution) else len(axes_of(x)) for x in children]
     return max(ranks[0] - depth, 0)
 
 
@@ -183,7 +186,7 @@ def _load(family: Family, data: Any) -> Aux:
     if given - chosen != {*family.names} - {*family.options} or len(chosen) != bool(family.options):
         raise ValueError(f"expected the arguments {list(family.names)}, found {sorted(given)}")
     depth, validate = data["depth"], data["validate"]
-    if type(depth) is not int or depth < _UNCUT or not (names or depth == _UNCUT):
+    if type(depth) is not int or depth < UNCUT or not (names or depth == UNCUT):
         raise ValueError(f"expected a number of axes, found {depth!r}")
     if not isinstance(validate, (bool, type(None))) and validate != "derivative":
         raise ValueError(f"expected a bool, None or 'derivative' for validate, found {validate!r}")

@@ -5,6 +5,7 @@ afterwards. So the object starts as a recipe in its `__dict__`, of builtin value
 be pickled, and the hooks in `hooks.py` finish it at the first attribute that is missing.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,12 +15,14 @@ from torch.distributions import Distribution, Transform
 
 from treetensor._distributions.families import FAMILIES
 from treetensor._distributions.plated import TWIN
+from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import Lifted
 
 # The attribute names of the children, the other arguments as (name, value) pairs, and how many
 # axes the first child has beyond the batch.
 Form = tuple[tuple[str, ...], tuple[tuple[str, Any], ...], int]
+UNCUT = -1  # in place of that number, where the leaves cannot share their leading axes
 
 RECIPE = "_tt_recipe"  # (form, children), for as long as they describe the object
 STAGE = "_tt_stage"  # present until the constructor has run
@@ -73,11 +76,31 @@ def build(obj: Any) -> bool:
         return False
     # Built aside and copied in, so that another thread sees each attribute finished or missing.
     fresh, state = construct(type(obj), stored(obj)), obj.__dict__
+    if FAMILIES[type(obj)].checked:
+        _check_batch(fresh, *state[RECIPE])
     for name, value in fresh.__dict__.items():
-        if name not in state and name != "_validate_args":
-            state[name] = value
+        if name != "_validate_args":
+            state.setdefault(name, value)
     state.pop(STAGE, None)
     return True
+
+
+def _check_batch(fresh: Any, form: Form, children: Sequence[Any]) -> None:
+    """A class from outside torch may take its batch shape from a constant, or have none."""
+    if form[2] == UNCUT:
+        return
+    shape = tuple(axes_of(children[0]))
+    expected = shape[: len(shape) - form[2]]
+    if tuple(fresh.batch_shape) != expected:
+        raise StructureError(
+            f"The parameters of this {type(fresh).__name__} have the batch shape {expected}, but "
+            f"its constructor gives {tuple(fresh.batch_shape)}. Only a class that takes its batch "
+            "shape from its parameters can be cut, joined or mapped."
+        )
+
+
+def axes_of(child: Any) -> Sequence[int]:
+    return child.batch_shape if isinstance(child, Distribution) else getattr(child, "shape", ())
 
 
 def not_built(obj: Any, name: str) -> AttributeError:

@@ -141,14 +141,14 @@ def _write_masked(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _reduce(func: Any, args: Any, kwargs: Any) -> Any:
     """Reduce over the mapped axes too, as torch goes on to branch on the result."""
-    if is_compiling() or len(args) > 1 or kwargs or not _is_mapped(args[0]):
+    if is_compiling() or len(args) > 1 or kwargs:
         return NotImplemented
     frame = _caller()
     if not _module(frame).startswith(_TORCH):
         return NotImplemented
     if frame.f_code.co_qualname == "Wishart.rsample":
         return False  # drawing again for just the singular samples would take dynamic shapes
-    return func(_torch.physical(args[0]))
+    return func(_torch.physical(args[0])) if _is_mapped(args[0]) else NotImplemented
 
 
 def _clamp(func: Any, args: Any, kwargs: Any) -> Any:
