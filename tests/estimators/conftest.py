@@ -1,0 +1,1 @@
+from tests.inference.conftest import double_precision  # noqa: F401
