@@ -1,0 +1,104 @@
+"""How time and peak memory grow when a job is ten times as large, and the time of the import."""
+
+import gc
+import statistics
+import subprocess
+import sys
+import tracemalloc
+
+import torch
+from torch.distributions import Bernoulli
+from torch.profiler import ProfilerActivity, profile
+
+import treetensor as tt
+from benchmarks.inference import gradient, hmm
+from benchmarks.timing import seconds
+from treetensor import func
+from treetensor.estimators import ScoreFunction
+
+_IMPORT = "import time, torch; t = time.time(); import treetensor; print(time.time() - t)"
+
+
+def on_leaves(fn):
+    def prepare(count):
+        data = {f"a{i}": {f"b{j}": torch.ones(4, 8) for j in range(10)} for i in range(count // 10)}
+        struct = tt.TensorStruct(data)
+        return lambda: fn(struct)
+
+    return prepare
+
+
+def round_trip(tree):
+    flat, unflatten = tt.flatten_params(tree)
+    return func.grad(lambda flat: tt.tree_sum(unflatten(flat)))(flat)
+
+
+def scan(steps):
+    xs = torch.randn(steps, 8)
+    total = func.grad(lambda xs: func.scan(lambda c, x: (c * 0.5 + x, c), xs[0], xs)[1].sum())
+    return lambda: total(xs)
+
+
+def enumerated_hmm(steps):
+    tables = [torch.randn(shape, requires_grad=True) for shape in [(16,), (16, 16), (16, 10)]]
+    return gradient(hmm, tables, torch.randint(10, (steps, 32)))
+
+
+def rollout(steps):
+    episodes = tt.Plate("episode", 32)
+
+    def cost(weight):
+        state, draws, costs = torch.zeros(()), [], []
+        for t in range(steps):
+            policy = Bernoulli(logits=weight * state)
+            draws.append(tt.sample(f"a{t}", policy, ScoreFunction(), plates=[episodes]))
+            state = state / 2 + draws[-1].value
+            costs.append(state**2)
+        return tt.expectation(costs, *draws)
+
+    return lambda: func.grad(cost)(torch.tensor(0.3))
+
+
+JOBS = [
+    ("Leaves: build a struct", 1000, on_leaves(lambda s: tt.TensorStruct(s.data()))),
+    (
+        "Leaves: `tree_map_with_path`",
+        1000,
+        on_leaves(lambda s: tt.tree_map_with_path(lambda _, x: -x, s)),
+    ),
+    ("Leaves: `unstack` and `stack`", 1000, on_leaves(lambda s: tt.stack(tt.unstack(s)))),
+    ("Leaves: `flatten_params` and `func.grad`", 1000, on_leaves(round_trip)),
+    ("Leaves: `tag` and `tt.vmap`", 1000, on_leaves(lambda s: tt.vmap(torch.neg)(tt.tag(s, "a")))),
+    ("Steps: gradient of a `scan`", 1000, scan),
+    ("Steps: gradient of an enumerated HMM", 100, enumerated_hmm),
+    ("Steps: gradient of a sampled rollout", 100, rollout),
+]
+
+
+def peak_bytes(fn):
+    """The peak of Python's objects plus the peak of torch's tensors."""
+    gc.collect()
+    tracemalloc.start()
+    fn()
+    objects = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        fn()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
+    return objects + int(torch.tensor([0, *changes]).cumsum(0).max())
+
+
+def main():
+    torch.distributions.Distribution.set_default_validate_args(True)
+    print("| Job | Sizes | Time at the larger | Growth in time | Growth in peak memory |")
+    print("|---|---|---|---|---|")
+    for name, size, prepare in JOBS:
+        small, large = prepare(size), prepare(10 * size)
+        rounds = [(seconds(small, 10), seconds(large)) for _ in range(7)]
+        short, long = (statistics.median(column) for column in zip(*rounds))
+        memory = peak_bytes(large) / peak_bytes(small)
+        sizes = f"{size:,} → {10 * size:,}"
+        print(f"| {name} | {sizes} | {long * 1e3:,.0f} ms | {long / short:.1f} | {memory:.1f} |")
+    times = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(5)]
+    print(f"\n`import treetensor` after `import torch`: {statistics.median(times):.2f} s")
