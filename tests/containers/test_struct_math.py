@@ -57,18 +57,13 @@ def test_calls_apply_leaf_by_leaf(name, arrange):
 
 
 def test_calls_compile(compiled):
-    calls = [fn for name, fn in CALLS.items() if name not in ("numpy_first", "matmul", "invert")]
+    calls = [fn for name, fn in CALLS.items() if name not in ("numpy_first", "invert")]
     fast = compiled(lambda s, t: [fn(s, t) for fn in calls])
     for _ in range(2):
         s, t = make(), reorder(make())
         for found, fn in zip(fast(s, t), calls):
             assert_leafwise(found, fn, s, t)
     assert len(compiled.graphs) == 1
-
-
-def test_the_compiler_cannot_swap_a_matrix_product_in_silence(compiled):
-    with pytest.raises(Exception, match="loses the order"):
-        compiled(lambda s, x: s @ x)(TensorStruct.randn({"a": (3, 3)}), torch.randn(3, 3))
 
 
 @pytest.mark.parametrize("op", [operator.add, operator.sub, operator.mul, operator.truediv])

@@ -8,9 +8,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
-from torch.compiler import is_compiling
-
 from treetensor import _torch
 from treetensor._containers.members import TENSORS, all_plain, fresh
 from treetensor._containers.plain import FUSED, fused
@@ -75,12 +72,7 @@ def torch_function(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
         dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
         if not any(isinstance(x, Store) and x._is_bare() for x in args[0]):
             return _JOINS[name](args[0], dim)
-    if is_compiling() and func is Tensor.matmul:
-        # The compiler hands over `s @ x` as `x.matmul(s)`, just as it does `x @ s`.
-        raise StructureError(
-            "torch.compile loses the order of `@` between a TensorStruct and a tensor. "
-            "Write torch.matmul(a, b)."
-        )
+    func, args = _torch.in_written_order(func, args)
     return call(name, func, args, kwargs)
 
 

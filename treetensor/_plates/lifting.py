@@ -132,7 +132,9 @@ def _name(fn: Any) -> str:
 def _torch_function(cls: type, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     if fn is _torch.all_true:  # how torch.distributions validates
         return fn(parts(args[0])[0])
-    return _call(fn, _name(fn), args, kwargs or {})
+    name = _name(fn)
+    fn, args = _torch.in_written_order(fn, args)
+    return _call(fn, name, args, kwargs or {})
 
 
 def _method(name: str) -> Callable[..., Any]:

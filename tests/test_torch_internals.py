@@ -1,0 +1,72 @@
+"""The private parts of torch that we rely on. If a new torch changes one, its test here fails."""
+
+import operator
+
+import pytest
+import torch
+
+import treetensor as tt
+from treetensor import _torch
+
+
+def test_transforms_and_batched_tensors_are_recognised():
+    seen = []
+
+    def look(x):
+        seen.extend([_torch.is_eager(), _torch.is_batched(x), _torch.physical(x).shape])
+        return x
+
+    torch.func.vmap(look)(torch.ones(3, 2))
+    assert seen == [False, True, (3, 2)]
+    assert _torch.is_eager()
+
+
+def test_all_true_reduces_over_mapped_axes():
+    answers = []
+    check = torch.func.vmap(lambda x: answers.append(bool(_torch.all_true(x > 0))) or x)
+    check(torch.tensor([1, 2]))
+    check(torch.tensor([1, 0]))
+    assert answers == [True, False]
+
+
+def test_derivatives_are_seen_through_vmap():
+    seen = []
+    look = torch.func.vmap(lambda x: seen.append(_torch.is_differentiated(x)) or x)
+    x = torch.ones(2)
+    look(x)
+    torch.func.grad(lambda x: look(x).sum())(x)
+    torch.func.jvp(look, (x,), (x,))
+    assert seen == [False, True, True]
+
+
+def test_levels_opened_directly_match_a_loop_and_close_after_an_error():
+    a, b = torch.randn(2, 3), torch.randn(4, 2)
+
+    def run(fn):
+        inputs = [(a, [None, "i"]), (b, ["j", None])]
+        return _torch.vmap_levels(fn, inputs, [("i", 3), ("j", 4)], "error")
+
+    ((dots, labels),) = run(lambda xs: [(torch.dot(*xs), [])])
+    torch.testing.assert_close(dots.permute(labels.index("j"), labels.index("i")), b @ a)
+    with pytest.raises(ZeroDivisionError):
+        run(lambda xs: 1 / 0)
+    assert _torch.is_eager()
+
+
+def test_split_like_gives_views_of_the_shapes():
+    pieces = _torch.split_like(torch.arange(5.0), [torch.empty(2, 2), torch.empty(())])
+    assert [piece.tolist() for piece in pieces] == [[[0, 1], [2, 3]], 4]
+
+
+@pytest.mark.parametrize("kind", ["plated", "struct", "struct of plated"])
+def test_the_compiler_keeps_the_order_of_operands(compiled, kind):
+    node = torch.rand(4, 3, 3) + 1
+    node = node if kind == "struct" else tt.tag(node, "data")
+    node = node if kind == "plated" else tt.TensorStruct({"a": node})
+    plain = torch.rand(3, 3) + 1
+
+    def both_ways(x, y):
+        operators = [operator.matmul, operator.sub, operator.truediv, operator.pow, operator.lt]
+        return [x @ y, y @ x, y.matmul(x), *[(op(x, y), op(y, x)) for op in operators]]
+
+    assert tt.tree_allclose(compiled(both_ways)(node, plain), both_ways(node, plain))
