@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 import treetensor as tt
 
 BYTES = 2**30
-ROUNDS = 7
+ROUNDS = 6
 SAVERS = (save_file, tt.save)
 LOADERS = (lambda path: load_file(path, backend="pread"), tt.load)
 
@@ -37,7 +37,7 @@ def time_jobs(count, path):
     tree = make_tree(count)
     times = {job: ([], []) for job in ("save a new file", "save over a file", "load")}
     for turn in range(2 * ROUNDS):
-        side = turn % 2
+        side = (turn + turn // 2) % 2  # each goes first as often as the other
         path.unlink(missing_ok=True)
         times["save a new file"][side].append(seconds(SAVERS[side], tree, path))
         times["save over a file"][side].append(seconds(SAVERS[side], tree, path))

@@ -72,6 +72,20 @@ def test_training_matches_one_process(rank, size, how, kind):
     torch.testing.assert_close(found, list(alone.parameters()))
 
 
+class Doubled(tt.TensorWrapper):
+    hidden: torch.Tensor
+
+    def __post_init__(self):
+        self.hidden = 2 * self.hidden
+
+
+@on_each_rank
+def test_fsdp_does_not_apply_post_init_twice_in_silence(rank, size):
+    model = fully_shard(Block("wrapper", unused=False), mesh=init_device_mesh("cpu", (size,)))
+    with pytest.raises(tt.StructureError, match=r"__post_init__.*'hidden'"):
+        model(Doubled(torch.ones(2, 4, requires_grad=True)))
+
+
 def sharded(size):
     whole = torch.randn(6, 2)
     return whole, distribute_tensor(whole, init_device_mesh("cpu", (size,)), [Shard(0)])

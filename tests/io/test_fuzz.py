@@ -12,6 +12,7 @@ import treetensor as tt
 from tests.corpus import CORPUS
 from tests.io.support import split_file, with_structure
 from tests.io.test_round_trip import VALUES
+from tests.io.test_version1 import version1_tree
 
 ODD = [None, True, -1, 0, 1, 2, 10**9, 2**63, 1e308, "", "x", [], {}, ["list"], ["tuple"]]
 ODD += [["array", 0], ["int", "f" * 40], ["float", "nan"], ["dict"], ["type", "builtins.list"]]
@@ -45,7 +46,7 @@ def mutated(document, random):
 
 @pytest.fixture(scope="module")
 def samples():
-    return [*VALUES.values(), *(build() for build in CORPUS.values())]
+    return [*version1_tree().values(), *VALUES.values(), *(build() for build in CORPUS.values())]
 
 
 @settings(max_examples=500)

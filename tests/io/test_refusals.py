@@ -31,7 +31,7 @@ UNSAVABLE = {
     r"register_dataclass\(Config\)": lambda: Config(torch.ones(1)),
     r"register_distribution\(Unregistered\)": lambda: Unregistered(0.0, 1.0),
     r"Linear.*state_dict": lambda: torch.nn.Linear(1, 1),
-    "function.*no code": lambda: Box(lambda: 0),
+    "Box.*function.*no code": lambda: Box(lambda: 0),
     "static data": lambda: Box((torch.ones(1),)),
     "dtype object": lambda: np.array([None]),
     "NumPy array of dtype": lambda: np.zeros(1, [("a", "i4")]),

@@ -37,7 +37,7 @@ class Block(NamedTuple):
 def bytes_of(array: Any) -> Tensor:
     """The elements of a tensor or NumPy array in row-major order, as a vector of bytes."""
     if isinstance(array, np.ndarray):
-        flat = np.require(array, requirements="CW").reshape(-1).view(np.uint8)
+        flat = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
         return (
             torch.from_numpy(flat) if flat.size else torch.empty(0, dtype=torch.uint8, device="cpu")
         )

@@ -71,7 +71,7 @@ def decode(encoded: Any, arrays: Sequence[Any]) -> Any:
 class _Decoder:
     def __init__(self, arrays: Sequence[Any]) -> None:
         self._arrays = arrays
-        self._builders = _BUILDERS | {
+        self._builders: dict[str, Callable[..., Any]] = _BUILDERS | {
             "array": self._array,
             "node": self._node,
             "namedtuple": self._namedtuple,

@@ -70,12 +70,25 @@ class _Encoder:
         self._open.add(id(value))
         encoded, items = self._split(value, path)
         for key, item in items:
-            if not is_plain(item):
+            if key is _STATIC:
+                item = self._static(item, value, path, depth + 1)
+            elif not is_plain(item):
                 item = self.encode(item, path if key is _HERE else (*path, key), depth + 1)
             encoded.append(item)
         self._grow(sum(len(item) + 3 if type(item) is str else 2 for item in encoded))
         self._open.remove(id(value))
         self._done[id(value), depth] = value, encoded, self._size - start
+        return encoded
+
+    def _static(self, data: Any, node: Any, path: Path, depth: int) -> Any:
+        try:
+            encoded = self.encode(data, path, depth)
+            if schema.holds_tensor(data):
+                raise FormatError("It holds a tensor. Make the tensor a child of the node.")
+        except FormatError as error:
+            raise FormatError(
+                f"Cannot save the static data of the {type(node).__name__} at {show(path)}. {error}"
+            ) from None
         return encoded
 
     def _grow(self, characters: int) -> None:
@@ -109,7 +122,7 @@ class _Encoder:
         if isinstance(value, np.generic):
             return ["scalar"], _unkeyed(np.asarray(value))
         if cls in NODES:
-            return self._split_node(NODES[cls], value, path)
+            return _split_node(NODES[cls], value)
         fields = schema.tuple_fields(cls)
         if fields is not None and not getattr(value, "__dict__", None):
             return ["namedtuple", qualified_name(cls)], [(_HERE, fields), *zip(fields, value)]
@@ -117,19 +130,8 @@ class _Encoder:
         if atom is not None:
             return atom, ()
         if cls in self._foreign:
-            return self._split_node(self._foreign[cls], value, path)
+            return _split_node(self._foreign[cls], value)
         raise _refusal(value, path)
-
-    def _split_node(self, node: Node, value: Any, path: Path) -> Parts:
-        children, aux = node.flatten(value)
-        static = node.dump(aux)
-        if schema.holds_tensor(static):
-            raise FormatError(
-                f"Cannot save the {node.cls.__name__} at {show(path)}: its static data holds a "
-                "tensor. Make the tensor a child of the node."
-            )
-        items = enumerate(children) if node.keys is None else zip(node.keys(aux), children)
-        return ["node", node.name], [(_HERE, static), *items]
 
     def _atom(self, value: Any) -> list[Any] | None:
         cls = type(value)
@@ -166,6 +168,7 @@ class _Encoder:
 
 
 _HERE = object()  # the key of a part that has no path of its own
+_STATIC = object()  # the key of a node's static data
 
 
 def is_plain(value: Any) -> bool:
@@ -191,6 +194,12 @@ def _pairs(mapping: dict[Any, Any]) -> Iterable[tuple[Any, Any]]:
         yield key, value
 
 
+def _split_node(node: Node, value: Any) -> Parts:
+    children, aux = node.flatten(value)
+    items = enumerate(children) if node.keys is None else zip(node.keys(aux), children)
+    return ["node", node.name], [(_STATIC, node.dump(aux)), *items]
+
+
 def _refusal(value: Any, path: Path) -> FormatError:
     if hides_tensors(value):
         return FormatError(f"Cannot save this tree. {unregistered(value, path)}")
@@ -198,7 +207,7 @@ def _refusal(value: Any, path: Path) -> FormatError:
     if isinstance(value, torch.nn.Module):
         fix = "Save its state_dict() instead."
     elif callable(value):
-        fix = "Files hold no code: keep a name or plain data in its place, or in its holder's."
+        fix = "Files hold no code: put a name or plain data in its place."
     else:
         fix = (
             f"Replace it with builtin values, or call tt.register_dataclass({name}) or "

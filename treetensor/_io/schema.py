@@ -102,7 +102,7 @@ def reading(source: str) -> Iterator[None]:
 
 def known_nodes() -> dict[str, Node]:
     """Our nodes, and those that other libraries registered with torch, by their names in files."""
-    entries = optree.register_pytree_node.get(namespace=NAMESPACE)  # type: ignore[attr-defined]
+    entries: Any = optree.register_pytree_node.get(None, namespace=NAMESPACE)
     ours = {node.cls for node in NODES_BY_NAME.values()}
     foreign = [
         _foreign(entry)
@@ -123,7 +123,7 @@ def holds_tensor(static: Any) -> bool:
 
 def subclasses(base: type) -> Iterator[type]:
     """Every class now defined that derives from `base`. A redefinition follows its original."""
-    for cls in type.__subclasses__(base):
+    for cls in base.__subclasses__():
         yield cls
         yield from subclasses(cls)
 

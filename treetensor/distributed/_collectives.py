@@ -84,7 +84,7 @@ def all_reduce(tree: Any, op: str = "sum", group: Any = None) -> Any:
 
 def _reducible(array: Any, op: str, place: str) -> Tensor:
     if isinstance(array, np.ndarray) and array.dtype.kind in "biufc":
-        array = torch.from_numpy(np.require(array, requirements="CW"))
+        array = torch.from_numpy(np.require(array, requirements=["C", "W"]))
     if array.dtype not in _WIRE:
         fix = "Cast it, or leave it out"
     elif op == "mean" and not (array.is_floating_point() or array.is_complex()):
