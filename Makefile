@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH ?= 2.11.0
 
-.PHONY: test lint demo bench notebooks test-torch
+.PHONY: test lint demo bench notebooks reference test-torch
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 4
@@ -23,6 +23,9 @@ bench: $(VENV)/.bench
 # Runs the notebooks and stores their new outputs.
 notebooks: $(VENV)/.test
 	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+
+reference: $(VENV)/.test
+	$(BIN)/python docs/make_reference.py
 
 # The tests on another torch, in an environment of its own: make test-torch TORCH=2.14.1
 test-torch:

@@ -1,17 +1,30 @@
 """Pytrees, named plates and gradients through random draws for PyTorch."""
 
-# ruff: noqa: F401, F403
-from treetensor import _display, distributed, estimators, func
-from treetensor._containers.pad import *
-from treetensor._containers.roles import *
-from treetensor._containers.struct import *
-from treetensor._containers.wrapper import *
-from treetensor._distributions import *
+from treetensor import _display, distributed, estimators, func  # noqa: F401
+from treetensor._containers.pad import pad
+from treetensor._containers.roles import field
+from treetensor._containers.struct import TensorStruct
+from treetensor._containers.wrapper import TensorWrapper
+from treetensor._distributions import is_distribution, register_distribution
 from treetensor._errors import FormatError, PlateError, StructureError
-from treetensor._inference import *
-from treetensor._io import *
-from treetensor._packing import *
-from treetensor._plates import *
+from treetensor._inference import Dice, Draw, expectation, magic_box, marginalize, marginals, sample
+from treetensor._io import from_json, load, save, to_json
+from treetensor._packing import Packer, flatten_params
+from treetensor._plates import (
+    MultiFrameTensor,
+    Plate,
+    Plated,
+    deterministic,
+    is_plated,
+    loop,
+    make_left_broadcastable,
+    plates_of,
+    reduce,
+    stochastic,
+    tag,
+    untag,
+    vmap,
+)
 from treetensor._tree.arithmetic import (
     apply_updates,
     tree_allclose,
@@ -35,3 +48,67 @@ from treetensor._tree.walk import (
     tree_structure,
     tree_unflatten,
 )
+
+__all__ = [
+    "NAMESPACE",
+    "Dice",
+    "Draw",
+    "FormatError",
+    "MultiFrameTensor",
+    "Packer",
+    "Plate",
+    "PlateError",
+    "Plated",
+    "StructureError",
+    "TensorStruct",
+    "TensorWrapper",
+    "apply_updates",
+    "cat",
+    "combine",
+    "deterministic",
+    "expectation",
+    "field",
+    "flatten_params",
+    "from_json",
+    "is_distribution",
+    "is_plated",
+    "load",
+    "loop",
+    "magic_box",
+    "make_left_broadcastable",
+    "marginalize",
+    "marginals",
+    "pad",
+    "partition",
+    "plates_of",
+    "reduce",
+    "register_dataclass",
+    "register_distribution",
+    "register_node",
+    "sample",
+    "save",
+    "stack",
+    "stochastic",
+    "tag",
+    "to_json",
+    "tree_allclose",
+    "tree_at",
+    "tree_detach",
+    "tree_dot",
+    "tree_flatten",
+    "tree_index",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_with_path",
+    "tree_norm",
+    "tree_paths",
+    "tree_structure",
+    "tree_sum",
+    "tree_to",
+    "tree_unflatten",
+    "tree_where",
+    "tree_zeros_like",
+    "unstack",
+    "untag",
+    "vmap",
+]
