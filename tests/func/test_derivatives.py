@@ -112,6 +112,9 @@ def test_nothing_to_differentiate():
     tree = {"ids": torch.arange(2), "table": np.ones(2)}
     assert func.grad(lambda t: t["ids"].float().sum())(tree) == {"ids": None, "table": None}
     assert func.jacfwd(lambda x: x.argmax())(double(2)) is None
+    assert func.jacfwd(torch.sum)(double(0)).shape == (0,)
+    assert func.jacrev(lambda x: x[:0])(double(2)).shape == (0, 2)
+    assert func.jvp(torch.sum, (double(0),), (double(0),)) == (0, 0)
     assert func.jvp(lambda x: "done", (double(2),), (None,)) == ("done", None)
     assert func.vjp(lambda x: 3, double(2))[1](None)[0].tolist() == [0, 0]
 
@@ -181,6 +184,7 @@ X = torch.ones(2)
         (lambda: func.grad(lambda x: (x.sum(), Unregistered(x)), 0, True)(X), "register_dataclass"),
         (lambda: func.grad(torch.sin)(X), r"0-D tensor.*float32\[2\]"),
         (lambda: func.grad(torch.sum, has_aux=True)(X), r"\(output, aux\)"),
+        (lambda: func.vjp(torch.sum), "nothing to differentiate"),
         (lambda: func.grad(torch.sum, 1)(X), "out of range for 1"),
         (lambda: func.grad(torch.sum, (0, -1))(X), "twice"),
         (lambda: func.jvp(torch.sin, X, X), "two tuples"),

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -83,6 +85,11 @@ def test_the_lists_of_a_wrapper_are_copied():
     packer = tt.Packer(words)
     words.tokens[0] = packer.construct_from_tensor(words.x).tokens[0] = "b"
     assert packer.construct_from_tensor(words.x).tokens == ["a"]
+
+
+def test_a_packer_pickles():
+    packer = pickle.loads(pickle.dumps(tt.Packer([tt.TensorStruct({"a": torch.ones(1)})])))
+    assert packer.construct_from_tensor(torch.zeros(1))[0]["a"] == 0
 
 
 def test_a_module_gives_its_buffers_too():

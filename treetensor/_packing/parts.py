@@ -47,7 +47,7 @@ def open_value(value: Any) -> Parts | None:
         children, aux = node.flatten(value)
         children = list(children)
         keys = range(len(children)) if node.keys is None else node.keys(aux)
-        return Parts(keys, children, node.unflatten, aux)
+        return Parts(keys, children, _build_node, (cls, aux))
     if is_node(value):
         children, aux, _, unflatten = optree.tree_flatten_one_level(value, namespace=NAMESPACE)
         return Parts(list(one_level(value)[0]), children, unflatten, aux)
@@ -58,6 +58,10 @@ def open_value(value: Any) -> Parts | None:
         return Parts(["func", "args", "keywords"], children, _build_partial)
     # The attributes of an unregistered distribution hold each parameter in several forms.
     return None if isinstance(value, (Distribution, Transform)) else _open_object(value)
+
+
+def _build_node(aux: tuple[type, Any], children: list[Any]) -> Any:
+    return NODES[aux[0]].unflatten(aux[1], children)  # looked up late, so that a plan pickles
 
 
 def _build_dict(aux: tuple[type, Sequence[Any]], children: list[Any]) -> Any:

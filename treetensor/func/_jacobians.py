@@ -12,8 +12,17 @@ from torch import Tensor
 
 from treetensor._distributions.sampling import batchable
 from treetensor._tree.leaves import is_inexact, is_lifted
-from treetensor._tree.walk import tree_flatten, tree_leaves
-from treetensor.func._split import Argnums, Call, Result, dense, mark_derivative, named_after
+from treetensor._tree.walk import tree_flatten
+from treetensor.func._split import (
+    Argnums,
+    Call,
+    Result,
+    dense,
+    mark_derivative,
+    named_after,
+    raw_of,
+    with_raw,
+)
 
 
 def jacrev(
@@ -87,16 +96,13 @@ def _jacobian(
         leaves, treedef = tree_flatten(output, is_lifted)
         remaining = iter(rows)
         blocks = [
-            _row(leaf, next(remaining), call) if is_inexact(_raw(leaf)) else None for leaf in leaves
+            _row(leaf, next(remaining), call) if is_inexact(raw_of(leaf)) else None
+            for leaf in leaves
         ]
         derivative = mark_derivative(treedef.unflatten(blocks))
         return (derivative, aux) if has_aux else derivative
 
     return named_after(func, jacobian)
-
-
-def _raw(leaf: Any) -> Any:
-    return tree_leaves(leaf)[0] if is_lifted(leaf) else leaf
 
 
 def _row(output: Any, blocks: Sequence[Tensor], call: Call) -> Any:
@@ -112,6 +118,4 @@ def _row(output: Any, blocks: Sequence[Tensor], call: Call) -> Any:
 def _label(output: Any, block: Tensor | None, argument: Any) -> Any:
     if block is None:
         return None
-    if is_lifted(output):
-        return output._jacobian(block, argument)
-    return tree_flatten(argument)[1].unflatten([block]) if is_lifted(argument) else block
+    return output._jacobian(block, argument) if is_lifted(output) else with_raw(argument, block)

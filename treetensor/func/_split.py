@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from treetensor._errors import StructureError
-from treetensor._tree.leaves import is_inexact, show
+from treetensor._tree.leaves import is_inexact, is_lifted, show
 from treetensor._tree.registry import NODES
 from treetensor._tree.ties import find_ties
 from treetensor._tree.walk import flatten_checked, one_level, paths_of, tree_flatten, tree_leaves
@@ -20,6 +20,16 @@ _COUNTER, _AVERAGES = "num_batches_tracked", ("running_mean", "running_var")
 
 def is_tensor(leaf: Any) -> bool:
     return isinstance(leaf, Tensor)
+
+
+def raw_of(leaf: Any) -> Any:
+    """The tensor inside a plated value. Any other leaf is returned as it is."""
+    return tree_leaves(leaf)[0] if is_lifted(leaf) else leaf
+
+
+def with_raw(leaf: Any, tensor: Tensor) -> Any:
+    """`tensor`, with the plates of `leaf` if it has any."""
+    return tree_flatten(leaf)[1].unflatten([tensor]) if is_lifted(leaf) else tensor
 
 
 def by_identity(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
@@ -119,6 +129,8 @@ class Call:
 
 
 def _positions(argnums: Argnums, count: int) -> list[int]:
+    if not count:
+        raise StructureError("There is nothing to differentiate by. Pass it by position.")
     given = (argnums,) if isinstance(argnums, int) else argnums
     if not (isinstance(given, tuple) and given and all(isinstance(i, int) for i in given)):
         raise TypeError(f"argnums must be an int or a non-empty tuple of ints, not {argnums!r}.")
@@ -195,8 +207,8 @@ class Result:
 
 
 def or_dummy(tensors: list[Tensor]) -> list[Tensor]:
-    """torch.func refuses an empty list of inputs or outputs."""
-    return tensors or [torch.zeros(())]
+    """torch.func fails on inputs or outputs that have not one entry among them."""
+    return tensors if any(x.numel() > 0 for x in tensors) else [*tensors, torch.zeros(())]
 
 
 def dense(primals: Sequence[Tensor]) -> list[Tensor]:

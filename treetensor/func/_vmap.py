@@ -13,12 +13,12 @@ from treetensor import _torch
 from treetensor._distributions.sampling import batchable
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import Lifted, is_lifted, show
+from treetensor._tree.leaves import Lifted, show
 from treetensor._tree.rows import Rows
-from treetensor._tree.slots import HIDE, REVEAL, Slot, along, common_size, first_value, nest
-from treetensor._tree.walk import flatten_checked, tree_flatten, tree_leaves
+from treetensor._tree.slots import HIDE, REVEAL, Slot, Slots, along, common_size, first_value, nest
+from treetensor._tree.walk import flatten_checked
 from treetensor.func._prefix import broadcast_prefix
-from treetensor.func._split import named_after
+from treetensor.func._split import named_after, raw_of, with_raw
 
 
 def vmap(
@@ -69,7 +69,7 @@ class _Mapped:
     def __init__(self, tree: Any, dims: Any, change: str) -> None:
         name = "in_dims" if change == HIDE else "out_dims"
         parts, outer = broadcast_prefix(dims, tree, name)
-        groups = []
+        groups: list[Slots] = []
         for path, dim, subtree in parts:
             if dim is None:
                 groups.append(([Slot(path, [subtree], None)], first_value))
@@ -89,7 +89,7 @@ class _Mapped:
             if axis is None or not isinstance(value, (Tensor, Lifted)):
                 self.positions.append(None)
                 continue
-            raw = tree_leaves(value)[0] if is_lifted(value) else value
+            raw = raw_of(value)
             position = seen.setdefault(axis, {}).setdefault(raw, len(self.tensors))
             if position == len(self.tensors):
                 self.tensors.append(raw)
@@ -97,15 +97,10 @@ class _Mapped:
             self.positions.append(position)
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:
-        values = []
-        for slot, position in zip(self.slots, self.positions):
-            value = slot.values[0]
-            if position is None:
-                values.append(value)
-            elif is_lifted(value):
-                values.append(tree_flatten(value)[1].unflatten([tensors[position]]))
-            else:
-                values.append(tensors[position])
+        values = [
+            slot.values[0] if i is None else with_raw(slot.values[0], tensors[i])
+            for slot, i in zip(self.slots, self.positions)
+        ]
         return self.rebuild(values)
 
 
