@@ -33,6 +33,11 @@ def test_a_cut_inside_vmap_hits_the_sequence():
     assert func.vmap(lambda row: row[1:])(w) == w[1:]
 
 
+def test_a_list_of_mapped_tensors_cannot_leave_vmap():
+    with pytest.raises(tt.StructureError, match=r"\('tokens',\) differs from row to row"):
+        func.vmap(lambda row: row.replace(tokens=[row.x, row.x]))(batch())
+
+
 def test_derivatives_by_a_wrapper():
     w = batch()
 

@@ -121,9 +121,10 @@ def _check_inputs(inputs: _Mapped, in_dims: Any) -> None:
 
 def _check_outputs(outputs: _Mapped) -> None:
     for slot, position in zip(outputs.slots, outputs.positions):
-        if position is not None or type(slot.values[0]) is Rows:  # compiled code must not read it
-            continue
-        if any(_varies(leaf) for leaf in flatten_checked(slot.values[0])[0]):
+        value = slot.values[0]
+        if type(value) is Rows:  # compiled code must not read a list that holds no tensor
+            value = None if value.sealed else value.value
+        if position is None and any(_varies(leaf) for leaf in flatten_checked(value)[0]):
             raise StructureError(
                 f"The result at {show(slot.path)} differs from row to row, but it gets no mapped "
                 "axis. " + (slot.hint or "Give it an axis in out_dims.")
