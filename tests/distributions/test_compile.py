@@ -49,7 +49,9 @@ def test_new_parameters_cause_no_recompile(prepare, compiled):
     assert len(compiled.graphs) == 1
 
 
-@rows("Normal Bernoulli-logits Categorical-logits Exponential Gamma Dirichlet")
+@rows(
+    "Normal Bernoulli-logits Categorical-logits Exponential Dirichlet MultivariateNormal-scale_tril"
+)
 def test_draws_differ_under_compiled_vmap(make, compiled):
     def one(x):
         dist = make(x)

@@ -178,7 +178,8 @@ _CORRECTIONS: dict[type, dict[str, Any]] = {
 def torch_classes(base: type) -> list[type]:
     """The subclasses of `base` that torch.distributions defines."""
     found: dict[type, None] = {}
-    for cls in base.__subclasses__():
+    subclasses: list[type] = base.__subclasses__()
+    for cls in subclasses:
         if cls.__module__.startswith("torch.distributions."):
             found |= dict.fromkeys([cls, *torch_classes(cls)])
     return list(found)

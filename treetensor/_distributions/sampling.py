@@ -170,7 +170,7 @@ def _one_hot(func: Any, args: Any, kwargs: Any) -> Any:
     """Under vmap of grad, one_hot reads its indices to check their range."""
     if is_compiling() or not _module(_caller()).startswith(_TORCH):
         return NotImplemented
-    indices, count = *args, *kwargs.values()
+    indices, count = args[0], kwargs["num_classes"] if kwargs else args[1]
     return (indices[..., None] == torch.arange(count, device=indices.device)).long()
 
 
@@ -186,6 +186,11 @@ def _gamma(func: Any, args: Any, kwargs: Any) -> Any:
     if is_compiling() or len(args) != 1 or kwargs or not args[0].requires_grad:
         return NotImplemented
     return detours.gamma(args[0])
+
+
+def _unflatten(func: Any, args: Any, kwargs: Any) -> Any:
+    """Under any mode, this one included, the compiler cannot trace the method's `super()`."""
+    return torch.unflatten(*args, **kwargs) if is_compiling() else NotImplemented
 
 
 def _data(func: Any, args: Any, kwargs: Any) -> Any:
@@ -219,6 +224,7 @@ _REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
     torch.binomial: _binomial,
     _torch.standard_gamma: _gamma,
     torch.isclose: _isclose,
+    Tensor.unflatten: _unflatten,
     Tensor.data.__get__: _data,  # type: ignore[attr-defined]
     Tensor.__format__: _format,
 }
