@@ -169,3 +169,13 @@ def test_other_methods_under_vmap(make):
         if has(dist, name, value):
             found = func.vmap(lambda d, x, name=name: getattr(d, name)(x))(dist, value)
             torch.testing.assert_close(found, getattr(dist, name)(value))
+
+
+@pytest.mark.parametrize("name", ["mse_loss", "huber_loss", "smooth_l1_loss"])
+def test_losses_whose_arguments_are_mapped_by_different_vmaps(name, compiled):
+    loss = getattr(torch.nn.functional, name)
+    predictions, targets = torch.randn(3, 3, 2), torch.randn(3, 2)
+    expected = torch.tensor([[loss(p, y) for p, y in zip(model, targets)] for model in predictions])
+    mapped = func.vmap(func.vmap(lambda p, y: loss(p, y)), (0, None))
+    torch.testing.assert_close(mapped(predictions, targets), expected)
+    torch.testing.assert_close(compiled(mapped)(predictions, targets), expected)

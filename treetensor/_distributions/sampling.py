@@ -3,7 +3,8 @@
 torch's samplers fill an unmapped buffer in place, its densities write through boolean masks, and
 its checks branch on values. A TorchFunctionMode sees those calls without replacing anything in
 torch, and lasts only as long as the transform that opened it. A rewrite that would change what
-other code means applies only where the caller is torch.distributions.
+other code means applies only where the caller is torch.distributions. The mode also mends three
+losses, as nothing else sees the calls inside a mapped function.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ from torch import Tensor
 from torch._C import _functorch  # to _torch
 from torch.compiler import is_compiling
 from torch.distributions import Distribution
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from treetensor import _torch
@@ -26,6 +28,7 @@ _without_transforms = torch._C._DisableFuncTorch  # to _torch
 
 _NOTHING = contextlib.nullcontext()
 _TORCH = "torch.distributions."
+_UNFLATTEN = Tensor.unflatten
 _DISPATCHERS = ("__torch_function__", "handle_torch_function")
 
 
@@ -42,6 +45,8 @@ class _Batchable(TorchFunctionMode):
             result = _REWRITES[func](func, args, kwargs or {})
             if result is not NotImplemented:
                 return result
+        elif func is _UNFLATTEN:  # under a mode, the compiler cannot trace its call to super()
+            func = torch.unflatten
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
@@ -188,9 +193,13 @@ def _gamma(func: Any, args: Any, kwargs: Any) -> Any:
     return detours.gamma(args[0])
 
 
-def _unflatten(func: Any, args: Any, kwargs: Any) -> Any:
-    """Under any mode, this one included, the compiler cannot trace the method's `super()`."""
-    return torch.unflatten(*args, **kwargs) if is_compiling() else NotImplemented
+def _loss(func: Any, args: Any, kwargs: Any) -> Any:
+    """These batching rules fail where the two tensors are mapped by different vmaps."""
+    if len(args) < 2 or not (isinstance(args[0], Tensor) and isinstance(args[1], Tensor)):
+        return NotImplemented
+    a, b, *rest = args
+    a, b = a + b.new_zeros((), dtype=a.dtype), b + a.new_zeros((), dtype=b.dtype)
+    return func(a, b, *rest, **kwargs)
 
 
 def _data(func: Any, args: Any, kwargs: Any) -> Any:
@@ -220,11 +229,13 @@ _REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
     Tensor.max: _reduce,
     Tensor.min: _reduce,
     Tensor.clamp_: _clamp,
-    torch.nn.functional.one_hot: _one_hot,
+    F.one_hot: _one_hot,
     torch.binomial: _binomial,
     _torch.standard_gamma: _gamma,
     torch.isclose: _isclose,
-    Tensor.unflatten: _unflatten,
+    F.huber_loss: _loss,
+    F.mse_loss: _loss,
+    F.smooth_l1_loss: _loss,
     Tensor.data.__get__: _data,  # type: ignore[attr-defined]
     Tensor.__format__: _format,
 }
