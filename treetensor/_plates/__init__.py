@@ -1,6 +1,6 @@
 """Plates: named independent axes."""
 
-from treetensor._plates import lifting  # noqa: F401  (gives Plated its tensor methods)
+from treetensor._plates import methods  # noqa: F401  (gives Plated its tensor methods)
 from treetensor._plates.broadcasting import deterministic, make_left_broadcastable, reduce
 from treetensor._plates.looping import loop
 from treetensor._plates.mapping import stochastic, vmap

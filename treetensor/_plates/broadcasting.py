@@ -15,14 +15,12 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from treetensor._errors import PlateError
-from treetensor._plates.frame import Frame, check_mixable, show_plates
+from treetensor._plates.frame import Frame, check_mixable, check_rank, show_plates
 from treetensor._plates.mapping import flatten_result, named_like
 from treetensor._plates.plate import Plate, Plates, listed, name_of
 from treetensor._plates.plated import Plated, attach, detach_plates, is_plated, merged_frame, parts
 from treetensor._tree.leaves import show
 from treetensor._tree.walk import paths_of, tree_flatten, tree_leaves, tree_map
-
-_MAX_AXES = 48  # torch's kernels take 64, and the elements need some
 
 
 def _is_operand(value: Any) -> bool:
@@ -65,14 +63,6 @@ def _operands(args: Any, kwargs: Any) -> tuple[list[_Operand], Frame, Any]:
     leaves, treedef = tree_flatten((args, kwargs), _is_operand)
     operands = [_Operand(leaf) for leaf in leaves]
     return operands, merged_frame(tree_leaves(leaves, is_plated)), treedef
-
-
-def _check_rank(plates: Sequence[Plate]) -> None:
-    if len(plates) > _MAX_AXES:
-        raise PlateError(
-            f"The {len(plates)} plates {show_plates(plates)} are too many to take an axis each: "
-            f"the limit is {_MAX_AXES}. Use tt.vmap, or flatten_plates=True."
-        )
 
 
 def _rewrap(result: Any, plates: Sequence[Plate], merged: bool, keep_plated: bool = False) -> Any:
@@ -147,9 +137,12 @@ def deterministic(
     named = {
         key: listed(given) for key, given in (("dim", dim), ("dims", dims)) if given is not None
     }
+    if not (dim is None or isinstance(dim, (str, Plate))):
+        raise PlateError(f"dim names one plate, not {dim!r}. Pass several as dims.")
     if named and flatten_plates:
         raise PlateError("flatten_plates merges the axes that dim or dims would name. Drop one.")
     expand = expand_plates or flatten_plates
+    shared = align_tensors or expand  # all arguments get the same leading axes
 
     def lifted(*args: Any, **kwargs: Any) -> Any:
         operands, frame, treedef = _operands(args, kwargs)
@@ -157,26 +150,17 @@ def deterministic(
         if not plates and not named:
             return fn(*args, **kwargs)
         if not flatten_plates:
-            _check_rank(plates)
+            check_rank(plates, "Use tt.vmap, or flatten_plates=True.")
         if unwrap:
             rank = max([operand.rank for operand in operands], default=0)
-            args, kwargs = treedef.unflatten(
-                [
-                    x.unwrap(
-                        frame.axes
-                        if flatten_plates
-                        else plates
-                        if align_tensors or expand
-                        else x.frame.plates,
-                        expand,
-                        flatten_plates,
-                        rank - x.rank if align_tensors else 0,
-                        l_broadcast,
-                    )
-                    for x in operands
-                ]
-            )
-        frames = [frame] if align_tensors or expand else [x.frame for x in operands]
+            leading = frame.axes if flatten_plates else plates
+            values = []
+            for x in operands:
+                pad = rank - x.rank if align_tensors else 0
+                axes = leading if shared else x.frame.plates
+                values.append(x.unwrap(axes, expand, flatten_plates, pad, l_broadcast))
+            args, kwargs = treedef.unflatten(values)
+        frames = [frame] if shared else [x.frame for x in operands]
         numbers = {key: _axis_numbers(names, frame, frames) for key, names in named.items()}
         result = fn(*args, **kwargs, **{k: v[0] if k == "dim" else v for k, v in numbers.items()})
         return _rewrap(result, plates, flatten_plates, keep_plated=not unwrap) if wrap else result
@@ -229,7 +213,7 @@ def reduce(fn: Callable[..., Any], plates: Plates) -> Callable[..., Any]:
         check_mixable(frame, names, "reduce")
         kept = frame.without(names).plates
         order = [*[frame.find(plate) for plate in given], *kept]
-        _check_rank(order)
+        check_rank(order, "Use a method such as x.sum(names).")
         rank = max([operand.rank for operand in operands])
         args, kwargs = treedef.unflatten(
             [x.unwrap(order, False, False, rank - x.rank, True) for x in operands]

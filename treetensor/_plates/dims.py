@@ -43,6 +43,8 @@ def names_plates(dim: Any) -> bool:
 def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a function of `REDUCTIONS` or `SCANS`. None means that it must be mapped instead."""
     position = REDUCTIONS.get(name) or SCANS[name]
+    if name == "flip" and len(args) > 1 and not isinstance(args[1], (tuple, list)):
+        args = (args[0], args[1:])  # x.flip(0, -1)
     keywords = [key for key in DIM_KEYWORDS if key in kwargs]
     dim = kwargs[keywords[0]] if keywords else args[position] if len(args) > position else None
     entries = _entries(dim)
@@ -65,10 +67,15 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
         return None
     names = [name_of(plate) for plate in named]
     check_mixable(value._frame, names, name)
-    data, have = spread(value, [value._frame.find(plate) for plate in named])
+    plates = [value._frame.find(plate) for plate in named]
+    # One axis stands for all size-1 plates, of which there may be more than torch has axes.
+    spare = {plate.name for plate in plates if plate.size == 1} if name != "roll" else set()
+    spare.discard(min(spare, default=""))
+    data, have = spread(value, [plate for plate in plates if plate.name not in spare])
     raw = [
         entry % rank if isinstance(entry, int) else rank + have.index(name_of(entry))
         for entry in entries
+        if isinstance(entry, int) or name_of(entry) not in spare
     ]
     raw_dim = tuple(raw) if isinstance(dim, (tuple, list)) else raw[0]
     if keywords:
@@ -78,7 +85,8 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
 
     def relabel(output: Tensor) -> Any:
         # A plate that was reduced, or has size 1, takes no axis.
-        gone = names if name in REDUCTIONS else [n for n in names if n not in value._frame.names]
+        kept = () if name in REDUCTIONS else value._frame.names
+        gone = [n for n in have if n in names and n not in kept]
         if gone and output.ndim == data.ndim:
             output = output.squeeze([rank + have.index(n) for n in gone])
         frame = value._frame.without(names) if names and name in REDUCTIONS else value._frame

@@ -13,6 +13,7 @@ from treetensor._plates.units import NO_UNITS, Units
 
 # The most elements that a value may have over its plates once it depends on several draws.
 MAX_ELEMENTS = 2**28
+_MAX_AXES = 48  # torch's kernels take 64, and the elements need some
 
 
 class Frame:
@@ -118,6 +119,14 @@ def check_size(plates: Sequence[Plate]) -> None:
         )
 
 
+def check_rank(plates: Sequence[Plate], fix: str) -> None:
+    if len(plates) > _MAX_AXES:
+        raise PlateError(
+            f"The {len(plates)} plates {show_plates(plates)} are too many to take an axis each: "
+            f"the limit is {_MAX_AXES}. {fix}"
+        )
+
+
 def show_plates(plates: Sequence[Plate], limit: int = 8) -> str:
     shown = [f"{plate.name!r}: {plate.size}" for plate in plates[:limit]]
     more = [f"and {len(plates) - limit} more"] if len(plates) > limit else []
@@ -126,6 +135,7 @@ def show_plates(plates: Sequence[Plate], limit: int = 8) -> str:
 
 def check_mixable(frame: Frame, names: Sequence[str], what: str) -> None:
     """Refuse to mix elements along a plate where that would make the draws' weights wrong."""
+    homes = draws_by_plate(frame) if names else {}
     for name in names:
         if frame.find(name)._sample:
             raise PlateError(
@@ -133,7 +143,7 @@ def check_mixable(frame: Frame, names: Sequence[str], what: str) -> None:
                 "it with tt.expectation or tt.marginalize, or inspect it with "
                 f"tt.untag(x, {name!r})."
             )
-        inside = draws_in(frame, name)
+        inside = homes.get(name)
         if inside:
             raise PlateError(
                 f"{what} would mix the rows of plate {name!r}, in each of which the draw "
@@ -142,10 +152,14 @@ def check_mixable(frame: Frame, names: Sequence[str], what: str) -> None:
             )
 
 
-def draws_in(frame: Frame, name: str) -> list[str]:
-    """The sample plates that live in a data plate, those hidden by tt.vmap included."""
-    visible = [plate.name for plate in frame.plates if plate._sample and name in plate._links]
-    return [*visible, *frame.find(name)._links]
+def draws_by_plate(frame: Frame) -> dict[str, list[str]]:
+    """The sample plates that live in each data plate, those hidden by tt.vmap included."""
+    homes: dict[str, list[str]] = {}
+    for plate in frame.plates:
+        for link in plate._links:
+            home, draw = (link, plate.name) if plate._sample else (plate.name, link)
+            homes.setdefault(home, []).append(draw)
+    return homes
 
 
 def dump_frame(frame: Frame) -> tuple[Any, ...]:

@@ -121,6 +121,7 @@ def map_leaves(call: Call, leaves: list[Any], mapped: Frame, randomness: str, wh
     if randomness == "error":
         # One level is enough to catch a random call, and each one slows every operation.
         levels = [level for level in levels if any([level[0] in x[1] for x in inputs])]
+        levels = levels or [("", 1)]
     found: list[Any] = []
 
     def run(tensors: list[Tensor]) -> list[_torch.Labelled]:
@@ -134,7 +135,15 @@ def map_leaves(call: Call, leaves: list[Any], mapped: Frame, randomness: str, wh
         found.extend([outputs, treedef])
         return [labelled(x) for x in outputs if isinstance(x, (Tensor, Plated))]
 
-    results = _torch.vmap_levels(run, inputs, levels or [("", 1)], randomness)
+    try:
+        results = _torch.vmap_levels(run, inputs, levels, randomness)
+    except IndexError as error:
+        if "tensor of size [0" not in str(error) or all([size for _, size in levels]):
+            raise
+        raise PlateError(
+            f"One of the plates {mapped} is empty, and there torch's vmap cannot combine a 0-D "
+            "value with a larger one. Keep an axis on it, as with keepdim=True or x[None]."
+        ) from error
     outputs, treedef = found
     arrays = [i for i, x in enumerate(outputs) if isinstance(x, (Tensor, Plated))]
     for i, (data, labels) in zip(arrays, results):

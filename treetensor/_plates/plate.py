@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-import operator
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from treetensor._errors import PlateError
@@ -38,9 +38,9 @@ class Plate:
         if not (isinstance(name, str) and name):
             raise PlateError(f"A plate's name must be a non-empty str, not {name!r}.")
         if isinstance(size, bool) or not isinstance(size, (int, torch.SymInt)):
-            if isinstance(size, bool) or not hasattr(size, "__index__"):
+            if not isinstance(size, np.integer):
                 raise PlateError(f"The size of plate {name!r} must be an int, not {size!r}.")
-            object.__setattr__(self, "size", operator.index(size))
+            object.__setattr__(self, "size", int(size))
         if size < 0:
             raise PlateError(f"The size of plate {name!r} must be 0 or more, not {size}.")
         if total is None:
@@ -75,7 +75,8 @@ Plates = str | Plate | Iterable[str | Plate]
 
 def listed(plates: Plates) -> list[str | Plate]:
     """One plate or name, or several, as a list with no name twice."""
-    given = [plates] if isinstance(plates, (str, Plate)) else list(plates)
+    several = isinstance(plates, Iterable) and not isinstance(plates, str)
+    given: list[Any] = list(plates) if several else [plates]  # type: ignore[arg-type]
     for plate in given:
         if not isinstance(plate, (str, Plate)):
             raise PlateError(f"Expected a Plate or its name, but found {plate!r}.")

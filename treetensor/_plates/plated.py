@@ -2,7 +2,7 @@
 
 The leaf has the element axes first and the plates last, sorted by name, so an outer stack, vmap
 or scan adds and removes positional axes while the names stay true. Inside, a plate along which
-the value is constant takes no axis: that keeps enumerated chains small. `lifting` adds the
+the value is constant takes no axis: that keeps enumerated chains small. `methods` adds the
 tensor methods.
 """
 
@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch  # to _torch
 from torch.compiler import is_compiling
 
+from treetensor import _torch
 from treetensor._errors import PlateError
 from treetensor._plates.frame import EMPTY, Frame, dump_frame, load_frame
 from treetensor._plates.plate import Plate
@@ -81,8 +83,9 @@ class Plated(Lifted):
     def __repr__(self) -> str:
         data = self._data
         try:
-            element = describe(data.new_empty(()).expand(self.shape))
-        except (AttributeError, PlateError):
+            shape = str(list(self.shape))
+            element = describe(data).replace(str(list(data.shape)), shape, 1)
+        except PlateError:
             element = f"leaf={describe(data)}"
         return f"Plated({element}, plates={self._frame})"
 
@@ -202,7 +205,18 @@ def spread(value: Plated | Tensor, plates: Sequence[Plate]) -> tuple[Tensor, Nam
 def raw_leaf(value: Plated) -> Any:
     if value._axes is None or len(value._axes) == len(value._frame.axes):
         return value._data
-    return spread(value, value._frame.axes)[0]
+    leaf = spread(value, value._frame.axes)[0]
+    return _beside(leaf, value._data) if _torch.in_transform() and not is_compiling() else leaf
+
+
+def _beside(view: Tensor, source: Tensor) -> Tensor:  # to _torch
+    """torch.func.grad flattens inside its own level, and fails on a leaf that was made there."""
+    top = _functorch.peek_interpreter_stack()
+    if top.key() != _functorch.TransformType.Grad:
+        return view
+    if _functorch.maybe_get_level(source) == top.level():
+        return view
+    return _functorch._unwrap_for_grad(view, top.level())
 
 
 def attach(value: Any, plates: Sequence[Plate], frame: Frame, axis: int = 0) -> Any:

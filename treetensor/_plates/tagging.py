@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from treetensor._errors import PlateError
-from treetensor._plates.frame import Frame, draws_in
+from treetensor._plates.frame import Frame, check_rank, draws_by_plate
 from treetensor._plates.plate import Plate, listed, name_of
 from treetensor._plates.plated import (
     Plated,
@@ -104,6 +104,7 @@ def untag(tree: Any, *names: str | Plate) -> Any:
     """
     frame = merged_frame(tree_leaves(tree, is_plated))
     plates = [frame.find(name) for name in listed(names)] if names else list(frame.plates)
+    check_rank(plates, "Take off a few at a time, and squeeze those of size 1.")
     leaves, treedef = flatten_checked(tree, has_own_axes)
     done: dict[Plated, Any] = {}
     results = []
@@ -112,11 +113,9 @@ def untag(tree: Any, *names: str | Plate) -> Any:
             if not isinstance(leaf, Plated):
                 leaf = _untag_node(leaf, plates)
             else:
-                leaf = (
-                    done[leaf]
-                    if leaf in done
-                    else done.setdefault(leaf, detach_plates(leaf, plates))
-                )
+                if leaf not in done:  # tied values stay tied
+                    done[leaf] = detach_plates(leaf, plates)
+                leaf = done[leaf]
         results.append(leaf)
     return treedef.unflatten(results)
 
@@ -124,9 +123,9 @@ def untag(tree: Any, *names: str | Plate) -> Any:
 def _loses_any(node: Any, plates: list[Plate]) -> bool:
     frame = merged_frame(tree_leaves(node, is_plated))
     names = {plate.name for plate in plates if frame.get(plate.name) is not None}
+    homes = draws_by_plate(frame)
     for name in sorted(names):
-        inside = [] if frame.find(name)._sample else draws_in(frame, name)
-        left = [draw for draw in inside if draw not in names]
+        left = [draw for draw in homes.get(name, ()) if draw not in names]
         if left:
             raise PlateError(
                 f"The draw {left[0]!r} lives in the plate {name!r}, so its rows must stay apart. "

@@ -12,6 +12,8 @@ from treetensor._plates.plated import Plated, frame_of
 from treetensor._tree.describe import describe
 from treetensor._tree.registry import Node, register
 
+_ARRAYS = (Tensor, Plated)
+
 
 class MultiFrameTensor:
     """A sum of terms that live in different plates, and are never broadcast together.
@@ -28,11 +30,19 @@ class MultiFrameTensor:
     __array_ufunc__ = None
 
     def __init__(self, *terms: Any) -> None:
-        self._terms = tuple([part for term in terms for part in _parts(term)])
+        found = [part for term in terms for part in _parts(term)]
+        # A number beside float64 terms must not be rounded to float32.
+        wide = any([isinstance(x, _ARRAYS) and x.dtype == torch.float64 for x in found])
+        dtype = torch.float64 if wide else None
+        self._terms = tuple(
+            [x if isinstance(x, _ARRAYS) else torch.tensor(float(x), dtype=dtype) for x in found]
+        )
 
     def add(self, *terms: Any) -> "MultiFrameTensor":
         """A new sum with these terms too."""
-        return _from_terms(None, self._terms + MultiFrameTensor(*terms)._terms)
+        # The last term is there to give numbers their dtype.
+        added = MultiFrameTensor(*self._terms[-1:], *terms)._terms
+        return _from_terms(None, self._terms[:-1] + added)
 
     def __add__(self, term: Any) -> "MultiFrameTensor":
         return self.add(term)
@@ -82,8 +92,8 @@ def _parts(term: Any) -> tuple[Any, ...]:
     if isinstance(term, MultiFrameTensor):
         return term._terms
     if isinstance(term, (int, float)):
-        return (torch.tensor(float(term)),)
-    if not isinstance(term, (Tensor, Plated)):
+        return (term,)
+    if not isinstance(term, _ARRAYS):
         raise TypeError(
             f"A term is a tensor, a Plated or a number, not a {type(term).__name__}. Pass several "
             "as MultiFrameTensor(*terms)."

@@ -1,0 +1,140 @@
+"""Give `Plated` the methods and operators of a tensor, without writing any of them.
+
+torch.distributions branches on values and writes through masks. Where it is the caller, those
+calls are given the meaning that it needs.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treetensor._plates.lifting import (
+    POINTWISE_OPERATORS,
+    UNPLATED,
+    lifted_call,
+    refuse_write,
+    torch_function,
+)
+from treetensor._plates.mapping import stochastic
+from treetensor._plates.plated import Plated, install, parts
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def apply(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(tensor, name)(*args, **kwargs)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return lifted_call(apply, name, args, kwargs)
+
+    method.__name__, method.__doc__ = name, f"`Tensor.{name}` on each element."
+    return method
+
+
+def _operator(name: str) -> Callable[..., Any]:
+    method = _method(name)
+
+    def operator(self: Plated, other: Any) -> Any:
+        # Leave structs and sums of terms to their own reflected operators.
+        if isinstance(other, (Plated, Tensor, int, float, complex)):
+            return method(self, other)
+        return method(self, other.item()) if isinstance(other, np.generic) else NotImplemented
+
+    return operator
+
+
+def _called_by_distributions() -> bool:
+    module = sys._getframe(2).f_globals.get("__name__", "")
+    return bool(module.startswith("torch.distributions."))
+
+
+def _test(name: str) -> Callable[..., Any]:
+    method = _method(name)
+
+    def test(self: Plated, *args: Any, **kwargs: Any) -> Any:
+        # torch.distributions asks in order to branch, so it needs one answer for all elements.
+        if not (args or kwargs or is_compiling()) and _called_by_distributions():
+            return getattr(parts(self)[0], name)()
+        return method(self, *args, **kwargs)
+
+    return test
+
+
+def _is_mask(index: Any) -> bool:
+    return isinstance(index, (Plated, Tensor)) and index.dtype == torch.bool
+
+
+_index = _method("__getitem__")
+
+
+def _get_item(self: Plated, index: Any) -> Any:
+    # In torch.distributions, x[mask] is always on its way to a write under the same mask.
+    if _is_mask(index) and not is_compiling() and _called_by_distributions():
+        return self
+    return _index(self, index)
+
+
+def _set_item(self: Plated, mask: Any, value: Any) -> None:
+    # torch.distributions patches the tensors that it has just computed, as in kl[p == 0] = 0.
+    if not _is_mask(mask) or is_compiling() or not _called_by_distributions():
+        refuse_write("x[index] = value")
+    mask = mask.reshape([*mask.shape, *[1] * (self.ndim - mask.ndim)])
+    new: Any = torch.where(mask, value, self)  # type: ignore[call-overload]
+    self._data, self._frame, self._axes = new._data, new._frame, new._axes
+
+
+def _length(self: Plated) -> int:
+    # torch would take an index that has a length for a tuple of indices.
+    if not self.ndim or not (self.dtype.is_floating_point or self.dtype.is_complex):
+        raise TypeError("len() is for floating Plated values with an axis. Use x.shape[0].")
+    return self.shape[0]
+
+
+def _iterate(self: Plated) -> Iterator[Plated]:
+    if not self.ndim:
+        raise TypeError("The elements are 0-D, so there is nothing to iterate over. See tt.loop.")
+    return iter(self.unbind(0))
+
+
+def _size(self: Plated, dim: int | None = None) -> Any:
+    return self.shape if dim is None else self.shape[dim]
+
+
+def _of_raw(name: str) -> property:
+    return property(lambda self: getattr(parts(self)[0], name))
+
+
+def _of_elements(name: str) -> property:
+    return property(lambda self: lifted_call(lambda x: getattr(x, name), name, (self,), {}))
+
+
+def _install_all() -> None:
+    for name in dir(Tensor):
+        if name in UNPLATED or (name[0] != "_" and callable(getattr(Tensor, name))):
+            install(name, _method(name))
+    for name in [*POINTWISE_OPERATORS, "__matmul__", "__rmatmul__"]:
+        unary = name in ("__neg__", "__pos__", "__abs__", "__invert__")
+        install(name, _method(name) if unary else _operator(name))
+    for name in ("dtype", "device", "layout", "requires_grad", "is_cuda", "is_sparse", "is_nested"):
+        install(name, _of_raw(name))
+    for name in ("T", "mT", "H", "mH", "real", "imag"):
+        install(name, _of_elements(name))
+    install("data", property(lambda self: self.detach()))
+    install("__getitem__", _get_item)
+    install("__setitem__", _set_item)
+    install("__len__", _length)
+    install("__iter__", _iterate)
+    install("__array_ufunc__", None)
+    install("__torch_function__", classmethod(torch_function))
+    install("all", _test("all"))
+    install("any", _test("any"))
+    install("size", _size)
+    install("dim", lambda self: self.ndim)
+    install("_call_per_element", lambda _, fn, *args, **kwargs: stochastic(fn)(*args, **kwargs))
+
+
+_install_all()
