@@ -1,12 +1,12 @@
 """Save and load 1 GB, against bare safetensors. Run as `python -m benchmarks.files`.
 
 safetensors maps a file by default and reads nothing until a tensor is used, so loading is
-compared with its fastest way to get tensors that outlive the file, `backend="pread"`.
+compared with its fastest way to get tensors that outlive the file, `backend="pread"`. Our
+checksums run in a second thread, so a machine with no idle core shows them in the ratios.
 """
 
 import multiprocessing
 import resource
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 import treetensor as tt
 
 BYTES = 2**30
-ROUNDS = 6
+ROUNDS = 5
 SAVERS = (save_file, tt.save)
 LOADERS = (lambda path: load_file(path, backend="pread"), tt.load)
 
@@ -33,7 +33,7 @@ def seconds(fn, *args):
 
 
 def time_jobs(count, path):
-    """The median seconds of each job, for safetensors and for treetensor, taken in turn."""
+    """The best seconds of each job for safetensors and treetensor. Paging makes the rest vary."""
     tree = make_tree(count)
     times = {job: ([], []) for job in ("save a new file", "save over a file", "load")}
     for turn in range(2 * ROUNDS):
@@ -43,7 +43,7 @@ def time_jobs(count, path):
         times["save over a file"][side].append(seconds(SAVERS[side], tree, path))
         times["load"][side].append(seconds(LOADERS[side], path))
     assert all(torch.equal(tensor, tree[name]) for name, tensor in tt.load(path).items())
-    return {job: [statistics.median(side) for side in sides] for job, sides in times.items()}
+    return {job: [min(side) for side in sides] for job, sides in times.items()}
 
 
 def peak_growth(job, count, path):

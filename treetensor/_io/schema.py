@@ -102,7 +102,8 @@ def reading(source: str) -> Iterator[None]:
 
 def known_nodes() -> dict[str, Node]:
     """Our nodes, and those that other libraries registered with torch, by their names in files."""
-    entries: Any = optree.register_pytree_node.get(None, namespace=NAMESPACE)
+    registry: Any = optree.register_pytree_node
+    entries = registry.get(namespace=NAMESPACE)
     ours = {node.cls for node in NODES_BY_NAME.values()}
     foreign = [
         _foreign(entry)
@@ -121,7 +122,7 @@ def holds_tensor(static: Any) -> bool:
     return any(isinstance(x, torch.Tensor) for x in optree.tree_iter(static, namespace=NAMESPACE))
 
 
-def subclasses(base: type) -> Iterator[type]:
+def subclasses(base: Any) -> Iterator[type]:
     """Every class now defined that derives from `base`. A redefinition follows its original."""
     for cls in base.__subclasses__():
         yield cls
