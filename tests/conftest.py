@@ -1,3 +1,6 @@
+import os
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -12,6 +15,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,154 @@
+"""Run the cells of the README's comparison: `python -m benchmarks.features`.
+
+Each cell tries the library's natural spelling and says whether the result is right. The peers go
+first, because importing treetensor registers torch's distributions for everybody.
+"""
+
+import importlib
+import warnings
+
+import pyro
+import torch
+from pyro.infer import Trace_ELBO, TraceEnum_ELBO
+from tensordict import NonTensorStack, TensorDict
+from torch.distributions import Bernoulli, Normal
+
+ROWS = {
+    "slice": "Slice a nested batch",
+    "tokens": "Token strings follow a row mask",
+    "integers": "`grad` of a tree with an integer tensor",
+    "cut_normal": "Slice a batch that holds a `Normal`",
+    "return_normal": "Return a `Normal` from `vmap`",
+    "rsample": "`Normal.rsample` under `vmap`",
+    "enumerate": "Exact gradient by enumeration",
+    "vmap_score": "Score-function gradients under `vmap`",
+    "compile_score": "Score-function loss as one compiled graph",
+}
+X, MASK, LOGITS = torch.arange(3.0), torch.tensor([True, False, True]), torch.zeros(4000)
+
+
+def normals(vmap, wrap=lambda dist: dist, unwrap=lambda dist: dist):
+    def rsample():
+        return len(vmap(lambda x: Normal(0 * x, 1.0).rsample(), randomness="different")(X).unique())
+
+    return {
+        "return_normal": lambda: (
+            unwrap(vmap(lambda x: wrap(Normal(x, 1.0)))(X)).batch_shape == (3,)
+        ),
+        "rsample": lambda: rsample() == 3,
+    }
+
+
+def scores(loss, grad):
+    """For z ~ Bernoulli(logits=0), the derivative of E[z] is 0.25."""
+
+    def mapped():
+        return torch.func.vmap(grad(loss), randomness="different")(LOGITS).mean()
+
+    def compiled():
+        fast, logit = torch.compile(loss, fullgraph=True, backend="aot_eager"), torch.zeros(())
+        logit.requires_grad_()
+        return torch.stack([torch.autograd.grad(fast(logit), logit)[0] for _ in LOGITS]).mean()
+
+    return {
+        "vmap_score": lambda: abs(mapped() - 0.25) < 0.03,
+        "compile_score": lambda: abs(compiled() - 0.25) < 0.03,
+    }
+
+
+def integers(grad, make):
+    return lambda: grad(lambda t: t["w"].sum())(make({"w": X, "n": X.long()}))["w"].sum() == 3
+
+
+def plain_cells():
+    return {"integers": integers(torch.func.grad, dict), **normals(torch.func.vmap)}
+
+
+def tensordict_cells():
+    def batch(data):
+        return TensorDict(data, [3])
+
+    return {
+        "slice": lambda: batch({"a": {"b": X}})[1:]["a", "b"].tolist() == [1, 2],
+        "tokens": lambda: (
+            list(batch({"x": X, "t": NonTensorStack(*"pqr")})[MASK]["t"]) == ["p", "r"]
+        ),
+        "integers": integers(torch.func.grad, batch),
+        "cut_normal": lambda: batch({"d": Normal(X, 1.0)})[1:]["d"].batch_shape == (2,),
+        "return_normal": normals(torch.vmap, lambda d: TensorDict({"d": d}), lambda t: t["d"])[
+            "return_normal"
+        ],
+    }
+
+
+def pyro_cells():
+    pyro.enable_validation(False)  # its checks read values, which neither transform allows
+
+    def loss(logit, elbo=Trace_ELBO, **infer):
+        def guide():
+            return pyro.sample("z", pyro.distributions.Bernoulli(logits=logit), infer=infer)
+
+        def model():
+            pyro.factor("cost", -pyro.sample("z", pyro.distributions.Bernoulli(0.5)))
+
+        return elbo(max_plate_nesting=0).differentiable_loss(model, guide)
+
+    def exact():
+        logit = torch.zeros((), requires_grad=True)
+        return torch.autograd.grad(loss(logit, TraceEnum_ELBO, enumerate="parallel"), logit)[0]
+
+    return {"enumerate": lambda: abs(exact() - 0.25) < 1e-6, **scores(loss, torch.func.grad)}
+
+
+def our_cells():
+    tt = importlib.import_module("treetensor")
+
+    class Batch(tt.TensorWrapper):
+        x: torch.Tensor
+        tokens: list
+
+    def loss(logit, estimator=None):
+        z = tt.sample("z", Bernoulli(logits=logit), estimator)
+        return tt.expectation(z.value, z)
+
+    return {
+        "slice": lambda: tt.TensorStruct({"a": {"b": X}})[1:]["a", "b"].tolist() == [1, 2],
+        "tokens": lambda: Batch(X, ["p", "q", "r"]).select_active(MASK).tokens == ["p", "r"],
+        "integers": integers(tt.func.grad, tt.TensorStruct),
+        "cut_normal": lambda: tt.TensorStruct({"d": Normal(X, 1.0)})[1:]["d"].batch_shape == (2,),
+        "enumerate": lambda: tt.func.grad(loss)(X[0], tt.estimators.Enumerate()) == 0.25,
+        **normals(tt.func.vmap),
+        **scores(loss, torch.func.grad),
+    }
+
+
+def verdict(cell):
+    if cell is None:
+        return "not offered"
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return "yes" if cell() else "no"
+    except Exception:
+        return "raises"
+
+
+def main():
+    libraries = {
+        "`torch.func`": plain_cells,
+        "tensordict": tensordict_cells,
+        "Pyro": pyro_cells,
+        "treetensor": our_cells,
+    }
+    columns = []
+    for make_cells in libraries.values():
+        cells = make_cells()
+        columns.append([verdict(cells.get(key)) for key in ROWS])
+    print(f"| | {' | '.join(libraries)} |\n|{'---|' * 5}")
+    for title, row in zip(ROWS.values(), zip(*columns)):
+        print(f"| {title} | {' | '.join(row)} |")
+
+
+if __name__ == "__main__":
+    main()

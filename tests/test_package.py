@@ -1,0 +1,45 @@
+"""The public surface, which is a promise, and the quickstart."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import treetensor as tt
+
+RELEASED = {
+    tt: """NAMESPACE FormatError PlateError StructureError tree_map tree_map_with_path tree_flatten
+        tree_unflatten tree_leaves tree_structure tree_paths is_plated is_distribution tree_at
+        partition combine stack cat unstack tree_index tree_where tree_to tree_detach
+        tree_zeros_like apply_updates tree_sum tree_dot tree_norm tree_allclose register_node
+        register_dataclass TensorStruct TensorWrapper field pad flatten_params Packer
+        register_distribution Plate tag untag plates_of Plated vmap loop deterministic
+        make_left_broadcastable reduce stochastic MultiFrameTensor sample Draw expectation
+        marginalize marginals magic_box Dice save load to_json from_json""",
+    tt.func: "grad grad_and_value vmap jacrev jacfwd hessian jvp vjp scan",
+    tt.estimators: """Estimator Pathwise ScoreFunction LeaveOneOut Enumerate UnorderedSet DisARM
+        GumbelSoftmax""",
+    tt.distributed: "all_reduce broadcast all_gather shard",
+}
+
+
+@pytest.mark.parametrize("module", RELEASED, ids=lambda module: module.__name__)
+def test_the_exports_are_the_released_names(module):
+    assert sorted(module.__all__) == sorted(RELEASED[module].split())
+
+
+def test_the_import_pulls_in_no_extra_and_no_compiler():
+    code = "import sys, treetensor; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    heavy = {"torch._dynamo", "treescope", "scipy", "sklearn", "matplotlib", "pyro", "tensordict"}
+    assert heavy.isdisjoint(loaded)
+
+
+def test_the_quickstart_learns(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found = runpy.run_path(str(Path(__file__).parent.parent / "notebooks" / "quickstart.py"))
+    assert found["accuracy"] >= 0.95
+    assert found["vae_curve"][-20:].mean() < 0.55 * found["vae_curve"][0]
+    assert (tmp_path / "outputs" / "quickstart.png").stat().st_size > 0
