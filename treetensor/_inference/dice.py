@@ -62,7 +62,10 @@ def expectation(cost: Any, *draws: Draw) -> Tensor:
         for name in term.plates:
             term = graph.scaled_sum(term, name)
         total = term.data if total is None else total + term.data
-    return torch.tensor(0.0) if total is None else total
+    if total is None:
+        return torch.tensor(0.0)
+    # The guard keeps infinite costs out of the gradient, which must not look sound if one counts.
+    return total * torch.where(total.isfinite(), 1, total.detach().abs()) if guard else total
 
 
 def _merged(graph: Graph, terms: list[Factor]) -> list[Factor]:

@@ -66,6 +66,8 @@ def marginals(log_weight: Any, *draws: Draw) -> dict[str, Any]:
         graph.names, probes, torch.func.grad(log_total)([p.data for p in probes])
     ):
         total = mass.sum(probe.axes.index(name), keepdim=True) if name in probe.axes else mass
+        if probe.draws & (graph.bits[name] - 1):  # an outcome of a parent may have no mass
+            total = total.masked_fill(total == 0, 1)
         found[name] = graph.value(probe.like(mass / total))
     return {draw.plate.name: found[draw.plate.name] for draw in draws}
 
@@ -134,7 +136,7 @@ def _contract(graph: Graph, factors: list[Factor], keep: Names) -> Factor:
             if factor.draws & given:
                 groups.setdefault(factor.plates, []).append(factor)
             else:
-                done.append(_spread(graph, factor, keep, implied))
+                done.append(_spread(graph, factor, keep, kept))
     return _add(graph, done) if done else Factor(torch.tensor(0.0), (), 0, ())
 
 
@@ -166,16 +168,21 @@ def _multiply_out(graph: Graph, factor: Factor, outer: int, kept: Names) -> Fact
     return factor
 
 
-def _spread(graph: Graph, factor: Factor, keep: Names, implied: Names) -> Factor:
+def _spread(graph: Graph, factor: Factor, keep: Names, kept: Names) -> Factor:
     """Share a term among the rows of a kept plate, so that `expectation` counts it once."""
-    for name in union(keep, implied):
+    for name in kept:
         if name in factor.plates:
             continue
         plate = graph.plates[name]
-        if name not in implied:
+        if name in keep:
             raise PlateError(
                 f"A term lies outside the kept plate {name!r}, so it is unclear whether it counts "
                 "once or for each element. Add it to the result yourself, or give it that plate."
+            )
+        if plate.size == 0:
+            raise PlateError(
+                f"A term lies outside the plate {name!r}, which is kept but has no rows to carry "
+                "it. Pass that term to tt.expectation beside the result."
             )
         count = plate.size if plate.total is None else plate.total
         factor = Factor(

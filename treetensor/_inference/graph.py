@@ -140,10 +140,12 @@ class Graph:
     def terms(self, tree: Any) -> list[Factor]:
         """The terms of a cost: tensors, plated values and numbers, in any tree."""
         factors = []
-        for i, leaf in enumerate(tree_flatten(tree, _is_term)[0]):
+        leaves = tree_flatten(tree, _is_term)[0]
+        dtype = None
+        for i, leaf in enumerate(leaves):
             if isinstance(leaf, (int, float)):
-                double = any([draw.log_prob.dtype == torch.float64 for draw in self.draws[:1]])
-                leaf = torch.tensor(float(leaf), dtype=torch.float64 if double else None)
+                dtype = dtype or self._float_type(leaves)
+                leaf = torch.tensor(float(leaf), dtype=dtype)
             try:
                 if not isinstance(leaf, (Tensor, Plated)):
                     raise PlateError(
@@ -153,9 +155,17 @@ class Graph:
                 factor = self.factor(leaf, "A term")
             except PlateError as error:
                 raise PlateError(f"At {show(tree_paths(tree, _is_term)[i])}: {error}") from None
-            exact = not (factor.data.is_floating_point() or factor.data.is_complex())
-            factors.append(factor.like(factor.data * 1.0) if exact else factor)
+            if not (factor.data.is_floating_point() or factor.data.is_complex()):
+                dtype = dtype or self._float_type(leaves)
+                factor = factor.like(factor.data.to(dtype))
+            factors.append(factor)
         return factors
+
+    def _float_type(self, terms: list[Any]) -> torch.dtype:
+        """The dtype for numbers and integer terms, which must not cost the others precision."""
+        values = [*terms, *[draw.log_prob for draw in self.draws]]
+        dtypes = [parts(x)[0].dtype for x in values if isinstance(x, (Tensor, Plated))]
+        return torch.float64 if torch.float64 in dtypes else torch.float32
 
     def combine(self, fn: Any, a: Factor, b: Factor) -> Factor:
         axes = union(a.axes, b.axes)

@@ -22,7 +22,7 @@ from treetensor._errors import PlateError
 from treetensor._inference import draw as methods
 from treetensor._inference.draw import Aux, Draw, make_draw
 from treetensor._inference.generator import DrawFrom
-from treetensor._plates.frame import Frame
+from treetensor._plates.frame import Frame, check_size
 from treetensor._plates.plate import Plate, Plates, listed, name_of
 from treetensor._plates.plated import (
     Plated,
@@ -33,12 +33,14 @@ from treetensor._plates.plated import (
     merged_frame,
     parts,
 )
+from treetensor._tree.describe import describe
 from treetensor._tree.leaves import unregistered
 from treetensor._tree.walk import tree_flatten
 from treetensor.estimators import (
     DisARM,
     Enumerate,
     Estimator,
+    GumbelSoftmax,
     LeaveOneOut,
     Pathwise,
     ScoreFunction,
@@ -81,6 +83,9 @@ def sample(
     if estimator is None:
         estimator = Pathwise() if is_reparameterised(plain) else ScoreFunction()
 
+    if isinstance(estimator, _SAMPLERS) and any([plate._sample for plate in axes]):
+        check_size([*axes, Plate(name, estimator.n)])  # before the samples are allocated
+
     try:
         with (
             _NOTHING if generator is None else DrawFrom(generator),
@@ -111,6 +116,7 @@ def sample(
 
 
 _NOTHING = contextlib.nullcontext()
+_SAMPLERS = (DisARM, GumbelSoftmax, Pathwise, ScoreFunction)
 
 
 def _check_arguments(name: Any, dist: Any, estimator: Any, generator: Any) -> None:
@@ -122,8 +128,12 @@ def _check_arguments(name: Any, dist: Any, estimator: Any, generator: Any) -> No
     usable = hasattr(estimator, "draw") and hasattr(estimator, "weights")
     if estimator is not None and (isinstance(estimator, type) or not usable):
         raise TypeError(f"Expected an estimator, such as ScoreFunction(8), not {estimator!r}.")
-    if generator is not None and is_compiling():
+    if generator is None:
+        return
+    if is_compiling():
         raise ValueError("generator= does not work under torch.compile. Use torch.manual_seed.")
+    if not isinstance(generator, torch.Generator):
+        raise TypeError(f"Expected a torch.Generator().manual_seed(...), not {generator!r}.")
 
 
 def _homes(name: str, frame: Frame) -> list[Plate]:
@@ -151,13 +161,18 @@ def _plain(dist: Any, leaves: list[Any], treedef: Any, frame: Frame, axes: list[
             raise unregistered(unknown[0], ())
     elif axes:
         dist = dist.expand([*[plate.size for plate in axes], *dist.batch_shape])
-    joint = (len(dist.batch_shape) if unknown else rank(dist)) - len(axes)
+    joint = (len(dist.batch_shape) if unknown or not axes else rank(dist)) - len(axes)
     return Independent(dist, joint, validate_args=False) if joint else dist
 
 
 def _check_shapes(
     estimator: Any, value: Tensor, log_prob: Tensor, weight: Tensor, axes: Sequence[Plate]
 ) -> None:
+    if not (isinstance(value, Tensor) and isinstance(weight, Tensor)):
+        raise TypeError(
+            f"{type(estimator).__name__} must give tensors, but its values are {describe(value)} "
+            f"and its weights {describe(weight)}. For a constant, use log_prob.new_full((), w)."
+        )
     expected = [value.shape[0] if value.ndim else 1, *[plate.size for plate in axes]]
     pairs = [*zip(value.shape, expected), *zip(reversed(weight.shape), reversed(expected))]
     ranks_fit = weight.ndim <= len(expected) <= value.ndim and log_prob.ndim == len(expected)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Distribution
 
 from treetensor.estimators._protocol import check_count
-from treetensor.estimators._variables import coordinates, sum_last
+from treetensor.estimators._variables import coordinates, log_prob_of, sum_last
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ class DisARM:
         wide = torch.promote_types(probs.dtype, torch.float32)
         noise = torch.rand([self.n, *probs.shape], dtype=wide, device=probs.device)
         value = torch.cat([noise < probs, noise >= 1 - probs.to(wide)]).to(probs.dtype)
-        return value, dist.log_prob(value)
+        return value, log_prob_of(dist, value)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
         """See `Estimator`."""

@@ -75,7 +75,7 @@ class Enumerate:
                 f"{self.max_outcomes}. Positional batch axes form one joint variable: tag them as "
                 "a plate if the cost treats them separately, or sample instead."
             )
-        if count > 1 and size**count * max(variables, count) > MAX_ELEMENTS:
+        if size**count * max(variables, count) > MAX_ELEMENTS:
             raise PlateError(
                 f"{size**count} outcomes for each of {variables} variables are more than the limit "
                 f"of {MAX_ELEMENTS:,} elements. Use a smaller batch, or sample instead."

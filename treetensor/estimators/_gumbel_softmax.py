@@ -1,6 +1,7 @@
 """The Gumbel-softmax, or concrete, relaxation (Jang et al., 2017; Maddison et al., 2017)."""
 
 import dataclasses
+import math
 
 import torch
 from torch import Tensor
@@ -33,11 +34,8 @@ class GumbelSoftmax:
     def __post_init__(self) -> None:
         check_count(self, "n")
         heat = self.temperature
-        if (
-            heat.ndim
-            if isinstance(heat, Tensor)
-            else not (isinstance(heat, (int, float)) and heat > 0)
-        ):
+        scalar = isinstance(heat, Tensor) and heat.ndim == 0
+        if not (scalar or (isinstance(heat, (int, float)) and 0 < heat < math.inf)):
             raise ValueError(f"temperature must be a positive number or 0-D tensor, not {heat!r}.")
 
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
@@ -49,14 +47,18 @@ class GumbelSoftmax:
                 f"{type(base).__name__}. An index cannot be relaxed: use one-hot vectors."
             )
         table = log_probabilities(base)
-        scores = table + gumbel([self.n, *table.shape], table)
-        value = (scores / self.temperature).softmax(1)
+        # An infinite score would make the gradient by the temperature NaN.
+        impossible = table == -math.inf
+        table = table.masked_fill(impossible, 0)
+        scores = (table + gumbel([self.n, *table.shape], table)) / self.temperature
+        scores = scores.masked_fill(impossible, -math.inf)
+        value = scores.softmax(1)
         if self.hard:
             chosen = (
                 torch.arange(table.shape[0], device=table.device) == scores.argmax(1)[..., None]
             )
             value = chosen.movedim(-1, 1).to(value.dtype) + (value - value.detach())
-        log_prob = (value * torch.where(table.isfinite(), table, 0)).sum(1)
+        log_prob = (value * table).sum(1)
         value = value[:, 1] if isinstance(base, Bernoulli) else value.movedim(1, -1)
         return value, sum_last(log_prob, joint)
 

@@ -3,16 +3,14 @@
 import dataclasses
 
 from torch import Tensor
-from torch.distributions import (
-    Distribution,
-)
+from torch.distributions import Distribution
 
 from treetensor._errors import PlateError
 from treetensor._plates.plate import Plate
 from treetensor._plates.plated import Plated
 from treetensor.estimators._protocol import check_count, magic_box
 from treetensor.estimators._support import support_moves
-from treetensor.estimators._variables import coordinates
+from treetensor.estimators._variables import coordinates, log_prob_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +83,7 @@ class ScoreFunction:
                 "Pathwise, or draw from a fixed support and transform the value in the cost."
             )
         value = dist.sample((self.n,)).detach()  # no_grad in sample() does not stop forward mode
-        return value, dist.log_prob(value)
+        return value, log_prob_of(dist, value)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
         """See `Estimator`. Baselines that need plates are applied by `expectation`."""

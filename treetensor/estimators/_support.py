@@ -3,7 +3,13 @@
 from typing import Any
 
 from torch import Tensor
-from torch.distributions import MixtureSameFamily, TransformedDistribution, constraints
+from torch.distributions import (
+    ComposeTransform,
+    IndependentTransform,
+    MixtureSameFamily,
+    TransformedDistribution,
+    constraints,
+)
 from torch.nn import Module
 
 from treetensor import _torch
@@ -17,7 +23,7 @@ def support_moves(dist: Any) -> bool:
         return support_moves(dist.component_distribution)
     if _has_default_support(dist):
         unbounded = _is_unbounded(dist.base_dist)
-        for transform in dist.transforms:
+        for transform in _steps(dist.transforms):
             unbounded = unbounded and _is_real(transform.codomain)
             if not unbounded and _any_differentiated(_parameters(transform)):
                 return True
@@ -35,9 +41,22 @@ def _has_default_support(dist: Any) -> bool:
 def _is_unbounded(dist: Any) -> bool:
     dist = coordinates(dist)[0]
     if _has_default_support(dist):
-        onto_reals = all([_is_real(transform.codomain) for transform in dist.transforms])
+        onto_reals = all([_is_real(transform.codomain) for transform in _steps(dist.transforms)])
         return onto_reals and _is_unbounded(dist.base_dist)
     return _is_real(_support(dist))
+
+
+def _steps(transforms: list[Any]) -> list[Any]:
+    """The single transforms. A composition states the codomain of its last part alone."""
+    steps = []
+    for transform in transforms:
+        if isinstance(transform, ComposeTransform):
+            steps += _steps(transform.parts)
+        elif isinstance(transform, IndependentTransform):
+            steps += _steps([transform.base_transform])
+        else:
+            steps.append(transform)
+    return steps
 
 
 def _parameters(transform: Any) -> list[Any]:

@@ -86,6 +86,18 @@ def log_probabilities(base: Any) -> Tensor:
     return logits.movedim(-1, 0).log_softmax(0)
 
 
+def log_prob_of(dist: Any, value: Tensor) -> Tensor:
+    """`dist.log_prob` of its own draws. torch's is NaN for a Bernoulli with an infinite logit."""
+    base, joint = coordinates(dist)
+    logits = arguments(base).get("logits") if type(base) is Bernoulli else None
+    log_prob: Tensor = (
+        dist.log_prob(value)
+        if logits is None
+        else sum_last(logsigmoid((2 * value - 1) * logits), joint)
+    )
+    return log_prob
+
+
 def _log(probs: Tensor) -> Tensor:
     """A logarithm whose derivative at 0 does not turn a zero cotangent into NaN."""
     zero = probs == 0
