@@ -4,6 +4,7 @@ A pointwise function is called once on tensors aligned by broadcasting, which is
 times cheaper than vmap. A function with a `dim` is called on the raw tensor. The rest are mapped.
 """
 
+import contextlib
 import functools
 import itertools
 import traceback
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treetensor import _torch
+from treetensor._distributions.sampling import batchable
 from treetensor._errors import PlateError
 from treetensor._plates.dims import DIM_KEYWORDS, REDUCTIONS, SCANS, call_with_dim, names_plates
 from treetensor._plates.frame import EMPTY
@@ -44,7 +46,7 @@ UNPLATED = frozenset(
 _NUMBERS = (int, float, bool)
 # Their vmap rules let a 0-D operand widen the result's dtype.
 _PROMOTING = frozenset("addcdiv addcmul clamp clip where".split())
-# Theirs fail unless the input and the target are mapped alike.
+# Theirs fail unless the input and the target are mapped alike, which `batchable` sees to.
 _LOSSES = frozenset("huber_loss mse_loss smooth_l1_loss".split())
 # The keyword that makes each write to its running statistics.
 _NORMS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
@@ -104,12 +106,10 @@ def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
     mapped = choose(leaves, None)
     if name in _PROMOTING:
         leaves = _weaken_scalars(leaves)
-    elif name in _LOSSES:
-        a, b = leaves[:2]
-        leaves[:2] = a + b.new_zeros((), dtype=a.dtype), b + a.new_zeros((), dtype=b.dtype)
     try:
         randomness = "error" if name == "__getitem__" else "different"
-        return map_leaves(call, leaves, mapped, randomness, whole=True)
+        with batchable() if name in _LOSSES else contextlib.nullcontext():
+            return map_leaves(call, leaves, mapped, randomness, whole=True)
     except (RuntimeError, IndexError) as error:
         # A loop runs what vmap cannot, and raises a true error as one element would. But it
         # would also repeat a write to a plain tensor.
