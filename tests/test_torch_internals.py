@@ -4,9 +4,10 @@ import operator
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import treetensor as tt
-from treetensor import _torch
+from treetensor import _torch, func
 
 
 def test_transforms_and_batched_tensors_are_recognised():
@@ -70,3 +71,21 @@ def test_the_compiler_keeps_the_order_of_operands(compiled, kind):
         return [x @ y, y @ x, y.matmul(x), *[(op(x, y), op(y, x)) for op in operators]]
 
     assert tt.tree_allclose(compiled(both_ways)(node, plain), both_ways(node, plain))
+
+
+@pytest.mark.parametrize("grad_inside", [False, True])
+def test_the_fused_cross_entropy_under_nested_maps_matches_a_loop(grad_inside):
+    def loss(logits, target):
+        return F.binary_cross_entropy_with_logits(logits, target, reduction="none").square().sum()
+
+    def mapped(fn, logits):
+        return func.vmap(func.vmap(fn, (1, None)), (None, 0))(logits, targets)
+
+    logits, targets = torch.randn(3, 3), torch.rand(3, 3)
+    looped = [[torch.func.grad(loss)(column, row) for column in logits.T] for row in targets]
+    truth = torch.stack([torch.stack(row) for row in looped])
+    if grad_inside:
+        torch.testing.assert_close(mapped(func.grad(loss), logits), truth)
+    else:
+        gradient = func.grad(lambda logits: mapped(loss, logits).sum())(logits)
+        torch.testing.assert_close(gradient, truth.sum(0).T)

@@ -11,15 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
 from treetensor import _torch
 from treetensor._containers.members import all_plain
 from treetensor._containers.store import Store
-
-_any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]  # to _torch
-_below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # type: ignore[attr-defined]  # to _torch
 
 FUSED: dict[str, Any] = {
     "__add__": _torch.foreach("add"),
@@ -32,12 +28,8 @@ _copy_all: Any = _torch.foreach("copy_")
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 
-def _in_dual_level() -> bool:  # to _torch
-    return forward_ad._current_level >= 0
-
-
 def _has_derivatives(tensors: list[Tensor]) -> bool:
-    return _in_dual_level() or (torch.is_grad_enabled() and _any_requires_grad(tensors))
+    return _torch.in_dual_level() or (torch.is_grad_enabled() and _torch.any_requires_grad(tensors))
 
 
 def _as_tensor(index: Any) -> Any:
@@ -92,7 +84,7 @@ def fused(name: str, struct: Store, other: Any) -> Any:
     if not values or layout.outline is None or not all_plain(tensors) or _has_derivatives(tensors):
         return None
     try:
-        with _below_autograd():
+        with _torch.below_autograd():
             return struct._new(layout, list(FUSED[name](values, other)))
     except RuntimeError:
         return None
@@ -107,7 +99,7 @@ def write_plain(targets: list[Any], index: Any, rows: list[Any]) -> bool:
         if not all(map(Tensor.is_contiguous, targets)):
             return False
         # There is nothing to record, and tracking the views would take a third of the time.
-        with _below_autograd():
+        with _torch.below_autograd():
             if type(index) is int:
                 done = _write_row(targets, index, rows)
             else:

@@ -7,15 +7,13 @@ from torch import Tensor
 
 from treetensor import _torch
 
-_standard_gamma_grad = torch._standard_gamma_grad  # to _torch
-
 
 class _GammaSlope(torch.autograd.Function):
     """The derivative of a gamma draw by its concentration, with the batching rule it lacks."""
 
     @staticmethod
     def forward(concentration: Tensor, draw: Tensor) -> Tensor:
-        return _standard_gamma_grad(concentration, draw)
+        return _torch.standard_gamma_grad(concentration, draw)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

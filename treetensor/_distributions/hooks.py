@@ -20,8 +20,6 @@ from treetensor._distributions.rebuilt import RECIPE, STAGE, build, not_built, s
 from treetensor._tree.arithmetic import map_tensors
 from treetensor._tree.leaves import Lifted
 
-_KL_FUNCTIONS = D.kl._KL_REGISTRY  # to _torch
-
 
 def _getattr(self: Any, name: str) -> Any:
     if name == "pin_memory" and RECIPE in self.__dict__:  # a DataLoader asks what it has collated
@@ -137,4 +135,4 @@ def install() -> None:
     for owner, name, hook in _WRAPPED:
         setattr(owner, name, _wrap(hook, getattr(owner, name)))
     pair = D.ExponentialFamily, D.ExponentialFamily
-    D.register_kl(*pair)(_wrap(_exponential_family_kl, _KL_FUNCTIONS[pair]))
+    D.register_kl(*pair)(_wrap(_exponential_family_kl, _torch.KL_FUNCTIONS[pair]))

@@ -3,11 +3,12 @@
 torch's samplers fill an unmapped buffer in place, its densities write through boolean masks, and
 its checks branch on values. A TorchFunctionMode sees those calls without replacing anything in
 torch, and lasts only as long as the transform that opened it. A rewrite that would change what
-other code means applies only where the caller is torch.distributions. The mode also mends three
+other code means applies only where the caller is torch.distributions. The mode also mends a few
 losses, as nothing else sees the calls inside a mapped function.
 """
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -15,7 +16,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch  # to _torch
 from torch.compiler import is_compiling
 from torch.distributions import Distribution
 from torch.nn import functional as F
@@ -23,8 +23,6 @@ from torch.overrides import TorchFunctionMode
 
 from treetensor import _torch
 from treetensor._distributions import detours
-
-_without_transforms = torch._C._DisableFuncTorch  # to _torch
 
 _NOTHING = contextlib.nullcontext()
 _TORCH = "torch.distributions."
@@ -48,24 +46,6 @@ class _Batchable(TorchFunctionMode):
         elif func is _UNFLATTEN:  # under a mode, the compiler cannot trace its call to super()
             func = torch.unflatten
         return func(*args, **kwargs) if kwargs else func(*args)
-
-
-def _vmap_levels() -> list[tuple[int, int, Any]]:  # to _torch
-    """The level, size and randomness of each vmap that is running, outermost first."""
-    stack = _functorch.get_interpreter_stack() or ()  # it must outlive the pointers into it
-    kind = _functorch.TransformType.Vmap
-    vmaps = [_functorch.CVmapInterpreterPtr(entry) for entry in stack if entry.key() == kind]
-    return [(vmap.level(), vmap.batchSize(), vmap.randomness()) for vmap in vmaps]
-
-
-@_torch.run_while_tracing
-def _draws_differ() -> bool:
-    """Whether some vmap draws anew for each element, and none forbids drawing."""
-    kinds = [randomness for _, _, randomness in _vmap_levels()]
-    return (
-        _functorch.RandomnessType.Different in kinds
-        and _functorch.RandomnessType.Error not in kinds
-    )
 
 
 def _caller() -> FrameType:
@@ -100,7 +80,7 @@ def _buffer(func: Any, args: Any, kwargs: Any) -> Any:
             return NotImplemented
         func = Tensor.new_empty  # Tensor.new itself has no batching rule
     empty = func(*args, **kwargs)
-    if not _draws_differ():
+    if not _torch.draws_differ():
         return empty
     # A draw of no numbers has just the axes along which draws differ, and uses no randomness.
     return torch.rand(0, device=empty.device).new_empty(empty.shape, dtype=empty.dtype)
@@ -110,13 +90,7 @@ def _clone(func: Any, args: Any, kwargs: Any) -> Any:
     """Give a copy every mapped axis, as it is about to be written through a mapped mask."""
     if is_compiling() or not _module(_caller()).startswith(_TORCH):
         return NotImplemented
-    levels = _vmap_levels()
-    with _without_transforms():
-        zero = torch.zeros((), dtype=args[0].dtype, device=args[0].device)
-        zero = zero.expand([size for _, size, _ in levels])
-    for level, _, _ in levels:
-        zero = _functorch._add_batch_dim(zero, 0, level)
-    return args[0] + zero
+    return args[0] + _torch.mapped_zero(args[0])
 
 
 def _is_mapped_mask(index: Any) -> bool:
@@ -202,6 +176,16 @@ def _loss(func: Any, args: Any, kwargs: Any) -> Any:
     return func(a, b, *rest, **kwargs)
 
 
+def _cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
+    """vmap would spell this kernel of Bernoulli.log_prob out as a dozen, at four times the cost."""
+    others = [value for key, value in kwargs.items() if key != "reduction"]
+    if is_compiling() or kwargs.get("reduction") != "none" or any([x is not None for x in others]):
+        return NotImplemented
+    if [type(arg) for arg in args] != [Tensor, Tensor] or args[0].shape != args[1].shape:
+        return NotImplemented
+    return _torch.beneath_vmaps(functools.partial(func, reduction="none"), *args)
+
+
 def _data(func: Any, args: Any, kwargs: Any) -> Any:
     if is_compiling() or not _module(_caller()).startswith(_TORCH):
         return NotImplemented
@@ -212,7 +196,7 @@ def _format(func: Any, args: Any, kwargs: Any) -> Any:
     """Show the values of all elements, so that a failed validation can finish its message."""
     if is_compiling() or args[1] or not _is_mapped(args[0]):
         return NotImplemented
-    with _without_transforms():
+    with _torch.without_transforms():
         return str(_torch.physical(args[0]).detach())
 
 
@@ -233,6 +217,7 @@ _REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
     torch.binomial: _binomial,
     _torch.standard_gamma: _gamma,
     torch.isclose: _isclose,
+    F.binary_cross_entropy_with_logits: _cross_entropy,
     F.huber_loss: _loss,
     F.mse_loss: _loss,
     F.smooth_l1_loss: _loss,

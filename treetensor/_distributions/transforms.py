@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch.compiler import is_compiling
 from torch.distributions import (
     AffineTransform,
@@ -78,15 +77,7 @@ def as_leaf(value: Any) -> Any:
     # A broadcast tensor can neither be written to nor carry a tangent.
     if not value.is_contiguous() and 0 in value.stride():
         value = value.contiguous()
-    return _beneath_grad(value) if _torch.in_transform() and not is_compiling() else value
-
-
-def _beneath_grad(constant: Tensor) -> Tensor:  # to _torch
-    """torch.func.grad flattens inside its own level, and fails on a leaf that was made there."""
-    top = _functorch.peek_interpreter_stack()
-    if top.key() != _functorch.TransformType.Grad:
-        return constant
-    return _functorch._unwrap_for_grad(constant, top.level())
+    return _torch.beneath_grad(value) if _torch.in_transform() and not is_compiling() else value
 
 
 def dump_constants(constants: Sequence[tuple[str, Any]]) -> dict[str, Any]:

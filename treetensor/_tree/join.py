@@ -10,9 +10,8 @@ from torch import Tensor
 
 from treetensor._errors import PlateError, StructureError
 from treetensor._tree.leaves import ARRAYS, Lifted, show
-from treetensor._tree.registry import NODES
 from treetensor._tree.rows import Rows, derive, python_values
-from treetensor._tree.slots import ADD, KEEP, Slot, along, common_size
+from treetensor._tree.slots import ADD, KEEP, Slot, along, common_size, has_roles
 from treetensor._tree.ties import same_values
 from treetensor._tree.walk import Path, tree_leaves
 
@@ -125,17 +124,13 @@ def tree_where(mask: Tensor | bool, a: Any, b: Any) -> Any:
     choice: Any = mask if isinstance(mask, (Tensor, Lifted)) else torch.as_tensor(mask)
     if choice.dtype != torch.bool:
         raise StructureError(f"The mask has dtype {choice.dtype}. Pass bools, as mask.bool().")
-    if choice.ndim > 1 and any(_has_roles(x) for x in tree_leaves(a, _has_roles)):
+    if choice.ndim > 1 and any(has_roles(x) for x in tree_leaves(a, has_roles)):
         raise StructureError(
             f"A TensorWrapper is chosen by row, but the mask has shape {tuple(choice.shape)}. "
             "Pass one of shape (batch,)."
         )
     slots, rebuild = along([a, b], 0, KEEP)
     return rebuild([_where(choice, slot) for slot in slots])
-
-
-def _has_roles(value: Any) -> bool:
-    return type(value) in NODES and NODES[type(value)].rows is not None
 
 
 def _where(mask: Any, slot: Slot) -> Any:

@@ -58,6 +58,11 @@ def has_own_axes(value: Any) -> bool:
     return node.rank is not None or node.rows is not None or isinstance(value, Lifted)
 
 
+def has_roles(value: Any) -> bool:
+    """Whether `value` is a wrapper, whose fields each have their own batch and sequence axis."""
+    return type(value) in NODES and NODES[type(value)].rows is not None
+
+
 def columns(trees: Sequence[Any], is_leaf: Any, path: Path) -> tuple[list[Any], list[Path], Any]:
     """The matching leaves of several trees, their paths, and the first tree's structure."""
     leaves, treedef = flatten_checked(trees[0], is_leaf)

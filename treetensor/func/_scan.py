@@ -11,8 +11,7 @@ from treetensor._tree.cut import unstack
 from treetensor._tree.describe import describe
 from treetensor._tree.join import stack
 from treetensor._tree.leaves import ARRAYS, is_lifted, show
-from treetensor._tree.registry import NODES
-from treetensor._tree.slots import has_own_axes
+from treetensor._tree.slots import has_roles
 from treetensor._tree.walk import (
     Path,
     flatten_like,
@@ -75,16 +74,12 @@ def _rows(xs: Any, length: int | None) -> list[Any]:
 def _outline(tree: Any) -> Outline:
     """The leaves and structure of a carry. A wrapper is opened apart, as its lists may change."""
     leaves, treedef = tree_flatten(tree, _is_whole)
-    inner = [_outline(one_level(leaf)[0]) if _has_rows(leaf) else None for leaf in leaves]
+    inner = [_outline(one_level(leaf)[0]) if has_roles(leaf) else None for leaf in leaves]
     return leaves, treedef, inner
 
 
-def _has_rows(value: Any) -> bool:
-    return has_own_axes(value) and NODES[type(value)].rows is not None
-
-
 def _is_whole(value: Any) -> bool:
-    return is_lifted(value) or _has_rows(value)
+    return is_lifted(value) or has_roles(value)
 
 
 def _check_carry(before: Outline, carry: Any, step: int, path: Path = ()) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._functorch import maybe_current_level, maybe_get_level  # to _torch
 from torch.compiler import is_compiling
 
 from treetensor import _torch
@@ -134,4 +133,4 @@ def _check_outputs(outputs: _Mapped) -> None:
 def _varies(leaf: Any) -> bool:
     if not (isinstance(leaf, Tensor) and _torch.is_batched(leaf)):
         return False
-    return is_compiling() or maybe_get_level(leaf) == maybe_current_level()
+    return is_compiling() or _torch.is_at_top_level(leaf)

@@ -1,15 +1,9 @@
-"""The private torch names that treetensor relies on, apart from the pytree registry.
-
-They all stand here so that a new torch release breaks one file, and one test says which name.
-"""
+"""The levels of torch.func's transforms, and the tensors that they wrap."""
 
 from __future__ import annotations
 
-import operator
-import sys
-import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,24 +11,16 @@ from torch._C import _functorch
 from torch._functorch import predispatch
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
-from torch.distributions import dirichlet, transforms
-from torch.utils.data._utils.collate import default_collate_fn_map
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-COLLATE_FUNCTIONS: dict[Any, Any] = default_collate_fn_map
-DirichletFunction: Any = dirichlet._Dirichlet
-InverseTransform: Any = transforms._InverseTransform
+from treetensor._torch.compiler import run_while_tracing
 
 in_transform = torch._C._are_functorch_transforms_active
+without_transforms = torch._C._DisableFuncTorch
 is_batched = _functorch.is_batchedtensor
-current_function_mode = torch.overrides._get_current_function_mode
-# Unlike Tensor.all, this reduces over mapped axes too, so its result can be read under vmap.
-all_true = torch._is_all_true
-assert_async = torch._assert_async
-standard_gamma = torch._standard_gamma
-sample_dirichlet = torch._sample_dirichlet
-split_like = torch._C._nn.unflatten_dense_tensors  # type: ignore[attr-defined]
+_VMAP, _GRAD = _functorch.TransformType.Vmap, _functorch.TransformType.Grad
+
+# A tensor with a label for each axis: the name of a level, or None.
+Labelled = tuple[Tensor, list[Any]]
 
 
 def is_eager() -> bool:
@@ -42,38 +28,8 @@ def is_eager() -> bool:
     return not (is_compiling() or in_transform())
 
 
-def foreach(name: str) -> Callable[..., Any] | None:
-    """The fused list form of an operation. These have no vmap rule: see `is_eager`."""
-    return getattr(torch, f"_foreach_{name}", None)
-
-
-def run_while_tracing(fn: F) -> F:
-    """torch.compiler.assume_constant_result, without its slow import of the compiler."""
-    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return fn
-
-
-def in_written_order(fn: Any, args: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
-    """Undo a fault of the compiler, which hands `node @ tensor` over as `tensor.matmul(node)`."""
-    if is_compiling() and fn is Tensor.matmul and _operands_were_swapped():
-        return operator.matmul, (args[1], args[0])
-    return fn, args
-
-
-@run_while_tracing
-def _operands_were_swapped() -> bool:
-    # The call looks just like `tensor @ node`. Only the tracer's own frame knows which it was.
-    builtin = sys.modules["torch._dynamo.variables.builtin"]
-    code = builtin.BuiltinVariable._handle_insert_op_in_graph.__code__
-    if "tmp" not in code.co_varnames:
-        raise RuntimeError(
-            "This torch.compile may lose the order of `@`. Write torch.matmul(a, b)."
-        )
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is code:
-            local = frame.f_locals
-            return local["self"].fn in (operator.matmul, operator.imatmul) and "tmp" in local
-    return False
+def in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def physical(tensor: Tensor) -> Tensor:
@@ -96,8 +52,57 @@ def is_differentiated(tensor: Tensor) -> bool:
     return True
 
 
-# A tensor with a label for each axis: the name of a level, or None.
-Labelled = tuple[Tensor, list[Any]]
+def is_at_top_level(tensor: Tensor) -> bool:
+    return _functorch.maybe_get_level(tensor) == _functorch.maybe_current_level()
+
+
+def beneath_grad(tensor: Tensor) -> Tensor:
+    """torch.func.grad flattens inside its own level, and fails on a leaf that was made there."""
+    top = _functorch.peek_interpreter_stack()
+    return _functorch._unwrap_for_grad(tensor, top.level()) if top.key() == _GRAD else tensor
+
+
+def _running_vmaps() -> list[tuple[int, int, Any]]:
+    """The level, size and randomness of each, outermost first."""
+    stack = _functorch.get_interpreter_stack() or ()  # it must outlive the pointers into it
+    vmaps = [_functorch.CVmapInterpreterPtr(entry) for entry in stack if entry.key() == _VMAP]
+    return [(vmap.level(), vmap.batchSize(), vmap.randomness()) for vmap in vmaps]
+
+
+@run_while_tracing
+def draws_differ() -> bool:
+    """Whether some vmap draws anew for each element, and none forbids drawing."""
+    kinds, kind = [randomness for _, _, randomness in _running_vmaps()], _functorch.RandomnessType
+    return kind.Different in kinds and kind.Error not in kinds
+
+
+def mapped_zero(like: Tensor) -> Tensor:
+    """A zero that has the axis of every vmap that is running."""
+    levels = _running_vmaps()
+    with without_transforms():
+        zero = torch.zeros((), dtype=like.dtype, device=like.device)
+        zero = zero.expand([size for _, size, _ in levels])
+    for level, _, _ in levels:
+        zero = _functorch._add_batch_dim(zero, 0, level)
+    return zero
+
+
+def beneath_vmaps(fn: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Call an elementwise `fn` with the innermost mapped axes as ordinary ones."""
+    levels = []
+    for entry in reversed(_functorch.get_interpreter_stack() or []):
+        if entry.key() != _VMAP:
+            break
+        pairs = [_functorch._unwrap_batched(tensor, entry.level()) for tensor in tensors]
+        if any([dim is not None for _, dim in pairs]):
+            tensors = tuple(
+                [x[None] if d is None else x.movedim(d, 0) if d else x for x, d in pairs]
+            )
+            levels.append(entry.level())
+    result = fn(*torch.broadcast_tensors(*tensors))
+    for level in reversed(levels):
+        result = _functorch._add_batch_dim(result, 0, level)
+    return result
 
 
 def vmap_levels(
