@@ -89,20 +89,19 @@ def mapped_zero(like: Tensor) -> Tensor:
 
 def beneath_vmaps(fn: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """Call an elementwise `fn` with the innermost mapped axes as ordinary ones."""
-    levels = []
-    for entry in reversed(_functorch.get_interpreter_stack() or []):
-        if entry.key() != _VMAP:
-            break
-        pairs = [_functorch._unwrap_batched(tensor, entry.level()) for tensor in tensors]
-        if any([dim is not None for _, dim in pairs]):
-            tensors = tuple(
-                [x[None] if d is None else x.movedim(d, 0) if d else x for x, d in pairs]
-            )
-            levels.append(entry.level())
-    result = fn(*torch.broadcast_tensors(*tensors))
-    for level in reversed(levels):
-        result = _functorch._add_batch_dim(result, 0, level)
-    return result
+    top = _functorch.peek_interpreter_stack()
+    if top is None or top.key() != _VMAP:
+        return fn(*torch.broadcast_tensors(*tensors))
+    pairs = [_functorch._unwrap_batched(tensor, top.level()) for tensor in tensors]
+    mapped = any([dim is not None for _, dim in pairs])
+    layer = _functorch.pop_dynamic_layer_stack()
+    try:
+        if mapped:
+            tensors = tuple([x[None] if d is None else x.movedim(d, 0) for x, d in pairs])
+        result = beneath_vmaps(fn, *tensors)
+    finally:
+        _functorch.push_dynamic_layer_stack(layer)
+    return _functorch._add_batch_dim(result, 0, top.level()) if mapped else result
 
 
 def vmap_levels(
