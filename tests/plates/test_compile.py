@@ -113,7 +113,7 @@ def test_derivatives(compiled):
 
 def test_each_element_draws_its_own_noise(compiled):
     def fn(x):
-        return torch.normal(x * 0, 1.0), tt.stochastic(lambda x: torch.rand(32))(x)
+        return torch.bernoulli(x * 0 + 0.5), tt.stochastic(torch.randn_like)(x)
 
     for noise in compiled(fn)(arg(SIZES, "a", (32,), constant="b").plated(SIZES)):
         assert len(tt.untag(noise).reshape(9, 32).unique(dim=0)) == 9

@@ -112,6 +112,10 @@ def test_other_ways_to_give_a_dim(fn):
     assert_agrees(fn, [arg(SIZES, "ab", (3, 3))], SIZES)
 
 
+def test_a_scalar_rolls_onto_itself():
+    assert_agrees(lambda x: x.roll(-1), [arg(SIZES, "ab")], SIZES)
+
+
 def test_the_last_plate_leaves_a_plain_tensor_even_with_keepdim():
     data = torch.randn(3, 2, 4)
     x = tt.tag(data, "a")

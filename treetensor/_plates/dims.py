@@ -59,6 +59,8 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
             )
         return None
     value, rank = args[0], args[0].ndim
+    if name == "roll" and not rank and dim in (None, ()):
+        return value.clone()  # nested vmaps would roll along a plate
     named = listed([entry for entry in entries if isinstance(entry, (str, Plate))])
     axes = [entry for entry in entries if not isinstance(entry, (str, Plate))]
     if not entries or not all([type(axis) is int and -rank <= axis < rank for axis in axes]):

@@ -120,6 +120,10 @@ def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
     return loop_leaves(call, leaves, mapped)
 
 
+def _category(dtype: torch.dtype) -> int:
+    return 2 if dtype.is_complex else int(dtype.is_floating_point)
+
+
 def _weaken_scalars(leaves: list[Any]) -> list[Any]:
     """Give each 0-D operand the dtype that torch would promote it to beside the others."""
     arrays = [x for x in leaves if isinstance(x, (Tensor, Plated))]
@@ -131,7 +135,7 @@ def _weaken_scalars(leaves: list[Any]) -> list[Any]:
     def is_weak(x: Any) -> bool:
         if not isinstance(x, (Tensor, Plated)) or x.ndim or x.dtype in (dtype, torch.bool):
             return False
-        return torch.can_cast(x.dtype, dtype)
+        return _category(x.dtype) <= _category(dtype)
 
     return [x.to(dtype) if is_weak(x) else x for x in leaves]
 

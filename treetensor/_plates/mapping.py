@@ -62,7 +62,8 @@ def choose(leaves: Sequence[Any], plates: Sequence[str | Plate] | None) -> Frame
 
 def inner_frame(frame: Frame, mapped: Frame) -> Frame:
     """What is left of `frame` for one element. A data plate remembers the draws hidden in it."""
-    left, hidden = [], []
+    left: list[Plate] = []
+    hidden: list[Plate] = []
     for plate in frame.plates:
         (left if mapped.get(plate.name) is None else hidden).append(plate)
     for i, plate in enumerate(left):

@@ -34,7 +34,7 @@ class MultiFrameTensor:
         # A number beside float64 terms must not be rounded to float32.
         wide = any([isinstance(x, _ARRAYS) and x.dtype == torch.float64 for x in found])
         dtype = torch.float64 if wide else None
-        self._terms = tuple(
+        self._terms: tuple[Any, ...] = tuple(
             [x if isinstance(x, _ARRAYS) else torch.tensor(float(x), dtype=dtype) for x in found]
         )
 
