@@ -12,7 +12,7 @@ SIZES = {"a": 3, "b": 3, "u": 1}
 EYE = torch.eye(3, dtype=F64)
 # torch's hints on speed: it loops where it has no batching rule, and copies a strided table.
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:There is a performance drop", "ignore:.*boundary tensor is non-contiguous"
+    "ignore:There is a performance drop", "ignore:torch.searchsorted.*non-contiguous"
 )
 
 # Expressions in two 3 by 3 matrices x and y, and a vector i of three indices.
