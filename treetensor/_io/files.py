@@ -190,9 +190,6 @@ def _replacing(path: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=".treetensor-", dir=target.parent) as folder:
         draft, fresh = Path(folder, "draft"), Path(folder, "fresh")
         yield draft
-        if exists:  # a power cut must not swap the old data for some that never reached the disk
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
         fresh.touch()  # shows the mode that the umask gives; safetensors' own is private
         shutil.copymode(target if exists else fresh, draft)
         draft.replace(target)
