@@ -105,6 +105,27 @@ def test_refusals():
         tt.expectation(z.value, [y, z])
 
 
+def test_a_sampled_child_cannot_outlive_its_parent():
+    y = coin("y")
+    z = coin("z", 0.1 + y.value / 2, ScoreFunction(3))
+    with pytest.raises(tt.PlateError, match="sampled for each outcome of 'y'"):
+        tt.expectation(tt.marginalize(z.value, y), y, z)
+
+
+def test_a_baseline_may_depend_on_ancestors_only():
+    def loss(logit, source):
+        draws = {"other": coin("other"), "x": coin("x", estimator=ScoreFunction(3))}
+        y = coin("y", 0.1 + draws["x"].value / 2)
+        baseline = ScoreFunction(baseline=draws[source].value)
+        z = tt.sample("z", D.Bernoulli(logits=logit * y.value), baseline)
+        terms = [draws["x"].value + 0 * z.value, draws["other"].value]
+        return tt.expectation(terms, z, y, *draws.values())
+
+    close(func.grad(loss)(torch.tensor(0.3), "x"), torch.tensor(0.0))
+    with pytest.raises(tt.PlateError, match="baseline of 'z' depends on the draw 'other'"):
+        loss(torch.tensor(0.3), "other")
+
+
 def test_a_draw_is_not_returned_from_vmap():
     with pytest.raises(tt.PlateError, match="Draw"):
         tt.vmap(lambda p: coin("z", p))(tt.tag(torch.rand(2), "data"))
@@ -157,7 +178,7 @@ def test_dice_weights_give_the_expectations_derivatives():
 def test_dice_refuses_what_is_not_a_plain_weight(estimator):
     y = coin("y", estimator=estimator)
     z = coin("z", 0.1 + y.value / 2)
-    with pytest.raises(tt.PlateError, match="'y'.*not a plain weight"):
+    with pytest.raises(tt.PlateError, match=r"'y'.*not a plain weight"):
         tt.Dice(y, z).in_context("z")
 
 

@@ -9,7 +9,7 @@ from torch import distributions as D
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import treetensor as tt
-from treetensor.estimators import Enumerate, LeaveOneOut, ScoreFunction
+from treetensor.estimators import Enumerate, LeaveOneOut, Pathwise, ScoreFunction
 
 close = torch.testing.assert_close
 
@@ -92,6 +92,15 @@ def test_a_rollout_of_a_thousand_steps(baseline):
     close(*[torch.autograd.grad(y, weight, retain_graph=True) for y in (found, surrogate)])
 
 
+def test_a_rollout_of_single_samples_is_marginalized_to_its_sum():
+    state, terms, draws = tt.tag(torch.randn(3), "episode"), [], []
+    for t in range(1000):
+        draws.append(tt.sample(f"x{t}", D.Normal(state / 2, 1.0), Pathwise()))
+        state = draws[-1].value
+        terms.append(-(state**2))
+    close(tt.marginalize(terms, *draws), tt.tree_sum(terms))
+
+
 class SmallTensorsOnly(TorchDispatchMode):
     """Fails, before the operation runs, where it would allocate over a million elements."""
 
@@ -119,7 +128,7 @@ def test_a_cost_of_too_many_draws_is_refused():
 def test_too_dense_a_graph_is_refused(call):
     draws = [die(f"z{i}", 10) for i in range(12)]
     terms = [a.value * b.value for a, b in itertools.combinations(draws, 2)]
-    with SmallTensorsOnly(), pytest.raises(tt.PlateError, match="'z0': 10, 'z1': 10.*268,435,456"):
+    with SmallTensorsOnly(), pytest.raises(tt.PlateError, match=r"'z0': 10, 'z1': 10.*268,435,456"):
         call(terms, *draws)
 
 
@@ -135,7 +144,7 @@ def test_too_large_a_product_of_weight_and_cost_is_refused():
 )
 def test_too_many_outcomes_for_all_rows_are_refused(make):
     dist = tt.vmap(make)(tt.tag(torch.zeros(10_000), "data"))
-    with SmallTensorsOnly(), pytest.raises(tt.PlateError, match="'z'.*'data': 10000.*limit"):
+    with SmallTensorsOnly(), pytest.raises(tt.PlateError, match=r"'z'.*'data': 10000.*limit"):
         tt.sample("z", dist, Enumerate())
 
 

@@ -142,13 +142,23 @@ def test_each_estimator_compiles(compiled, case):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_each_reduction_compiles(compiled, name):
-    fast = compiled(CALLS[name])
+    logits, data = torch.randn(3, 3, requires_grad=True), torch.randn(4)
+    results = compiled(CALLS[name])(logits, data), CALLS[name](logits, data)
+    close(*results)
+    close(*[torch.autograd.grad(result.square().sum(), logits) for result in results])
+
+
+def test_one_graph_serves_every_number_of_rows(compiled):
+    def both(*args):
+        model = chain(*args)
+        return tt.expectation(*model), tt.marginalize(*model)
+
+    fast = compiled(both)
     for rows in (4, 5, 6):
-        logits, data = torch.randn(3, 3, requires_grad=True), torch.randn(rows)
-        results = fast(logits, data), CALLS[name](logits, data)
-        close(*results)
-        close(*[torch.autograd.grad(result.square().sum(), logits) for result in results])
-    assert len(compiled.graphs) <= 2
+        logits, data = torch.randn(3, 3), torch.randn(rows)
+        torch._dynamo.mark_dynamic(data, 0)
+        close(fast(logits, data), both(logits, data))
+    assert len(compiled.graphs) == 1
 
 
 def test_draws_enter_and_leave_compiled_code(compiled):
@@ -164,5 +174,5 @@ def test_compiled_code_refuses_a_moving_support_and_a_generator(compiled):
     generator = torch.Generator()
     with pytest.raises(Exception, match="can move with a differentiated parameter"):
         compiled(func.grad(moving))(torch.tensor(1.0))
-    with pytest.raises(Exception, match="does not work under torch.compile"):
+    with pytest.raises(Exception, match="does not work under torch"):
         compiled(lambda x: tt.sample("z", D.Normal(x, 1.0), generator=generator))(torch.ones(()))

@@ -37,6 +37,10 @@ def expectation(cost: Any, *draws: Draw) -> Tensor:
     graph = Graph(draws)
     terms = graph.terms(cost)
     weights = [graph.factor(draw._weight, "A draw") for draw in graph.draws]
+    offsets = [
+        None if draw._offset is None else graph.factor(draw._offset, "A baseline")
+        for draw in graph.draws
+    ]
     graph.check_given()
     guard = any([draw._aux.method in (ENUMERATED, SUBSET) for draw in draws])
 
@@ -52,8 +56,10 @@ def expectation(cost: Any, *draws: Draw) -> Tensor:
                 "if its value was taken through tt.untag, keep its plate on the cost."
             )
         reduced = [_reduce(graph, t, draw, weights[i], guard) for t in _merged(graph, bucket)]
-        if draw._offset is not None:
-            reduced.append(graph.sum(graph.factor(draw._offset, "A baseline"), draw.plate.name))
+        offset = offsets[i]
+        if offset is not None:
+            _check_ancestors(graph, weights, i, offset)
+            reduced.append(graph.sum(offset, draw.plate.name))
         for term in reduced:
             buckets[term.draws.bit_length()].append(term)
 
@@ -68,6 +74,21 @@ def expectation(cost: Any, *draws: Draw) -> Tensor:
     return total * torch.where(total.isfinite(), 1, total.detach().abs()) if guard else total
 
 
+def _check_ancestors(graph: Graph, weights: list[Factor], index: int, baseline: Factor) -> None:
+    """`sample` cannot see the ancestors that lie behind an enumerated parent."""
+    known = weights[index].draws
+    while baseline.draws & ~known:
+        index -= 1
+        if index < 0:
+            raise PlateError(
+                f"The baseline of {graph.last(known)!r} depends on the draw "
+                f"{graph.last(baseline.draws & ~known)!r}, which is not one of its ancestors. "
+                "Compute the baseline from the draw's data and ancestors alone."
+            )
+        if known >> index & 1:
+            known |= weights[index].draws
+
+
 def _merged(graph: Graph, terms: list[Factor]) -> list[Factor]:
     sums: dict[Any, Factor] = {}
     for term in terms:
@@ -78,6 +99,13 @@ def _merged(graph: Graph, terms: list[Factor]) -> list[Factor]:
 
 def _reduce(graph: Graph, term: Factor, draw: Draw, weight: Factor, guard: bool) -> Factor:
     """Sum a term over a draw's outcomes. With `guard`, a weight of 0 silences an infinite cost."""
+    lost = weight.draws & ~term.draws
+    if lost and draw._aux.method != ENUMERATED:
+        raise PlateError(
+            f"A term has the plate of the draw {draw.plate.name!r}, which was sampled for each "
+            f"outcome of {graph.last(lost)!r}, but has lost that plate. Reduce children before "
+            "their parents: marginalize both draws, or neither."
+        )
     finite = term.like(torch.where(term.data.isfinite(), term.data, 0)) if guard else term
     product = graph.combine(torch.mul, weight, finite)
     if draw._aux.over is not None:

@@ -202,6 +202,10 @@ def _add(graph: Graph, factors: list[Factor]) -> Factor:
 
 def _eliminate(graph: Graph, factors: list[Factor], local: int) -> list[Factor]:
     """Sum out the draws `local`. The whole order is planned, and its sizes checked, first."""
+    # A draw of one outcome needs no sum. Planning for a rollout of them would be quadratic.
+    single = local & graph.single
+    if single:
+        factors = [Factor(f.data, f.axes, f.draws & ~single, f.plates) for f in factors]
     live = dict(enumerate(factors))
     for step, (index, members) in enumerate(plan(graph, factors, local), len(factors)):
         name = graph.names[index]

@@ -66,6 +66,7 @@ class Graph:
         self.names: list[str] = []
         self.bits: dict[str, int] = {}
         self.residents: dict[str, int] = {}  # for each data plate, the draws that live in it
+        self.single = 0  # the draws that have one outcome
         self._recent: tuple[Units, int, Names] | None = None
         for draw in draws:
             self._add(draw.plate)
@@ -73,6 +74,8 @@ class Graph:
     def _add(self, plate: Plate) -> None:
         bit = self.bits[plate.name] = 1 << len(self.names)
         self.names.append(plate.name)
+        if plate.size == 1:
+            self.single |= bit
         for home in plate._links:
             self.residents[home] = self.residents.get(home, 0) | bit
 

@@ -84,7 +84,8 @@ def sample(
         estimator = Pathwise() if is_reparameterised(plain) else ScoreFunction()
 
     if isinstance(estimator, _SAMPLERS) and any([plate._sample for plate in axes]):
-        check_size([*axes, Plate(name, estimator.n)])  # before the samples are allocated
+        count = estimator.n * (2 if isinstance(estimator, DisARM) else 1)
+        check_size([*axes, Plate(name, count)])  # before the samples are allocated
 
     try:
         with (
@@ -232,6 +233,8 @@ def _check_baseline(baseline: Any, name: str, frame: Frame) -> None:
             f"{tuple(baseline.shape)}. Tag its batch axis, as in tt.tag(baseline, 'data')."
         )
     extra = frame_of(baseline).beyond(frame)
+    if any([plate._sample for plate in extra]) and any([plate._sample for plate in frame.plates]):
+        extra = [plate for plate in extra if not plate._sample]  # expectation checks the ancestry
     if extra:
         raise PlateError(
             f"The baseline of {name!r} carries the plate {extra[0].name!r}, but may depend only on "
