@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import tracemalloc
 
 import pytest
 import torch
@@ -99,6 +100,33 @@ def test_a_rollout_of_single_samples_is_marginalized_to_its_sum():
         state = draws[-1].value
         terms.append(-(state**2))
     close(tt.marginalize(terms, *draws), tt.tree_sum(terms))
+
+
+def _hmm_likelihood(steps):
+    terms, draws = hmm(torch.randn(3), torch.randn(3, 3), torch.randn(3), torch.randn(steps, 2))
+    return tt.marginalize(terms, *draws)
+
+
+def _rollout_cost(steps):
+    state, draws = tt.tag(torch.randn(3), "episode"), []
+    for t in range(steps):
+        draws.append(tt.sample(f"a{t}", D.Bernoulli(logits=state)))
+        state = state / 2 + draws[-1].value
+    return tt.expectation([draw.value for draw in draws], *draws)
+
+
+@pytest.mark.parametrize("run", [_hmm_likelihood, _rollout_cost])
+def test_the_bookkeeping_takes_linear_memory(run):
+    def peak(steps):
+        tracemalloc.start()
+        try:
+            run(steps)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    run(2)
+    assert peak(1000) <= 15 * peak(100)
 
 
 class SmallTensorsOnly(TorchDispatchMode):
