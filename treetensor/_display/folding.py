@@ -16,11 +16,11 @@ from treetensor._display.outline import Item
 from treetensor._display.table import table
 
 MAX_PICTURES = 16
+MAX_UPRIGHT = 16
 OPEN_PICTURES = 6
 OPEN_LINES = 40
 
 _FOLDS = {True: parts.ExpandState.EXPANDED, False: parts.ExpandState.COLLAPSED}
-_COMMA = parts.fold_condition(collapsed=parts.text(", "))
 # Where scripts do not run, as in a notebook that is not yet trusted, the table stays in view.
 _HIDE_TABLE = "<style>treescope-container:defined ~ .treetensor-table {display:none}</style>"
 # treescope writes axis labels into a script element as they are, where "</script>" would end it.
@@ -56,23 +56,28 @@ def _plan(root: Item) -> dict[int, bool]:
 def _draw(item: Item, plan: dict[int, bool], path: str | None = None) -> Any:
     if not item.close:
         return _leaf(item, plan, path)
-    children = [
-        parts.siblings_with_annotations(_COMMA if i else "", child.key, _draw(child, plan))
-        for i, child in enumerate(item.children)
-    ]
+    count = len(item.children) + item.hidden
+    brief = _faint({0: "", 1: "1 entry"}.get(count, f"{count:,} entries"))
+    if not item.children:
+        return parts.build_one_line_tree_node(parts.siblings(item.text, brief, item.close), path)
+    lines = [parts.siblings_with_annotations(x.key, _draw(x, plan)) for x in item.children]
     if item.hidden:
-        children.append(parts.comment_color(parts.text(f" ... {item.hidden:,} more")))
-    return parts.build_foldable_tree_node_from_children(
-        item.text, children, item.close, path=path, expand_state=_FOLDS[plan[id(item)]]
+        lines.append(_faint(f"... {item.hidden:,} more"))
+    inside = parts.fold_condition(collapsed=brief, expanded=parts.indented_children(lines))
+    return parts.build_custom_foldable_tree_node(
+        parts.siblings(inside, item.close), path, parts.text(item.text), _FOLDS[plan[id(item)]]
     )
+
+
+def _faint(text: str) -> Any:
+    return parts.comment_color(parts.text(text))
 
 
 def _leaf(item: Item, plan: dict[int, bool], path: str | None) -> Any:
     if item.excerpt is None:
         return parts.build_one_line_tree_node(item.text, path)
     label = parts.siblings(
-        parts.abbreviation_color(parts.text(item.text)),
-        parts.comment_color(parts.text(f" {item.excerpt.summary}")),
+        parts.abbreviation_color(parts.text(item.text)), _faint(f" {item.excerpt.summary}")
     )
     if id(item) not in plan:
         return parts.build_one_line_tree_node(label, path)
@@ -89,7 +94,9 @@ def _pictures(values: Any, names: tuple[str, ...]) -> list[Any]:
 
 
 def _picture(values: np.ndarray, labels: dict[Any, str]) -> Any:
-    axes = range(values.ndim)[::-1]
+    # A tall matrix lies on its side, where a notebook has room for it.
+    is_tall = values.ndim == 2 and len(values) > max(values.shape[1], MAX_UPRIGHT)
+    axes = range(values.ndim)[:: 1 if is_tall else -1]
     # treescope draws in 32 bits: larger integers would wrap, and larger floats turn infinite.
     with np.errstate(all="ignore"):
         if values.dtype.kind == "f" or (values.astype(np.int32) != values).any():

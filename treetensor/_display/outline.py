@@ -32,7 +32,7 @@ MAX_DEPTH = 16
 MAX_TEXT = 160
 
 _ATOMS = (str, bytes, int, float, complex, type(None))
-_BRACKETS = {dict: ("{", "}"), list: ("[", "]"), tuple: ("(", ")")}
+_BRACKETS: dict[type, tuple[str, str]] = {dict: ("{", "}"), list: ("[", "]"), tuple: ("(", ")")}
 _WORDS = reprlib.Repr()
 _WORDS.maxlist = _WORDS.maxtuple = 16
 _WORDS.maxstring = 60
