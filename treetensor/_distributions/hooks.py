@@ -15,7 +15,13 @@ from torch.distributions.utils import lazy_property
 
 from treetensor import _torch
 from treetensor._distributions import detours
-from treetensor._distributions.plated import TWIN, holds_lifted, map_over_plates, override_methods
+from treetensor._distributions.plated import (
+    POINTWISE,
+    TWIN,
+    holds_lifted,
+    map_over_plates,
+    override_methods,
+)
 from treetensor._distributions.rebuilt import RECIPE, STAGE, build, not_built, show, stored
 from treetensor._tree.arithmetic import map_tensors
 from treetensor._tree.leaves import Lifted
@@ -77,6 +83,14 @@ def _per_element(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     return original(*args, **kwargs)
 
 
+def _validate_sample(original: Callable[..., Any], self: Any, value: Any) -> None:
+    # A valid plated value is passed without a vmap. torch words the error for any other.
+    known = isinstance(value, Lifted) and type(self) in POINTWISE
+    if known and value.shape == self.batch_shape and _torch.all_true(self.support.check(value)):
+        return
+    _per_element(original, self, value)
+
+
 def _lazy(original: Callable[[Any], Any], self: Any) -> Any:
     """probs and logits are computed from each other, so neither would ever be missed."""
     if STAGE in self.__dict__:
@@ -121,7 +135,7 @@ def hook_lazy_parameters(cls: type, names: tuple[str, ...]) -> None:
 _WRAPPED: list[tuple[Any, str, Callable[..., Any]]] = [
     (Distribution, "__repr__", _repr),
     (Distribution, "_get_checked_instance", _checked_instance),
-    (Distribution, "_validate_sample", _per_element),
+    (Distribution, "_validate_sample", _validate_sample),
     (D.Dirichlet, "rsample", _dirichlet),
     (D.Gamma, "log_prob", _per_element),
     (D.HalfCauchy, "log_prob", _per_element),

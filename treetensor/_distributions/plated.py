@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
+from torch import distributions as D
 from torch.distributions import Distribution, Transform
 
 from treetensor._distributions.families import FAMILIES
@@ -20,6 +21,8 @@ from treetensor._tree.walk import tree_leaves
 TWIN = "_tt_twin"
 _DRAWS = ("sample", "rsample")
 _METHODS = (*_DRAWS, "log_prob", "entropy", "cdf", "icdf")
+# All but the draws of these are pointwise formulas, which are quicker on `Plated` than mapped.
+POINTWISE = (D.Bernoulli, D.Cauchy, D.Exponential, D.Laplace, D.Normal, D.Poisson)
 
 
 class PerElement:
@@ -70,5 +73,5 @@ def override_methods(obj: Any) -> None:
     twin.__dict__.update(state)
     state[TWIN] = twin
     # An unregistered class cannot be mapped, but only its draws would be wrong without that.
-    for name in _METHODS if type(obj) in FAMILIES else _DRAWS:
+    for name in _METHODS if type(obj) in FAMILIES and type(obj) not in POINTWISE else _DRAWS:
         state[name] = PerElement(twin, name)

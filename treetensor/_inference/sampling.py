@@ -26,10 +26,10 @@ from treetensor._plates.frame import Frame, check_size
 from treetensor._plates.plate import Plate, Plates, listed, name_of
 from treetensor._plates.plated import (
     Plated,
-    detach_plates,
     frame_of,
     from_labels,
     is_plated,
+    lead_with,
     merged_frame,
     parts,
 )
@@ -154,7 +154,7 @@ def _plain(dist: Any, leaves: list[Any], treedef: Any, frame: Frame, axes: list[
     if any([isinstance(leaf, Plated) for leaf in leaves]):
         dist = treedef.unflatten(
             [
-                parts(detach_plates(leaf, axes))[0] if isinstance(leaf, (Tensor, Plated)) else leaf
+                lead_with(leaf, axes)[0] if isinstance(leaf, (Tensor, Plated)) else leaf
                 for leaf in leaves
             ]
         )

@@ -18,7 +18,7 @@ from treetensor._errors import PlateError
 from treetensor._plates.frame import Frame, check_mixable, check_rank, show_plates
 from treetensor._plates.mapping import flatten_result, named_like
 from treetensor._plates.plate import Plate, Plates, listed, name_of
-from treetensor._plates.plated import Plated, attach, detach_plates, is_plated, merged_frame, parts
+from treetensor._plates.plated import Plated, attach, is_plated, lead_with, merged_frame
 from treetensor._tree.leaves import show
 from treetensor._tree.walk import paths_of, tree_flatten, tree_leaves, tree_map
 
@@ -51,7 +51,7 @@ class _Operand:
         def convert(leaf: Any) -> Any:
             if not isinstance(leaf, (Tensor, Plated)):
                 return leaf
-            data = parts(detach_plates(leaf, plates if expand else own))[0]
+            data = lead_with(leaf, plates if expand else own)[0]
             element, at = list(leaf.shape), self.batch_rank if left else 0
             element[at:at] = [1] * pad
             return data.reshape([math.prod(sizes), *element] if merge else [*sizes, *element])

@@ -10,7 +10,7 @@ from torch import Tensor
 from treetensor._errors import PlateError
 from treetensor._plates.frame import check_mixable
 from treetensor._plates.plate import Plate, listed, name_of
-from treetensor._plates.plated import Plated, spread, wrap
+from treetensor._plates.plated import Plated, parts, spread, wrap
 
 # For each function, where its dim stands among the positional arguments.
 REDUCTIONS = {
@@ -29,6 +29,7 @@ SCANS = {
     ),
     **dict.fromkeys(["normalize", "roll"], 2),
 }
+_OVER_ALL = ("amax", "amin", "mean", "sum")  # with no dim, these reduce all the element's axes
 DIM_KEYWORDS = ("dim", "dims", "axis")
 
 
@@ -47,6 +48,8 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
         args = (args[0], args[1:])  # x.flip(0, -1)
     keywords = [key for key in DIM_KEYWORDS if key in kwargs]
     dim = kwargs[keywords[0]] if keywords else args[position] if len(args) > position else None
+    if dim is None and name in _OVER_ALL and len(args) == 1 and not kwargs and args[0].ndim:
+        dim = tuple(range(args[0].ndim))
     entries = _entries(dim)
     others = [*args[1:], *kwargs.values()]
     if not (args and isinstance(args[0], Plated)) or any(
@@ -59,6 +62,15 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
             )
         return None
     value, rank = args[0], args[0].ndim
+
+    def call(data: Tensor, dim: Any) -> Any:
+        if keywords:
+            return fn(data, *args[1:], **{**kwargs, keywords[0]: dim})
+        return fn(data, *args[1:position], dim, *args[position + 1 :], **kwargs)
+
+    if type(dim) is int and -rank <= dim < rank:
+        data, have = parts(value)
+        return _each(call(data, dim % rank), lambda output: Plated(output, value._frame, have))
     if name == "roll" and not rank and dim in (None, ()):
         return value.clone()  # nested vmaps would roll along a plate
     named = listed([entry for entry in entries if isinstance(entry, (str, Plate))])
@@ -80,10 +92,7 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
         if isinstance(entry, int) or name_of(entry) not in spare
     ]
     raw_dim = tuple(raw) if isinstance(dim, (tuple, list)) else raw[0]
-    if keywords:
-        result = fn(data, *args[1:], **{**kwargs, keywords[0]: raw_dim})
-    else:
-        result = fn(data, *args[1:position], raw_dim, *args[position + 1 :], **kwargs)
+    result = call(data, raw_dim)
 
     def relabel(output: Tensor) -> Any:
         # A plate that was reduced, or has size 1, takes no axis.
@@ -94,6 +103,8 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
         frame = value._frame.without(names) if names and name in REDUCTIONS else value._frame
         return wrap(output, frame, tuple([n for n in have if n not in gone]))
 
-    if isinstance(result, Tensor):
-        return relabel(result)
-    return type(result)([relabel(output) for output in result])
+    return _each(result, relabel)
+
+
+def _each(result: Any, fn: Callable[[Tensor], Any]) -> Any:
+    return fn(result) if isinstance(result, Tensor) else type(result)([fn(x) for x in result])

@@ -1,12 +1,13 @@
 """Call any torch function on each element of its plated arguments.
 
-A pointwise function is called once on tensors aligned by broadcasting, which is exact and several
-times cheaper than vmap. A function with a `dim` is called on the raw tensor. The rest are mapped.
+Pointwise functions, those with a `dim` and a few that torch.distributions leans on are called once
+on the raw tensors. The rest are mapped.
 """
 
 import contextlib
 import functools
 import itertools
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -19,10 +20,10 @@ from treetensor import _torch
 from treetensor._distributions.sampling import batchable
 from treetensor._errors import PlateError
 from treetensor._plates.dims import DIM_KEYWORDS, REDUCTIONS, SCANS, call_with_dim, names_plates
-from treetensor._plates.frame import EMPTY
 from treetensor._plates.looping import loop_leaves
 from treetensor._plates.mapping import bind, choose, map_leaves
-from treetensor._plates.plated import Names, Plated, align, parts, union
+from treetensor._plates.plated import Plated, parts
+from treetensor._plates.shortcuts import SHORTCUTS, pointwise
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
 POINTWISE_OPERATORS = [
@@ -43,7 +44,6 @@ UNPLATED = frozenset(
     "__array__ __bool__ __complex__ __contains__ __float__ __index__ __int__ allclose backward "
     "data_ptr equal is_nonzero item numpy register_hook retain_grad tolist untyped_storage".split()
 )
-_NUMBERS = (int, float, bool)
 # Their vmap rules let a 0-D operand widen the result's dtype.
 _PROMOTING = frozenset("addcdiv addcmul clamp clip where".split())
 # Theirs fail unless the input and the target are mapped alike, which `batchable` sees to.
@@ -56,37 +56,6 @@ class _WriteError(PlateError, TypeError):
     """torch answers a TypeError in `tensor += plated` with NotImplemented, so Python rebinds."""
 
 
-def _pointwise(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Plated | None:
-    """The result by broadcasting, or None where that would differ from a loop."""
-    frame, dtype, mixed, scalar = EMPTY, None, False, False
-    axes: Names = ()
-    operands = []
-    for arg in args:
-        have = None
-        if isinstance(arg, Plated):
-            frame = frame.merge(arg._frame)
-            arg, have = parts(arg)
-            axes = union(axes, have)
-        elif isinstance(arg, Tensor):
-            have = ()
-        elif not isinstance(arg, _NUMBERS):
-            return None
-        if have is not None:
-            mixed = mixed or (dtype is not None and arg.dtype != dtype)
-            dtype, scalar = arg.dtype, scalar or arg.ndim == len(have)
-        operands.append((arg, have))
-    # A 0-D element promotes dtypes more weakly than its raw tensor does.
-    if (mixed and scalar) or frame is EMPTY:
-        return None
-    if kwargs and any([isinstance(value, (Tensor, Plated)) for value in kwargs.values()]):
-        return None
-    aligned = [x if have is None or not x.ndim else align(x, have, axes) for x, have in operands]
-    try:
-        return Plated(fn(*aligned, **kwargs), frame, axes)
-    except RuntimeError:
-        return None  # mapping raises it again, with the elements' shapes in the message
-
-
 def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if kwargs:
         if kwargs.get("inplace"):
@@ -94,7 +63,9 @@ def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
         if kwargs.get("out") is not None:
             refuse_write(f"{name}(out=...)")
     if name in _POINTWISE:
-        result = _pointwise(fn, args, kwargs)
+        result = pointwise(fn, args, kwargs)
+    elif name in SHORTCUTS:
+        result = SHORTCUTS[name](fn, args, kwargs)
     elif name in REDUCTIONS or name in SCANS:
         result = call_with_dim(fn, name, args, kwargs)
     else:
@@ -172,41 +143,32 @@ def refuse_write(name: str) -> NoReturn:
     )
 
 
-@_torch.run_while_tracing
-def _name(fn: Any) -> str:
-    return str(fn.__name__)
-
-
-@_torch.run_while_tracing
-def _traced_assignment() -> str:  # to _torch
-    """The compiler hands `tensor += x` over as `tensor.add_(x)`. Then this is "add"."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "_handle_insert_op_in_graph":
-            name = frame.f_locals["self"].fn.__name__
-            return name[1:] if name[0] == "i" and "tmp" not in frame.f_locals else ""
-    return ""
-
-
 def torch_function(cls: type, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     if fn is _torch.all_true:  # how torch.distributions validates
         return fn(parts(args[0])[0])
-    name = _name(fn)
+    name = _torch.name_of(fn)
     fn, args = _torch.in_written_order(fn, args)
-    if is_compiling() and _traced_assignment() in _ARITHMETIC and isinstance(args[0], Tensor):
-        return getattr(args[1], f"__r{_traced_assignment()}__")(args[0])
+    if is_compiling() and _torch.traced_assignment() in _ARITHMETIC and isinstance(args[0], Tensor):
+        return getattr(args[1], f"__r{_torch.traced_assignment()}__")(args[0])
     if name == "broadcast_tensors":
         args = _adopt_numbers(args)
-    return lifted_call(fn, name, args, kwargs or {})
+    if not is_compiling():
+        return lifted_call(fn, name, args, kwargs or {})
+    with _torch.export_resumed():
+        return lifted_call(fn, name, args, kwargs or {})
 
 
 def _adopt_numbers(args: Any) -> list[Any]:
     """Mend `Normal(plated, 1.0)`: torch finds no tensor there to make the number like."""
     like = next(arg for arg in args if isinstance(arg, Plated))
-    callers = () if is_compiling() else itertools.islice(traceback.walk_stack(None), 8)
-    cast = any([frame.f_code.co_name == "broadcast_all" for frame, _ in callers])
 
     def adopt(number: Tensor) -> Tensor:
-        default = number.dtype == torch.get_default_dtype() and like.dtype.is_floating_point
-        return number.to(like.device, like.dtype if cast and default else number.dtype)
+        cast = number.dtype == torch.get_default_dtype() != like.dtype and _in_broadcast_all()
+        return number.to(like.device, like.dtype if cast and like.dtype.is_floating_point else None)
 
     return [adopt(x) if isinstance(x, Tensor) and not x.ndim else x for x in args]
+
+
+def _in_broadcast_all() -> bool:
+    callers = () if is_compiling() else itertools.islice(traceback.walk_stack(sys._getframe()), 12)
+    return any([frame.f_code.co_name == "broadcast_all" for frame, _ in callers])

@@ -22,6 +22,7 @@ from treetensor._plates.lifting import (
 )
 from treetensor._plates.mapping import stochastic
 from treetensor._plates.plated import Plated, install, parts
+from treetensor._plates.shortcuts import binary
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -36,9 +37,12 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 def _operator(name: str) -> Callable[..., Any]:
-    method = _method(name)
+    method, quick = _method(name), name in POINTWISE_OPERATORS
 
     def operator(self: Plated, other: Any) -> Any:
+        result = binary(name, self, other) if quick else None
+        if result is not None:
+            return result
         # Leave structs and sums of terms to their own reflected operators.
         if isinstance(other, (Plated, Tensor, int, float, complex)):
             return method(self, other)
@@ -133,7 +137,11 @@ def _install_all() -> None:
     install("all", _test("all"))
     install("any", _test("any"))
     install("size", _size)
-    install("dim", lambda self: self.ndim)
+    for name in ("dim", "ndimension"):
+        install(name, lambda self: self.ndim)
+    install("numel", lambda self: self.shape.numel())
+    install("is_floating_point", lambda self: self.dtype.is_floating_point)
+    install("is_complex", lambda self: self.dtype.is_complex)
     install("_call_per_element", lambda _, fn, *args, **kwargs: stochastic(fn)(*args, **kwargs))
 
 

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch  # to _torch
 from torch.compiler import is_compiling
 
 from treetensor import _torch
@@ -160,9 +159,11 @@ def wrap(data: Tensor, frame: Frame, axes: Names) -> Any:
 def from_labels(data: Tensor, labels: Sequence[str | None], frame: Frame) -> Any:
     """A value from a tensor whose axes are labelled with plate names, or None for the element."""
     axes = tuple(sorted([label for label in labels if label is not None]))
+    if tuple(labels[len(labels) - len(axes) :]) == axes:
+        return wrap(data, frame, axes)
     order = [i for i, label in enumerate(labels) if label is None]
     order += [labels.index(name) for name in axes]
-    return wrap(data if order == list(range(len(order))) else data.permute(order), frame, axes)
+    return Plated(data.permute(order), frame, axes)
 
 
 def labelled(value: Plated | Tensor) -> tuple[Tensor, list[Any]]:
@@ -206,17 +207,9 @@ def raw_leaf(value: Plated) -> Any:
     if value._axes is None or len(value._axes) == len(value._frame.axes):
         return value._data
     leaf = spread(value, value._frame.axes)[0]
-    return _beside(leaf, value._data) if _torch.in_transform() and not is_compiling() else leaf
-
-
-def _beside(view: Tensor, source: Tensor) -> Tensor:  # to _torch
-    """torch.func.grad flattens inside its own level, and fails on a leaf that was made there."""
-    top = _functorch.peek_interpreter_stack()
-    if top.key() != _functorch.TransformType.Grad:
-        return view
-    if _functorch.maybe_get_level(source) == top.level():
-        return view
-    return _functorch._unwrap_for_grad(view, top.level())
+    if _torch.in_transform() and not is_compiling() and not _torch.is_at_top_level(value._data):
+        return _torch.beneath_grad(leaf)
+    return leaf
 
 
 def attach(value: Any, plates: Sequence[Plate], frame: Frame, axis: int = 0) -> Any:
@@ -236,15 +229,19 @@ def attach(value: Any, plates: Sequence[Plate], frame: Frame, axis: int = 0) -> 
 
 def detach_plates(value: Any, plates: Sequence[Plate], axis: int = 0) -> Any:
     """Turn `plates` into element axes from `axis` on. Those that `value` lacks are expanded."""
+    data, axes = lead_with(value, plates, axis)
+    return wrap(data, frame_of(value).without([plate.name for plate in plates]), axes)
+
+
+def lead_with(value: Any, plates: Sequence[Plate], axis: int = 0) -> tuple[Tensor, Names]:
+    """The `parts` of `detach_plates`."""
     data, axes = spread(value, plates)
     names = [plate.name for plate in plates]
     rank = data.ndim - len(axes)
     rest = tuple([name for name in axes if name not in names])
     order = [*range(axis), *[rank + axes.index(name) for name in names], *range(axis, rank)]
     order += [rank + axes.index(name) for name in rest]
-    if order != list(range(len(order))):
-        data = data.permute(order)
-    return wrap(data, frame_of(value).without(names), rest)
+    return data if order == list(range(len(order))) else data.permute(order), rest
 
 
 def _flatten(value: Plated) -> tuple[list[Any], Frame]:

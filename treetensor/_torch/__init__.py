@@ -12,7 +12,13 @@ import torch
 from torch.distributions import kl, transforms
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from treetensor._torch.compiler import in_written_order, run_while_tracing
+from treetensor._torch.compiler import (
+    export_resumed,
+    in_written_order,
+    name_of,
+    run_while_tracing,
+    traced_assignment,
+)
 from treetensor._torch.levels import (
     Labelled,
     beneath_grad,

@@ -1,5 +1,6 @@
 """What the compiler's tracer knows, and ways around its faults."""
 
+import contextlib
 import operator
 import sys
 import traceback
@@ -7,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -18,24 +19,50 @@ def run_while_tracing(fn: F) -> F:
     return fn
 
 
+@run_while_tracing
+def name_of(fn: Callable[..., Any]) -> str:
+    """The compiler does not take a torch function's name for a constant."""
+    return fn.__name__
+
+
 def in_written_order(fn: Any, args: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
     """Undo a fault of the compiler, which hands `node @ tensor` over as `tensor.matmul(node)`."""
-    if is_compiling() and fn is Tensor.matmul and _operands_were_swapped():
+    if is_compiling() and fn is Tensor.matmul and _swapped_matmul():
         return operator.matmul, (args[1], args[0])
     return fn, args
 
 
 @run_while_tracing
-def _operands_were_swapped() -> bool:
-    # The call looks just like `tensor @ node`. Only the tracer's own frame knows which it was.
+def _swapped_matmul() -> bool:
+    traced, swapped = _traced_operator()
+    return swapped and traced in (operator.matmul, operator.imatmul)
+
+
+@run_while_tracing
+def traced_assignment() -> str:
+    """The compiler hands `tensor += node` over as `tensor.add_(node)`. Then this is "add"."""
+    traced, swapped = _traced_operator()
+    name = "" if traced is None or swapped else traced.__name__
+    return name[1:] if name.startswith("i") else ""
+
+
+def _traced_operator() -> tuple[Any, bool]:
+    """The operator being traced, and whether its operands were swapped: only a frame knows."""
     builtin = sys.modules["torch._dynamo.variables.builtin"]
     code = builtin.BuiltinVariable._handle_insert_op_in_graph.__code__
-    if "tmp" not in code.co_varnames:
-        raise RuntimeError(
-            "This torch.compile may lose the order of `@`. Write torch.matmul(a, b)."
-        )
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code is code:
-            local = frame.f_locals
-            return local["self"].fn in (operator.matmul, operator.imatmul) and "tmp" in local
-    return False
+            if "tmp" not in code.co_varnames:
+                raise RuntimeError(
+                    "This torch.compile may swap operands. Write torch.matmul(a, b)."
+                )
+            return frame.f_locals["self"].fn, "tmp" in frame.f_locals
+    return None, False
+
+
+def export_resumed() -> contextlib.AbstractContextManager[Any]:
+    """torch.export records vmap through a mode, which is off inside `__torch_function__`."""
+    if is_dynamo_compiling() or not is_exporting():
+        return contextlib.nullcontext()
+    tracing = sys.modules["torch.fx.experimental.proxy_tensor"]
+    return tracing.PreDispatchTorchFunctionMode(tracing.get_proxy_mode().tracer)

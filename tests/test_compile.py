@@ -1,0 +1,71 @@
+"""Whole programs under torch.compile and torch.export. Single nodes are in the corpus tests."""
+
+import pytest
+import torch
+from torch.distributions import Normal
+
+import treetensor as tt
+from tests.training import Batch, exact_gradient, make_batch, make_params, make_step
+from treetensor.estimators import Enumerate, LeaveOneOut, ScoreFunction
+
+
+@pytest.mark.parametrize(
+    ("estimator", "tolerance"),
+    [(Enumerate(), 1e-5), (ScoreFunction(4000, baseline=LeaveOneOut()), 0.05)],
+    ids=["enumerated", "sampled"],
+)
+def test_a_training_step_compiles_once(compiled, estimator, tolerance):
+    params = make_params()
+    flat, unflatten = tt.flatten_params(params)
+    step = compiled(make_step(unflatten, estimator))
+    for rows, tag, graphs in [(8, "a", 1), (8, "b", 1), (5, "c", 2), (8, "d", 2), (7, "e", 2)]:
+        batch = make_batch(rows, tag)
+        gradient, same = step(flat, batch)
+        truth = exact_gradient(unflatten(flat), batch.images)
+        assert (gradient - truth).norm() < tolerance * truth.norm()
+        assert same.names == batch.names
+        assert len(compiled.graphs) == graphs
+        flat = flat - 1e-3 * gradient
+
+
+def test_a_training_step_compiles_with_inductor(compiled):
+    params, batch = make_params(), make_batch(8)
+    flat, unflatten = tt.flatten_params(params)
+    gradient, _ = torch.compile(make_step(unflatten, Enumerate()), fullgraph=True)(flat, batch)
+    torch.testing.assert_close(gradient, exact_gradient(params, batch.images), rtol=1e-4, atol=1e-3)
+
+
+class Exported(torch.nn.Module):
+    def forward(self, struct, batch, dist, plated):
+        z = tt.sample("z", torch.distributions.Bernoulli(logits=plated.sum()), Enumerate())
+        return {
+            "struct": struct[1:] * 2,
+            "batch": batch.replace(images=batch.images + 1),
+            "dist": Normal(dist.mean + 1, dist.stddev),
+            "plated": tt.vmap(lambda x: x.flip(0))(plated),
+            "terms": tt.MultiFrameTensor(plated.sum(), tt.expectation(z.value, z)),
+            "draw": z,
+        }
+
+
+def export_inputs():
+    struct = tt.TensorStruct.randn({"a": 2, "b": {"c": 3}}, (4,))
+    plated = tt.tag(torch.randn(4, 2), "data")
+    return struct, make_batch(4), Normal(torch.randn(4), torch.rand(4) + 1), plated
+
+
+def test_export_takes_nodes_in_and_out(compiled, tmp_path):
+    program = torch.export.export(Exported(), export_inputs())
+    torch.export.save(program, tmp_path / "model.pt2")
+    inputs = export_inputs()
+    for module in (program.module(), torch.export.load(tmp_path / "model.pt2").module()):
+        result = module(*inputs)
+        assert isinstance(result["batch"], Batch)
+        assert tt.tree_allclose(result, Exported()(*inputs))
+
+
+def test_an_exported_program_never_returns_stale_strings(compiled):
+    struct, _, dist, plated = inputs = export_inputs()
+    module = torch.export.export(Exported(), inputs).module()
+    with pytest.raises(ValueError, match="b0"):
+        module(struct, make_batch(4, "b"), dist, plated)
