@@ -5,7 +5,7 @@ import pyro.distributions
 import torch
 import torch.nn.functional as F
 from pyro.infer import TraceEnum_ELBO
-from torch.distributions import Bernoulli, Categorical
+from torch.distributions import Bernoulli, Categorical, Normal
 
 import treetensor as tt
 from benchmarks.timing import Job
@@ -61,31 +61,39 @@ def vae_pyro(params, images):
     return leave_one_out(-trace.nodes["x"]["log_prob"], trace.nodes["z"]["log_prob"])
 
 
-def hmm_by_hand(params, observations):
-    start, move, emit = (logits.log_softmax(-1) for logits in params)
-    alpha = start + emit[:, observations[0]].T
-    for x in observations[1:]:
-        alpha = (alpha[:, :, None] + move).logsumexp(1) + emit[:, x].T
+def normal(mean, x):
+    return Normal(mean, 1.0).log_prob(x)
+
+
+def squared_error(mean, x):
+    return -((mean - x) ** 2)
+
+
+def hmm_by_hand(params, observations, emission):
+    start, move, means = params
+    alpha, move = start.log_softmax(-1), move.log_softmax(-1)
+    for t, x in enumerate(observations):
+        if t:
+            alpha = (alpha[:, :, None] + move).logsumexp(1)
+        alpha = alpha + emission(means, x[:, None])
     return alpha.logsumexp(-1).sum()
 
 
-def hmm(params, observations):
-    start, move, emit = params
-    emit = emit.log_softmax(-1)
+def hmm(params, observations, emission, lift=lambda fn: fn):
+    start, move, means = params
     rows = tt.Plate("data", observations.shape[1])
-    transition = tt.vmap(lambda z: Categorical(logits=move[z]))
-    emission = tt.vmap(lambda z, x: emit[z, x])
+    transition = lift(lambda z: Categorical(logits=move[z]))
+    likelihood = lift(lambda z, x: emission(means[z], x))
     draws, terms = [], []
     for t, x in enumerate(observations):
         dist = transition(draws[-1].value) if t else Categorical(logits=start)
         draws.append(tt.sample(f"z{t}", dist, Enumerate(), plates=[rows]))
-        terms.append(emission(draws[-1].value, tt.tag(x, rows)))
+        terms.append(likelihood(draws[-1].value, tt.tag(x, rows)))
     return tt.marginalize(terms, *draws)
 
 
-def hmm_pyro(params, observations):
-    start, move, emit = params
-    emit = emit.log_softmax(-1)
+def hmm_pyro(params, observations, emission):
+    start, move, means = params
 
     def model():
         with pyro.plate("data", observations.shape[1]):
@@ -93,7 +101,11 @@ def hmm_pyro(params, observations):
             for t in pyro.markov(range(len(observations))):
                 dist = pyro.distributions.Categorical(logits=move[z] if t else start)
                 z = pyro.sample(f"z{t}", dist, infer={"enumerate": "parallel"})
-                pyro.factor(f"x{t}", emit[z, observations[t]])
+                if emission is normal:
+                    x = pyro.distributions.Normal(means[z], 1.0)
+                    pyro.sample(f"x{t}", x, obs=observations[t])
+                else:
+                    pyro.factor(f"x{t}", emission(means[z], observations[t]))
 
     return -TraceEnum_ELBO(max_plate_nesting=1).differentiable_loss(model, lambda: None)
 
@@ -108,11 +120,17 @@ def jobs(device):
     name = "VAE gradient: 128 rows, 32 binary latents, 8 samples, leave-one-out"
     yield Job(name, 1.25, by_hand, ours, {"Pyro": theirs}, tolerance=1e-3)
 
-    tables = parameters((16,), (16, 16), (16, 10))
-    steps = torch.randint(10, (100, 32), device=device)
-    by_hand, ours, theirs = (gradient(f, tables, steps) for f in (hmm_by_hand, hmm, hmm_pyro))
-    name = "HMM gradient, step by step: 100 steps, 16 states, 32 rows"
-    yield Job(name, 3.0, by_hand, ours, {"Pyro": theirs}, tolerance=1e-3)
+    tables, steps = parameters((16,), (16, 16), (16,)), torch.randn(100, 32, device=device)
+    for name, target, emission in [
+        ("HMM gradient, step by step: 100 steps, 16 states, 32 rows", 3.0, normal),
+        ("The same with a bare formula in place of `Normal`", "", squared_error),
+    ]:
+        by_hand, ours, theirs = (
+            gradient(f, tables, steps, emission) for f in (hmm_by_hand, hmm, hmm_pyro)
+        )
+        mapped = gradient(hmm, tables, steps, emission, tt.vmap)
+        peers = {"Pyro": theirs, "ours through `tt.vmap`": mapped}
+        yield Job(name, target, by_hand, ours, peers, tolerance=1e-3)
 
     # Last, because the compiler turns validation off for the rest of the process.
     compiled = (torch.compile(f, fullgraph=True) for f in (vae_by_hand, vae))

@@ -11,7 +11,7 @@ from torch.distributions import Bernoulli
 from torch.profiler import ProfilerActivity, profile
 
 import treetensor as tt
-from benchmarks.inference import gradient, hmm
+from benchmarks.inference import gradient, hmm, normal
 from benchmarks.timing import seconds
 from treetensor import func
 from treetensor.estimators import ScoreFunction
@@ -40,8 +40,8 @@ def scan(steps):
 
 
 def enumerated_hmm(steps):
-    tables = [torch.randn(shape, requires_grad=True) for shape in [(16,), (16, 16), (16, 10)]]
-    return gradient(hmm, tables, torch.randint(10, (steps, 32)))
+    tables = [torch.randn(shape, requires_grad=True) for shape in [(16,), (16, 16), (16,)]]
+    return gradient(hmm, tables, torch.randn(steps, 32), normal)
 
 
 def rollout(steps):
