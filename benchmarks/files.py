@@ -32,18 +32,26 @@ def seconds(fn, *args):
     return time.perf_counter() - start
 
 
-def time_jobs(count, path):
-    """The best seconds of each job for safetensors and treetensor. Paging makes the rest vary."""
-    tree = make_tree(count)
-    times = {job: ([], []) for job in ("save a new file", "save over a file", "load")}
+def best(calls, *args, before=lambda: None):
+    """The best seconds of two calls, taken in turn. Paging makes the other rounds vary."""
+    times = [], []
     for turn in range(2 * ROUNDS):
-        side = (turn + turn // 2) % 2  # each goes first as often as the other
-        path.unlink(missing_ok=True)
-        times["save a new file"][side].append(seconds(SAVERS[side], tree, path))
-        times["save over a file"][side].append(seconds(SAVERS[side], tree, path))
-        times["load"][side].append(seconds(LOADERS[side], path))
+        side = (turn + turn // 2) % 2  # neither always goes first
+        before()
+        times[side].append(seconds(calls[side], *args))
+    return [min(side) for side in times]
+
+
+def time_jobs(count, path):
+    """One job at a time, so that both sides find the page cache in the same state."""
+    tree = make_tree(count)
+    times = {
+        "save a new file": best(SAVERS, tree, path, before=path.unlink),
+        "save over a file": best(SAVERS, tree, path),
+    }
+    tt.save(tree, path)
     assert all(torch.equal(tensor, tree[name]) for name, tensor in tt.load(path).items())
-    return {job: [min(side) for side in sides] for job, sides in times.items()}
+    return times | {"load": best(LOADERS, path)}
 
 
 def peak_growth(job, count, path):
