@@ -179,10 +179,12 @@ def _loss(func: Any, args: Any, kwargs: Any) -> Any:
 def _cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
     """vmap would spell this kernel of Bernoulli.log_prob out as a dozen, at four times the cost."""
     others = [value for key, value in kwargs.items() if key != "reduction"]
-    if is_compiling() or kwargs.get("reduction") != "none" or any([x is not None for x in others]):
+    if kwargs.get("reduction") != "none" or any([x is not None for x in others]):
         return NotImplemented
     if [type(arg) for arg in args] != [Tensor, Tensor] or args[0].shape != args[1].shape:
         return NotImplemented
+    if is_compiling():
+        return (1 - args[1]) * args[0] + F.softplus(-args[0], threshold=40)
     return _torch.beneath_vmaps(functools.partial(func, reduction="none"), *args)
 
 

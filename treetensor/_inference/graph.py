@@ -143,7 +143,7 @@ class Graph:
     def terms(self, tree: Any) -> list[Factor]:
         """The terms of a cost: tensors, plated values and numbers, in any tree."""
         factors = []
-        leaves = tree_flatten(tree, _is_term)[0]
+        leaves = [tree] if isinstance(tree, Plated) else tree_flatten(tree, _is_term)[0]
         dtype = None
         for i, leaf in enumerate(leaves):
             if isinstance(leaf, (int, float)):

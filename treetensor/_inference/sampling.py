@@ -26,6 +26,7 @@ from treetensor._plates.frame import Frame, check_size
 from treetensor._plates.plate import Plate, Plates, listed, name_of
 from treetensor._plates.plated import (
     Plated,
+    flatten_parameters,
     frame_of,
     from_labels,
     is_plated,
@@ -69,7 +70,7 @@ def sample(
     Plated(float32[], plates={'data': 3, 'z': 1})
     """
     _check_arguments(name, dist, estimator, generator)
-    leaves, treedef = tree_flatten(dist, is_plated)
+    leaves, rebuild = flatten_parameters(dist) or _flatten(dist)
     frame = merged_frame(leaves)
     if not (isinstance(plates, tuple) and len(plates) == 0):
         given = [frame.find(p) if isinstance(p, str) else p for p in listed(plates)]
@@ -79,7 +80,7 @@ def sample(
     # Enumeration has no noise, so it can stay constant along a plate.
     varying = [axis for leaf in leaves if isinstance(leaf, Plated) for axis in parts(leaf)[1]]
     axes = [plate for plate in frame.axes if not enumerated or plate.name in varying]
-    plain = _plain(dist, leaves, treedef, frame, axes)
+    plain = _plain(dist, leaves, rebuild, axes)
     if estimator is None:
         estimator = Pathwise() if is_reparameterised(plain) else ScoreFunction()
 
@@ -148,11 +149,16 @@ def _homes(name: str, frame: Frame) -> list[Plate]:
     return sorted(homes, key=lambda plate: plate.name)
 
 
-def _plain(dist: Any, leaves: list[Any], treedef: Any, frame: Frame, axes: list[Plate]) -> Any:
+def _flatten(dist: Any) -> tuple[list[Any], Any]:
+    leaves, treedef = tree_flatten(dist, is_plated)
+    return leaves, treedef.unflatten
+
+
+def _plain(dist: Any, leaves: list[Any], rebuild: Any, axes: list[Plate]) -> Any:
     """`dist` with `axes` as its batch axes, and its own batch axes as part of the event."""
     unknown = [leaf for leaf in leaves if isinstance(leaf, (Distribution, Transform))]
     if any([isinstance(leaf, Plated) for leaf in leaves]):
-        dist = treedef.unflatten(
+        dist = rebuild(
             [
                 lead_with(leaf, axes)[0] if isinstance(leaf, (Tensor, Plated)) else leaf
                 for leaf in leaves

@@ -20,6 +20,7 @@ from treetensor._plates.plate import Plate, Plates, listed, with_links
 from treetensor._plates.plated import (
     Plated,
     Unmappable,
+    flatten_parameters,
     frame_of,
     from_labels,
     is_plated,
@@ -29,6 +30,7 @@ from treetensor._plates.plated import (
     wrap,
 )
 from treetensor._tree.leaves import show
+from treetensor._tree.slots import first_value
 from treetensor._tree.walk import flatten_checked, paths_of, tree_flatten
 
 Call = Callable[[list[Any]], Any]
@@ -122,18 +124,15 @@ def map_leaves(call: Call, leaves: list[Any], mapped: Frame, randomness: str, wh
     if randomness == "error":
         # One level is enough to catch a random call, and each one slows every operation.
         levels = [level for level in levels if any([level[0] in x[1] for x in inputs])]
-        levels = levels or [("", 1)]
+        levels = _in_memory_order(levels, inputs) if len(levels) > 1 else levels or [("", 1)]
     found: list[Any] = []
 
     def run(tensors: list[Tensor]) -> list[_torch.Labelled]:
         inner = list(leaves)
         for i, tensor in zip(positions, tensors):
             inner[i] = tensor if whole else _element(leaves[i], tensor, mapped)
-        result = call(inner)
-        outputs, treedef = (
-            ([result], None) if isinstance(result, Tensor) else flatten_result(result, mapped)
-        )
-        found.extend([outputs, treedef])
+        outputs, rebuild = _take_apart(call(inner), mapped)
+        found.extend([outputs, rebuild])
         return [labelled(x) for x in outputs if isinstance(x, (Tensor, Plated))]
 
     try:
@@ -145,14 +144,36 @@ def map_leaves(call: Call, leaves: list[Any], mapped: Frame, randomness: str, wh
             f"One of the plates {mapped} is empty, and there torch's vmap cannot combine a 0-D "
             "value with a larger one. Keep an axis on it, as with keepdim=True or x[None]."
         ) from error
-    outputs, treedef = found
+    outputs, rebuild = found
     arrays = [i for i, x in enumerate(outputs) if isinstance(x, (Tensor, Plated))]
     for i, (data, labels) in zip(arrays, results):
         if "" in labels:
             data = data.squeeze(labels.index(""))
             labels.remove("")
         outputs[i] = from_labels(data, labels, outer_frame(frame_of(outputs[i]), mapped))
-    return outputs[0] if treedef is None else treedef.unflatten(outputs)
+    return rebuild(outputs)
+
+
+def _take_apart(result: Any, mapped: Frame) -> tuple[list[Any], Call]:
+    if isinstance(result, Tensor):
+        return [result], first_value
+    found = flatten_parameters(result)
+    if found is not None and all([isinstance(leaf, Tensor) for leaf in found[0]]):
+        return found
+    leaves, treedef = flatten_result(result, mapped)
+    return leaves, treedef.unflatten
+
+
+def _in_memory_order(levels: list[Any], inputs: list[_torch.Labelled]) -> list[Any]:
+    """vmap puts the outer level first, and copies an input that lies the other way round."""
+    for data, labels in inputs:
+        if all([name in labels for name, _ in levels]):
+            first = levels[0]
+            for level in levels[1:]:
+                if data.stride(labels.index(level[0])) > data.stride(labels.index(first[0])):
+                    first = level
+            return [first, *[level for level in levels if level[0] != first[0]]]
+    return levels
 
 
 def _element(value: Plated, tensor: Tensor, mapped: Frame) -> Any:

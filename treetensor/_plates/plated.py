@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.distributions import Distribution
 
 from treetensor import _torch
 from treetensor._errors import PlateError
@@ -21,7 +22,7 @@ from treetensor._plates.frame import EMPTY, Frame, dump_frame, load_frame
 from treetensor._plates.plate import Plate
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import Lifted
-from treetensor._tree.registry import Node, register
+from treetensor._tree.registry import NODES, Node, register
 
 Names = tuple[str, ...]
 
@@ -138,6 +139,20 @@ def parts(value: Plated | Tensor) -> tuple[Tensor, Names]:
             "is_leaf=tt.is_plated to act on elements, or tt.untag to change a plate."
         )
     return data, frame.names
+
+
+def flatten_parameters(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """The parameters of a distribution that holds nothing else, and a way to rebuild it.
+
+    Beside its time, a walk by optree leaves compiled code hundreds of guards to check at each call.
+    """
+    node = NODES.get(type(tree)) if isinstance(tree, Distribution) else None
+    if node is None:
+        return None
+    children, aux = node.flatten(tree)
+    if not all([isinstance(child, (Tensor, Plated)) for child in children]):
+        return None
+    return list(children), functools.partial(node.unflatten, aux)
 
 
 def frame_of(value: Any) -> Frame:

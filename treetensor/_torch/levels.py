@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _functorch
-from torch._functorch import predispatch
+from torch._functorch import predispatch, vmap
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
@@ -113,10 +113,10 @@ def vmap_levels(
     """Nested vmaps, one for each (name, size). A result has the axes along which it varies.
 
     torch.func.vmap costs about 30 µs a level in tree handling and checks that our callers
-    have done already, so outside the compiler the levels are opened directly.
+    have done already, so the levels are opened directly.
     """
     if is_compiling():
-        return _public_levels(fn, inputs, levels, randomness)
+        return _traced_levels(fn, inputs, levels, randomness)
     if not predispatch.DECOMPOSITIONS_LOADED:
         predispatch.lazy_load_decompositions()
     opened: list[tuple[str, int]] = []
@@ -143,7 +143,7 @@ def vmap_levels(
             _functorch._vmap_decrement_nesting()
 
 
-def _public_levels(
+def _traced_levels(
     fn: Callable[[list[Tensor]], list[Labelled]],
     inputs: Sequence[Labelled],
     levels: Sequence[tuple[str, int]],
@@ -152,16 +152,16 @@ def _public_levels(
     if not levels:
         return fn([tensor for tensor, _ in inputs])
     name, size = levels[0]
-    dims = [labels.index(name) if name in labels else None for _, labels in inputs]
-    inner = [[label for label in labels if label != name] for _, labels in inputs]
-    found: list[list[Any]] = []
-
-    def level(anchor: Tensor, *tensors: Tensor) -> list[Tensor]:
-        results = _public_levels(fn, list(zip(tensors, inner)), levels[1:], randomness)
-        found.extend([labels for _, labels in results])
-        return [anchor, *[tensor for tensor, _ in results]]
-
-    # The anchor is there because vmap insists on a mapped input and on an output.
-    mapped = torch.func.vmap(level, (0, *dims), randomness=randomness)
-    outputs = mapped(torch.empty(size, 0), *[tensor for tensor, _ in inputs])
-    return [(tensor, [name, *labels]) for tensor, labels in zip(outputs[1:], found)]
+    predispatch.lazy_load_decompositions()
+    with vmap.vmap_increment_nesting(size, randomness) as level:
+        inner = [
+            (
+                predispatch._add_batch_dim(x, labels.index(name), level) if name in labels else x,
+                [label for label in labels if label != name],
+            )
+            for x, labels in inputs
+        ]
+        return [
+            (predispatch._remove_batch_dim(x, level, size, 0), [name, *labels])
+            for x, labels in _traced_levels(fn, inner, levels[1:], randomness)
+        ]
