@@ -48,7 +48,9 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "dict": lambda *items: _mapping({}, items),
     "OrderedDict": lambda *items: _mapping(collections.OrderedDict(), items),
     "defaultdict": lambda factory, *items: _mapping(collections.defaultdict(factory), items),
+    "Counter": lambda *items: collections.Counter(_mapping({}, items)),
     "deque": _deque,
+    "range": lambda start, stop, step: range(start, stop, step),
     "slice": lambda start, stop, step: slice(start, stop, step),
     "ellipsis": lambda: ...,
     "int": lambda text: int(text, 16),
@@ -59,6 +61,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "dtype": schema.dtype_named,
     "device": lambda text: torch.device(text),
     "scalar": lambda array: array.reshape(())[()],
+    **schema.PATHS,
 }
 _NAMED = {"device", "dtype", "enum", "namedtuple", "node", "type"}
 
@@ -121,8 +124,7 @@ class _Decoder:
 
     def _node(self, name: str, aux: Any, *children: Any) -> Any:
         node = self._find_node(name)
-        if schema.holds_tensor(aux):  # a broadcast one would be vast to loop over
-            raise ValueError(f"the static data of {name} holds a tensor")
+        schema.check_static(aux)
         rebuilt = node.unflatten(node.load(aux), children)
         # Unflattening only stores, so it would not notice a child too many or too few.
         expected = len(list(node.flatten(rebuilt)[0]))

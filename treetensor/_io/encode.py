@@ -6,6 +6,7 @@ as in `["tuple", 1, 2]`, so no user data can be mistaken for markup.
 
 import base64
 import collections
+import dataclasses
 import enum
 import functools
 import math
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from treetensor._errors import FormatError
 from treetensor._io import schema
@@ -24,6 +26,8 @@ from treetensor._tree.ties import tie_key
 from treetensor._tree.walk import Path
 
 Parts = tuple[list[Any], Iterable[tuple[Any, Any]]]
+
+_PATH_TAGS = {cls: tag for tag, cls in schema.PATHS.items()}
 
 
 def to_base64(data: Any) -> str:
@@ -83,8 +87,7 @@ class _Encoder:
     def _static(self, data: Any, node: Any, path: Path, depth: int) -> Any:
         try:
             encoded = self.encode(data, path, depth)
-            if schema.holds_tensor(data):
-                raise FormatError("It holds a tensor. Make the tensor a child of the node.")
+            schema.check_static(data)
         except FormatError as error:
             raise FormatError(
                 f"Cannot save the static data of the {type(node).__name__} at {show(path)}. {error}"
@@ -107,7 +110,7 @@ class _Encoder:
         if cls in (list, tuple, torch.Size):
             schema.check_size(2 * len(value))
             return [cls.__name__], enumerate(value)
-        if cls in (dict, collections.OrderedDict):
+        if cls in (dict, collections.OrderedDict, collections.Counter):
             return [cls.__name__], _pairs(value)
         if cls is collections.defaultdict:
             return [cls.__name__], [(_HERE, value.default_factory), *_pairs(value)]
@@ -115,8 +118,10 @@ class _Encoder:
             return [cls.__name__], [(_HERE, value.maxlen), *enumerate(value)]
         if cls in (set, frozenset):  # sorted, so that equal sets have equal text
             return [cls.__name__], _unkeyed(*sorted(value, key=repr))
-        if cls is slice:
+        if cls in (slice, range):
             return [cls.__name__], _unkeyed(value.start, value.stop, value.step)
+        if cls in _PATH_TAGS:
+            return [_PATH_TAGS[cls]], _unkeyed(value.as_posix())
         if cls is complex:
             return [cls.__name__], _unkeyed(value.real, value.imag)
         if isinstance(value, np.generic):
@@ -139,7 +144,7 @@ class _Encoder:
             return ["int", hex(value)]  # decimal text is quadratic, and Python caps its length
         if cls is float:
             return ["float", repr(value)]
-        if cls is str:
+        if cls in (str, TorchVersion):
             return ["str", to_base64(value.encode("utf-8", "surrogatepass"))]
         if cls is bytes:
             schema.check_size(len(value))
@@ -208,11 +213,10 @@ def _refusal(value: Any, path: Path) -> FormatError:
         fix = "Save its state_dict() instead."
     elif callable(value):
         fix = "Files hold no code: put a name or plain data in its place."
+    elif dataclasses.is_dataclass(value):
+        fix = f"Call tt.register_dataclass({name}) first."
     else:
-        fix = (
-            f"Replace it with builtin values, or call tt.register_dataclass({name}) or "
-            f"tt.register_node({name}, ...) first."
-        )
+        fix = f"Replace it with builtin values, or call tt.register_node({name}, ...) first."
     return FormatError(
         f"Cannot save the {qualified_name(type(value))} at {show(path)}, as its class is not "
         f"registered. {fix}"

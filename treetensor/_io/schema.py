@@ -4,8 +4,10 @@ A name in a file is only ever looked up among classes that the program has defin
 Nothing is imported, so a file cannot bring in code.
 """
 
+import collections
 import contextlib
 import json
+import pathlib
 import reprlib
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -20,6 +22,14 @@ VERSION = 1
 MAX_DEPTH = 200
 MAX_TEXT = 100_000_000  # the largest header that safetensors reads
 MAX_EXACT_INT = 2**53  # other languages read larger JSON numbers as rounded floats
+MAX_STATIC_RANGE = 65_536  # a node may loop over its static data, and a range costs no text
+
+# The tag of each kind of path. A concrete one comes back as that of the loading system.
+PATHS = {
+    "Path": type(pathlib.Path()),
+    "PurePosixPath": pathlib.PurePosixPath,
+    "PureWindowsPath": pathlib.PureWindowsPath,
+}
 
 # Classes that may stand as values, such as the factory of a defaultdict.
 BUILTIN_TYPES = {
@@ -118,8 +128,18 @@ def _foreign(entry: Any) -> Node:
     return Node(entry.type, name, lambda obj: entry.flatten_func(obj)[:2], entry.unflatten_func)
 
 
-def holds_tensor(static: Any) -> bool:
-    return any(isinstance(x, torch.Tensor) for x in optree.tree_iter(static, namespace=NAMESPACE))
+def check_static(static: Any) -> None:
+    """Refuse static data that would be vast to loop over, as a broadcast tensor may be."""
+    for leaf in optree.tree_iter(static, namespace=NAMESPACE):
+        if isinstance(leaf, torch.Tensor):
+            raise FormatError("The static data holds a tensor. Make it a child of the node.")
+        if type(leaf) is collections.Counter:
+            check_static(list(leaf.items()))
+        if type(leaf) is range and leaf[MAX_STATIC_RANGE:]:
+            raise FormatError(
+                f"The static data holds a range of over {MAX_STATIC_RANGE:,} numbers, which is the "
+                "limit there. Hold its start and stop instead."
+            )
 
 
 def subclasses(base: Any) -> Iterator[type]:
