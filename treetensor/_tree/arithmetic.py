@@ -9,23 +9,54 @@ import torch
 from torch import Tensor
 
 from treetensor._errors import StructureError
-from treetensor._tree.leaves import hides_tensors, is_lifted, show, unregistered
+from treetensor._tree.leaves import (
+    NUMBERS,
+    hides_tensors,
+    is_inexact,
+    is_lifted,
+    show,
+    unregistered,
+)
+from treetensor._tree.registry import NODES
 from treetensor._tree.ties import map_tied, same_values, tie_key
 from treetensor._tree.walk import (
     Path,
+    check_keys,
     flatten_checked,
     flatten_like,
     is_node,
     matching_children,
+    one_level,
     paths_of,
     tree_flatten,
-    tree_map,
+    tree_leaves,
 )
+
+
+def _flatten(tree: Any) -> tuple[list[Any], Any]:
+    """`flatten_checked` for work on values, which must not pass a module's tensors by."""
+    leaves, treedef = flatten_checked(tree)
+    for i, leaf in enumerate(leaves):
+        if _has_state(leaf):
+            raise _module_error(leaf, paths_of(treedef)[i])
+    return leaves, treedef
+
+
+def _has_state(leaf: Any) -> bool:
+    return isinstance(leaf, torch.nn.Module) and len([*leaf.parameters(), *leaf.buffers()]) > 0
+
+
+def _module_error(module: Any, path: Path) -> StructureError:
+    return StructureError(
+        f"The {type(module).__name__} at {show(path)} is a module, which is no node, so its "
+        "tensors would be left out. Pass tt.TensorStruct.from_module(module) or "
+        "list(module.parameters()). To move or cast it, call module.to(...)."
+    )
 
 
 def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
     """Apply `fn` to each tensor, keep ties, and pass the other leaves through."""
-    leaves, treedef = flatten_checked(tree)
+    leaves, treedef = _flatten(tree)
     return treedef.unflatten(map_tied(fn, leaves))
 
 
@@ -69,27 +100,38 @@ def tree_detach(tree: Any) -> Any:
 
 
 def tree_zeros_like(tree: Any) -> Any:
-    """Zeros in place of each tensor. Ties are kept.
+    """Zeros in place of each tensor and numeric NumPy array. Ties are kept.
 
     >>> tt.tree_zeros_like({"w": torch.ones(2), "name": "w"})
     {'w': tensor([0., 0.]), 'name': 'w'}
     """
-    return map_tensors(lambda x: torch.zeros_like(x), tree)
+    leaves, treedef = _flatten(tree)
+    arrays = {
+        id(x): x.dtype.type() if np.isscalar(x) else np.zeros_like(x)
+        for x in leaves
+        if _is_numeric(x)
+    }
+    leaves = [arrays[id(x)] if _is_numeric(x) else x for x in leaves]
+    return treedef.unflatten(map_tied(lambda x: torch.zeros_like(x), leaves))
 
 
 def apply_updates(tree: Any, updates: Any, scale: float | Tensor = 1.0) -> Any:
     """`tree + scale * updates`, in the dtypes of `tree`. A `None` update changes nothing.
 
     Tied tensors stay tied, so their updates must be equal, as `treetensor.func.grad` gives them.
+    A dict may stand for a struct, and a struct for a dict.
 
     >>> tt.apply_updates({"w": torch.ones(1), "n": 3}, {"w": torch.ones(1), "n": None}, -0.5)
     {'w': tensor([0.5000]), 'n': 3}
     """
-    updates = _spread_none(updates, tree)
-    leaves, treedef = flatten_checked(tree)
+    leaves, treedef = _flatten(tree)
+    try:
+        steps = treedef.flatten_up_to(updates)
+    except ValueError:
+        steps = _steps(tree, updates, ())
     done: dict[Hashable, tuple[int, Any, Any]] = {}
     results = []
-    for i, (leaf, step) in enumerate(zip(leaves, flatten_like(tree, treedef, updates))):
+    for i, (leaf, step) in enumerate(zip(leaves, steps)):
         if not isinstance(leaf, Tensor):
             results.append(leaf if step is None or isinstance(leaf, str) else leaf + scale * step)
             continue
@@ -116,19 +158,24 @@ def apply_updates(tree: Any, updates: Any, scale: float | Tensor = 1.0) -> Any:
     return treedef.unflatten(results)
 
 
-def _is_none(value: Any) -> bool:
-    return value is None
+def _steps(tree: Any, updates: Any, path: Path) -> list[Any]:
+    """The update of each leaf. One None may stand for a whole subtree."""
+    if updates is None:
+        return [None] * len(tree_leaves(tree))
+    if not is_node(tree):
+        return [updates]
+    if _has_keys(tree) and _has_keys(updates):
+        ours, theirs = one_level(tree)[0], one_level(updates)[0]
+        check_keys(ours, theirs, path)
+    else:
+        ours, theirs = matching_children(tree, updates, path)
+    return [step for key in ours for step in _steps(ours[key], theirs[key], (*path, key))]
 
 
-def _spread_none(holed: Any, tree: Any) -> Any:
-    """`holed`, with each None that stands for a subtree of `tree` spread over its leaves."""
-    leaves, outline = tree_flatten(holed, _is_none)
-    if not any(leaf is None for leaf in leaves):
-        return holed
-    parts = flatten_like(holed, outline, tree, _is_none)
-    return outline.unflatten(
-        [tree_map(lambda _: None, part) if x is None else x for x, part in zip(leaves, parts)]
-    )
+def _has_keys(value: Any) -> bool:
+    """Whether `value` is a dict or a struct."""
+    node = NODES.get(type(value))
+    return isinstance(value, dict) and is_node(value) if node is None else node.level is not None
 
 
 def _is_one(scale: float | Tensor) -> bool:
@@ -143,9 +190,27 @@ def _misfit(leaf: Tensor, other: Any) -> str | None:
     return None
 
 
+def _is_numeric(leaf: Any) -> bool:
+    if isinstance(leaf, Tensor):
+        return False
+    return isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype.kind in "biufc"
+
+
 def _tensor(leaf: Any) -> Any:
-    numeric = isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype.kind in "biufc"
-    return torch.from_numpy(np.array(leaf)) if numeric else leaf
+    return torch.from_numpy(np.array(leaf)) if _is_numeric(leaf) else leaf
+
+
+def _terms(tree: Any) -> list[Any]:
+    """The tensors and numbers of a tree."""
+    leaves = [_tensor(leaf) for leaf in _flatten(tree)[0]]
+    return [x for x in leaves if isinstance(x, (Tensor, *NUMBERS))]
+
+
+def _widened(x: Any, integers: torch.dtype) -> Any:
+    """Products overflow narrow dtypes at modest sizes."""
+    if not isinstance(x, Tensor) or x.dtype in (torch.float32, torch.float64):
+        return x
+    return x.to(torch.promote_types(x.dtype, torch.float32) if is_inexact(x) else integers)
 
 
 def _total(terms: list[Any]) -> Tensor:
@@ -159,13 +224,13 @@ def tree_sum(tree: Any) -> Tensor:
     >>> tt.tree_sum({"a": torch.ones(3), "b": 2})
     tensor(5.)
     """
-    leaves = [_tensor(leaf) for leaf in flatten_checked(tree)[0]]
-    terms = [x for x in leaves if isinstance(x, (Tensor, int, float, complex))]
-    return _total([x.sum() if isinstance(x, Tensor) else x for x in terms])
+    return _total([x.sum() if isinstance(x, Tensor) else x for x in _terms(tree)])
 
 
 def tree_dot(a: Any, b: Any) -> Tensor:
-    """The inner product of two trees over all tensors. `a` is conjugated, and `None` counts as 0.
+    """The inner product of two trees, over all tensors and Python numbers.
+
+    `a` is conjugated, and `None` counts as 0. Narrow dtypes are widened to float32 or int64.
 
     >>> tt.tree_dot([torch.tensor([1.0, 2.0])], [torch.tensor([3.0, 4.0])])
     tensor(11.)
@@ -173,8 +238,12 @@ def tree_dot(a: Any, b: Any) -> Tensor:
     tree_flatten(a)  # refuses a cycle
     terms = []
     for path, x, y in _present(a, b, ()):
-        x, y = _tensor(x), _tensor(y)
-        if isinstance(x, Tensor):
+        x, y = _widened(_tensor(x), torch.int64), _widened(_tensor(y), torch.int64)
+        if isinstance(x, NUMBERS) and isinstance(y, NUMBERS):
+            terms.append((x.conjugate() if isinstance(x, complex) else x) * y)
+        elif isinstance(x, (Tensor, *NUMBERS)):
+            if not isinstance(x, Tensor):
+                x = x + torch.zeros((), dtype=getattr(y, "dtype", None))
             problem = _misfit(x, y)
             if problem:
                 raise StructureError(f"The second tree at {show(path)} {problem}.")
@@ -189,22 +258,29 @@ def _present(a: Any, b: Any, path: Path) -> list[tuple[Path, Any, Any]]:
     if not is_node(a):
         if hides_tensors(a):
             raise unregistered(a, path)
+        if _has_state(a):
+            raise _module_error(a, path)
         return [(path, a, b)]
     ours, theirs = matching_children(a, b, path)
     return [pair for key in ours for pair in _present(ours[key], theirs[key], (*path, key))]
 
 
 def tree_norm(tree: Any) -> Tensor:
-    """The Euclidean norm of all tensors together. A tied tensor counts at each of its places.
+    """The Euclidean norm of all tensors and Python numbers. A tied tensor counts at each place.
 
     >>> tt.tree_norm([torch.tensor([3.0]), torch.tensor([4.0])])
     tensor(5.)
     """
-    leaves = [_tensor(leaf) for leaf in flatten_checked(tree)[0]]
-    # Half precision overflows at modest norms, and integers have none.
-    wide = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in leaves if torch.is_tensor(x)]
-    norms = [torch.linalg.vector_norm(x) for x in wide]
-    return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.tensor(0.0)
+    # A norm of the leaves' norms would lose the second derivative of a leaf that is all zero.
+    total = _total([_square(_widened(x, torch.float32)) for x in _terms(tree)])
+    zero = total == 0  # where the root has no slope, the gradient is 0
+    return torch.where(zero, 1.0, total).sqrt().masked_fill(zero, 0.0)
+
+
+def _square(x: Any) -> Any:
+    if not isinstance(x, Tensor):
+        return float(abs(x)) ** 2
+    return (x.conj() * x).real.sum() if x.is_complex() else (x * x).sum()
 
 
 def tree_allclose(
@@ -217,7 +293,7 @@ def tree_allclose(
     >>> tt.tree_allclose({"a": torch.ones(2)}, {"a": torch.ones(2) + 1e-7})
     True
     """
-    leaves, treedef = flatten_checked(a)
+    leaves, treedef = _flatten(a)
     others = flatten_like(a, treedef, b)
     return all(is_close(x, y, rtol, atol, equal_nan) for x, y in zip(leaves, others))
 

@@ -138,6 +138,7 @@ def cut_slots(slots: list[Slot], index: int | slice | Tensor) -> list[Any]:
         return [slot.values[0] for slot in slots]
     first = active[0]
     size = common_size(active) or 0
+    _settle_doubts(slots, size)
     if isinstance(index, Tensor) and index.dtype == torch.bool:
         if len(index) != size:
             raise StructureError(
@@ -162,6 +163,12 @@ def cut_slots(slots: list[Slot], index: int | slice | Tensor) -> list[Any]:
         else:
             results.append(index_array(value, (slice(None),) * axis + (index,), slot.path))
     return results
+
+
+def _settle_doubts(slots: list[Slot], size: int) -> None:
+    for slot in slots:
+        for doubt in slot.doubts:
+            doubt(slot, size)
 
 
 def _cut_rows(rows: Rows, axis: int, index: int | slice | Tensor, path: Path) -> Rows:
@@ -194,6 +201,7 @@ def unstack(tree: Any, dim: int = 0) -> list[Any]:
         raise StructureError(
             f"The tree has no tensor with an axis {dim} to take apart. Pass a batched tree."
         )
+    _settle_doubts(slots, size)
     return [rebuild(row) for row in zip(*[_unbind(slot, size) for slot in slots])]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from treetensor._errors import PlateError, StructureError
 from treetensor._tree.leaves import ARRAYS, Lifted, show
 from treetensor._tree.rows import Rows, derive, python_values
-from treetensor._tree.slots import ADD, KEEP, Slot, along, common_size, has_roles
+from treetensor._tree.slots import ADD, JOIN, KEEP, Slot, along, common_size, has_roles
 from treetensor._tree.ties import same_values
 from treetensor._tree.walk import Path, tree_leaves
 
@@ -31,7 +31,7 @@ def cat(trees: Iterable[Any], dim: int = 0) -> Any:
     >>> tt.cat([{"x": torch.tensor([1])}, {"x": torch.tensor([2, 3])}])
     {'x': tensor([1, 2, 3])}
     """
-    return _join(trees, dim, KEEP)
+    return _join(trees, dim, JOIN)
 
 
 def _join(given: Iterable[Any], dim: int, change: str) -> Any:
@@ -44,7 +44,7 @@ def _join(given: Iterable[Any], dim: int, change: str) -> Any:
         if joined is not None:
             return joined
     slots, rebuild = along(trees, dim, change)
-    if change == KEEP:
+    if change == JOIN:
         _check_rows(slots, len(trees))
     return rebuild([join_slot(slot, change == ADD) for slot in slots])
 

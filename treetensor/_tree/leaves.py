@@ -1,7 +1,8 @@
 """What counts as an array, and which other leaves may pass through a function untouched."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import io
+from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -36,6 +37,8 @@ class Lifted:
 
 
 ARRAYS = (Tensor, np.ndarray, Lifted)
+NUMBERS = (int, float, complex)
+_OPAQUE = (*ARRAYS, type(None), str, int, float, type, ModuleType)
 
 
 def is_lifted(value: Any) -> bool:
@@ -58,18 +61,25 @@ def show(path: Sequence[Any]) -> str:
     return f"path {keys!r}" if keys else "the root"
 
 
-def hides_tensors(leaf: Any, depth: int = 3) -> bool:
-    """Whether a leaf is an unregistered container, which a cut or a cast would miss.
+def is_lazy(leaf: Any) -> bool:
+    """Whether a leaf is an iterator or a dict view, as `module.parameters()` gives. No file is."""
+    return isinstance(leaf, (Iterator, MappingView)) and not isinstance(leaf, io.IOBase)
 
-    The search ends `depth` levels down, since a constant may refer to any amount of other things.
-    """
-    if leaf is None or isinstance(leaf, (*ARRAYS, str, int, float, type, ModuleType)):
+
+def hides_tensors(leaf: Any) -> bool:
+    """Whether a leaf is an unregistered container, which a cut or a cast would miss."""
+    return not isinstance(leaf, _OPAQUE) and (is_lazy(leaf) or refers_to_tensors(leaf))
+
+
+def refers_to_tensors(leaf: Any, depth: int = 3) -> bool:
+    """The search ends `depth` levels down, since a constant may refer to any amount of things."""
+    if isinstance(leaf, _OPAQUE):
         return False
     if isinstance(leaf, (Distribution, Transform)):
         return True
     if isinstance(leaf, Mapping):
         values = list(leaf.values())
-    elif isinstance(leaf, (list, tuple, set, frozenset)):
+    elif isinstance(leaf, (list, tuple, set, frozenset, MappingView)):
         values = list(leaf)
     elif dataclasses.is_dataclass(leaf):
         values = [getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)]
@@ -78,13 +88,17 @@ def hides_tensors(leaf: Any, depth: int = 3) -> bool:
     else:
         values = list(getattr(leaf, "__dict__", {}).values())
         values += [getattr(leaf, name, None) for name in getattr(type(leaf), "__slots__", ())]
-    return any(isinstance(x, ARRAYS) or (depth > 1 and hides_tensors(x, depth - 1)) for x in values)
+    return any(
+        isinstance(x, ARRAYS) or (depth > 1 and refers_to_tensors(x, depth - 1)) for x in values
+    )
 
 
 def unregistered(leaf: Any, path: Sequence[Any]) -> StructureError:
     """The error for a leaf for which `hides_tensors` holds."""
     name = type(leaf).__name__
-    if isinstance(leaf, (Distribution, Transform)):
+    if is_lazy(leaf):
+        fix = "Pass list(...) of it, or tt.TensorStruct.from_module(module) for a module's tensors."
+    elif isinstance(leaf, (Distribution, Transform)):
         fix = f"Call tt.register_distribution({name}) first."
     elif dataclasses.is_dataclass(leaf):
         fix = f"Call tt.register_dataclass({name}) first, or derive it from tt.TensorWrapper."

@@ -9,7 +9,7 @@ import collections
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import optree
@@ -194,7 +194,7 @@ def register_dataclass(cls: type[T]) -> type[T]:
         raise TypeError(f"register_dataclass needs a dataclass, not {cls!r}. Add @dataclass.")
     fields = dataclasses.fields(cls)
     declared = tuple(field.name for field in fields)
-    static = tuple(field.name for field in fields if field.metadata.get("static"))
+    static = tuple(name for name in declared if declaration(cls, name).get("static"))
 
     def flatten(obj: Any) -> tuple[list[Any], Any]:
         names = tuple(name for name in attribute_names(obj, declared) if name not in static)
@@ -215,6 +215,15 @@ def register_dataclass(cls: type[T]) -> type[T]:
 
     register(Node(cls, qualified_name(cls), flatten, unflatten, lambda aux: aux[0], True))
     return _pinnable(cls)
+
+
+def declaration(cls: type, name: str) -> Mapping[str, Any]:
+    """What `tt.field` says of a field. A subclass that only annotates it again keeps that."""
+    for base in cls.__mro__:
+        field = getattr(base, "__dataclass_fields__", {}).get(name)
+        if field is not None and "static" in field.metadata:
+            return dict(field.metadata)
+    return {}
 
 
 def attribute_names(obj: Any, fields: Sequence[str]) -> list[str]:

@@ -19,7 +19,7 @@ from treetensor._tree.rows import Rows, derive, lengths
 from treetensor._tree.walk import Path, flatten_checked, flatten_like
 
 # What an operation does to the axis. vmap hides an axis of the arrays, but leaves lists whole.
-KEEP, DROP, ADD, HIDE, REVEAL = "keep", "drop", "add", "hide", "reveal"
+KEEP, JOIN, DROP, ADD, HIDE, REVEAL = "keep", "join", "drop", "add", "hide", "reveal"
 
 
 class Slot:
@@ -27,14 +27,16 @@ class Slot:
 
     A value is an array, `Rows` or a constant. `axis` is None where the operation passes it by.
     `hint` is the fix to suggest if the sizes turn out wrong, and `owner` the path of the wrapper
-    whose slots must all have one size.
+    whose slots must all have one size. `doubts` are checks for a cut to run, as
+    `doubt(slot, size)`, on Python data that it passes by although it may belong to the axis.
     """
 
-    __slots__ = ("axis", "hint", "owner", "path", "values")
+    __slots__ = ("axis", "doubts", "hint", "owner", "path", "values")
 
     def __init__(self, path: Path, values: Sequence[Any], axis: int | None, hint: str = "") -> None:
         self.path, self.values, self.axis, self.hint = path, values, axis, hint
         self.owner: Path | None = None
+        self.doubts: tuple[Callable[[Slot, int], None], ...] = ()
 
     def sizes(self, tree: int = 0) -> list[int]:
         """The lengths along the axis: one, or one for each row of a list of lists."""

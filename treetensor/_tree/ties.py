@@ -1,10 +1,16 @@
-"""Tied tensors: one object or, outside transforms, identical views of one storage."""
+"""Tied tensors: one object, or identical views of one storage.
+
+A transform's wrapper is looked through, unless it carries a derivative: two variables may have one
+value. The compiler shows no storage, so there only one object is a tie.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch  # to _torch, with _beneath_constant and _has_tangent
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from treetensor import _torch
@@ -14,14 +20,42 @@ def tie_key(tensor: Tensor) -> Hashable:
     """A key that is equal for tied tensors, for as long as they are alive."""
     if is_compiling():
         return tensor  # id() would recompile for each new tensor
-    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    if not plain or _torch.in_transform() or _torch.physical(tensor) is not tensor:
-        return id(tensor)
-    address = tensor.data_ptr()
-    if not address or not tensor.numel():  # meta and empty tensors have no storage to share
-        return id(tensor)
-    view = tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
-    return address, tensor.dtype, tensor.device, view
+    base, axes = _beneath_constant(tensor)
+    plain = type(base) in (Tensor, torch.nn.Parameter) and base.layout is torch.strided
+    if not plain or _functorch.is_functorch_wrapped_tensor(base) or _has_tangent(base):
+        return id(base), *axes
+    address = base.data_ptr()
+    if not address or not base.numel():  # meta and empty tensors have no storage to share
+        return id(base), *axes
+    # One flat tuple, as each container that outlives this call is work for the garbage collector.
+    kind = base.dtype, base.device, base.is_conj(), base.is_neg(), base.ndim
+    return address, *kind, *base.shape, *base.stride(), *axes
+
+
+def _beneath_constant(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """Unwrap as far as no transform tracks a derivative. Also gives each vmap's level and axis."""
+    axes: tuple[int, ...] = ()
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _torch.is_batched(tensor):
+            axes += (_functorch.maybe_get_level(tensor), _functorch.maybe_get_bdim(tensor))
+        elif _functorch.is_functionaltensor(tensor) or tensor.requires_grad or _has_tangent(tensor):
+            break
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor, axes
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    """Whether this very layer of an unmapped tensor is a dual. Higher levels would hide that."""
+    if not _torch.in_dual_level():
+        return False
+    level, layers = _functorch.maybe_get_level(tensor), []
+    try:
+        while (top := _functorch.peek_interpreter_stack()) is not None and top.level() > level:
+            layers.append(_functorch.pop_dynamic_layer_stack())
+        return forward_ad.unpack_dual(tensor).tangent is not None
+    finally:
+        for layer in reversed(layers):
+            _functorch.push_dynamic_layer_stack(layer)
 
 
 def find_ties(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
@@ -42,10 +76,11 @@ def map_tied(fn: Callable[[Tensor], Any], leaves: Sequence[Any]) -> list[Any]:
     """Apply `fn` to the tensors among `leaves`, once for each set of tied ones."""
     # A tensor and its detached twin share storage, but only one may pass gradients on.
     done: tuple[dict[Hashable, Any], ...] = ({}, {})
-    results = []
+    results, eager = [], _torch.is_eager()
     for leaf in leaves:
         if isinstance(leaf, Tensor):
-            key, seen = tie_key(leaf), done[1 if leaf.requires_grad else 0]
+            tracked = leaf.requires_grad if eager else _torch.is_differentiated(leaf)
+            key, seen = tie_key(leaf), done[1 if tracked else 0]
             if key not in seen:
                 seen[key] = fn(leaf)
             leaf = seen[key]

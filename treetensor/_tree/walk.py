@@ -10,6 +10,7 @@ from typing import Any
 
 import optree
 from optree import PyTreeSpec
+from torch.distributions import Distribution
 
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import hides_tensors, show, splice, unregistered
@@ -186,6 +187,12 @@ def matching_children(tree: Any, other: Any, path: Path) -> tuple[dict[Any, Any]
             "Give all trees the same structure."
         )
     ours, theirs = one_level(tree)[0], one_level(other)[0]
+    if isinstance(tree, Distribution) and list(ours) != list(theirs):
+        raise StructureError(
+            f"The {type(tree).__name__} distributions at {show(path)} differ in their "
+            f"parameterisation: expected one made from {list(ours)}, found {list(theirs)}. Build "
+            f"both from the same arguments: {', '.join([f'{key}=d.{key}' for key in ours])}."
+        )
     check_keys(ours, theirs, path)
     known = NODES.get(type(tree))
     if not both_dicts and (known is None or known.level is None):

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from treetensor._errors import PlateError, StructureError
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import Lifted, show
+from treetensor._tree.leaves import NUMBERS, Lifted, is_inexact, show
 from treetensor._tree.ties import same_values
 from treetensor._tree.walk import Path, paths_of, tree_leaves
 from treetensor.func._prefix import broadcast_prefix
@@ -49,7 +50,7 @@ def grad_and_value(
 
         def flat(primals: list[Tensor], fixed: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
             value, aux = result.run(primals, fixed)
-            _check_scalar(value)
+            _check_scalar(value, call)
             return value, result.keep(aux)
 
         transformed = torch.func.grad_and_value(flat, has_aux=True)
@@ -59,7 +60,12 @@ def grad_and_value(
     return named_after(func, gradient_and_value)
 
 
-def _check_scalar(value: Any) -> None:
+def _check_scalar(value: Any, call: Call) -> None:
+    if not isinstance(value, Tensor) and not any(split.tensors for split in call.variables):
+        raise StructureError(
+            f"The argument to differentiate by holds no floating tensor, and the function returned "
+            f"{describe(value)}. Pass one, as in torch.tensor(3.0)."
+        )
     if isinstance(value, Lifted):
         raise PlateError(
             f"A gradient needs one scalar, but the function returned {value!r}. Sum over its "
@@ -96,11 +102,11 @@ def jvp(
         )
     call = Call(func, primals, {}, tuple(range(len(primals))))
     result = Result(call, has_aux)
-    vectors = [
-        vector
-        for i, split in enumerate(call.variables)
-        for vector in _vectors(split, split.tensors, tangents[i], "tangents", (i,))
-    ]
+    vectors = []
+    for i, split in enumerate(call.variables):
+        entries = _entries(split, tangents[i], "tangents", (i,))
+        _check_unused(split, entries, (i,))
+        vectors += _vectors(split, split.tensors, entries, "tangents", (i,))
     outputs, pushed, kept = torch.func.jvp(  # type: ignore[misc]
         lambda xs: result.flat(xs, call.fixed),
         (dense(call.primals),),
@@ -131,18 +137,43 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     def pull_back(
         cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None
     ) -> Any:
-        vectors = _vectors(result.output, outputs, cotangents, "cotangents", ())
+        entries = _entries(result.output, cotangents, "cotangents", ())
+        vectors = _vectors(result.output, outputs, entries, "cotangents", ())
         return call.derivative(pull(or_dummy(vectors), retain_graph, create_graph)[0])
 
     output, aux = result.restore(outputs, kept)
     return (output, pull_back, aux) if has_aux else (output, pull_back)
 
 
+def _check_unused(split: Split, tangents: Sequence[Any], root: Path) -> None:
+    """Refuse to drop a tangent. An integer for an integer is none: it only fills the place."""
+    for i, (primal, tangent) in enumerate(zip(split.others, tangents)):
+        if primal is None or not isinstance(tangent, (Tensor, np.ndarray, np.number, *NUMBERS)):
+            continue
+        if (_is_continuous(primal) or _is_continuous(tangent)) and not _is_zero(tangent):
+            raise StructureError(
+                f"At {show(root + paths_of(split.treedef)[i])} the tangent is not zero, but the "
+                f"primal, {describe(primal)}, has no derivative. Make the primal a floating "
+                "tensor, or give None as its tangent."
+            )
+
+
+def _is_continuous(value: Any) -> bool:
+    if isinstance(value, (Tensor, *NUMBERS)):
+        return is_inexact(value) or isinstance(value, (float, complex))
+    return isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "fc"
+
+
+def _is_zero(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return same_values(value, torch.zeros_like(value))
+    return value == 0 if isinstance(value, NUMBERS) else not value.any()
+
+
 def _vectors(
-    split: Split, tensors: Sequence[Tensor], given: Any, name: str, root: Path
+    split: Split, tensors: Sequence[Tensor], entries: Sequence[Any], name: str, root: Path
 ) -> list[Tensor]:
-    """The entries of the tree `given` that belong to the `tensors` of `split`."""
-    entries = _entries(split, given, name, root)
+    """Those of the `entries` that belong to the `tensors` of `split`."""
     found: dict[int, Tensor] = {}
     for position, slot in zip(split.positions, split.slots):
         tensor, entry = tensors[slot], entries[position]

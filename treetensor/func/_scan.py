@@ -6,12 +6,14 @@ The inputs are unbound once and the outputs stacked once, so that the backward p
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from treetensor._errors import StructureError
 from treetensor._tree.cut import unstack
 from treetensor._tree.describe import describe
 from treetensor._tree.join import stack
-from treetensor._tree.leaves import ARRAYS, is_lifted, show
-from treetensor._tree.slots import has_roles
+from treetensor._tree.leaves import ARRAYS, NUMBERS, is_lifted, show
+from treetensor._tree.slots import columns, has_own_axes, has_roles
 from treetensor._tree.walk import (
     Path,
     flatten_like,
@@ -35,7 +37,8 @@ def scan(
     """Loop `fn(carry, x) -> (carry, y)` over the leading axis of `xs`, or `length` times.
 
     It gives the last carry and the stacked `y`, in the order of `xs` even with `reverse`. The carry
-    keeps its structure, shapes and dtypes. With no steps, the result is `(init, None)`.
+    keeps its structure, shapes and dtypes. Python numbers in `y` are stacked into tensors. With no
+    steps, the result is `(init, None)`.
 
     >>> func.scan(lambda total, x: (total + x, total), torch.tensor(0), torch.tensor([1, 2, 3]))
     (tensor(6), tensor([0, 1, 3]))
@@ -53,7 +56,22 @@ def scan(
         carry, y = result
         _check_carry(before, carry, step)
         ys.append(y)
-    return carry, stack(ys[::-1] if reverse else ys) if ys else None
+    return carry, _stack(ys[::-1] if reverse else ys) if ys else None
+
+
+def _stack(ys: list[Any]) -> Any:
+    if not any(isinstance(leaf, NUMBERS) for leaf in tree_leaves(ys, has_own_axes)):
+        return stack(ys)
+    found, _, treedef = columns(ys, has_own_axes, ())
+    return stack([treedef.unflatten(row) for row in zip(*[_as_tensors(c) for c in found])])
+
+
+def _as_tensors(column: Any) -> list[Any]:
+    """A number takes the dtype and device of the tensors that other steps give in its place."""
+    tensors = [x for x in column if isinstance(x, torch.Tensor) or is_lifted(x)]
+    like = tensors[0] if tensors else torch.zeros((), dtype=torch.bool)
+    zero = torch.zeros((), dtype=like.dtype, device=like.device)
+    return [zero + x if isinstance(x, NUMBERS) else x for x in column]
 
 
 def _rows(xs: Any, length: int | None) -> list[Any]:
@@ -107,5 +125,5 @@ def _same_kind(old: Any, new: Any) -> bool:
     if not isinstance(new, ARRAYS):
         return not isinstance(old, ARRAYS) and not is_node(new)
     if not isinstance(old, ARRAYS):
-        return isinstance(old, (int, float, complex)) and new.ndim == 0
+        return isinstance(old, NUMBERS) and new.ndim == 0
     return bool(old.shape == new.shape and old.dtype == new.dtype)  # type: ignore[union-attr]

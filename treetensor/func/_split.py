@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -99,6 +100,7 @@ class Call:
         self.fn, self.single = fn, isinstance(argnums, int)
         self.argnums = _positions(argnums, len(args))
         self.variables = [_variables(args[i], i) for i in self.argnums]
+        _check_variables(self.variables, self.argnums)
         rest = list(args)
         for i, split in zip(self.argnums, self.variables):
             rest[i] = split.others
@@ -157,6 +159,19 @@ def _variables(argument: Any, number: int) -> Split:
             )
     fixed = _running_statistics(leaves, treedef)
     return Split((leaves, treedef), lambda leaf: is_inexact(leaf) and leaf not in fixed, find_ties)
+
+
+def _check_variables(variables: list[Split], argnums: list[int]) -> None:
+    """Numbers beside tensors are constants. With no tensor, they were meant as the variables."""
+    if any(len(s.tensors) > 0 or any(is_tensor(x) for x in s.others) for s in variables):
+        return
+    for number, split in zip(argnums, variables):
+        for i, leaf in enumerate(split.others):
+            if isinstance(leaf, (float, complex, np.ndarray, np.inexact)):
+                raise StructureError(
+                    f"Argument {number} holds no floating tensor, and the {type(leaf).__name__} at "
+                    f"{show(paths_of(split.treedef)[i])} has no derivative. Pass torch.tensor(x)."
+                )
 
 
 def _running_statistics(leaves: list[Any], treedef: Any) -> set[Tensor]:

@@ -12,7 +12,7 @@ from treetensor import _torch
 from treetensor._distributions.sampling import batchable
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import Lifted, show
+from treetensor._tree.leaves import Lifted, is_inexact, show
 from treetensor._tree.rows import Rows
 from treetensor._tree.slots import HIDE, REVEAL, Slot, Slots, along, common_size, first_value, nest
 from treetensor._tree.walk import flatten_checked
@@ -54,8 +54,10 @@ def vmap(
             results.append(outputs)
             return outputs.tensors
 
-        run = torch.func.vmap(flat, tuple(inputs.axes), 0, randomness, chunk_size=chunk_size)
-        tensors = run(*inputs.tensors)
+        empty = inputs.tensors[0].shape[inputs.axes[0]] == 0
+        chunks = None if empty else chunk_size
+        run = torch.func.vmap(flat, tuple(inputs.axes), 0, randomness, chunk_size=chunks)
+        tensors = _run_empty(run, inputs) if empty else run(*inputs.tensors)
         outputs = results[-1]
         return outputs.fill([x.movedim(0, i) if i else x for x, i in zip(tensors, outputs.axes)])
 
@@ -101,6 +103,19 @@ class _Mapped:
             for slot, i in zip(self.slots, self.positions)
         ]
         return self.rebuild(values)
+
+
+def _run_empty(run: Callable[..., Any], inputs: _Mapped) -> Any:
+    """torch reads the first row to find the dtype of arithmetic on 0-D tensors, so lend it one."""
+    try:
+        return run(*inputs.tensors)
+    except IndexError:
+        rows = [
+            x.new_full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), 1 if is_inexact(x) else 0)
+            for x, axis in zip(inputs.tensors, inputs.axes)
+        ]
+        # The made-up row must send nothing back, not even 0 times infinity.
+        return [x.detach()[:0] for x in run(*rows)]
 
 
 def _check_inputs(inputs: _Mapped, in_dims: Any) -> None:

@@ -1,0 +1,84 @@
+"""Ties by storage, as in a state_dict(), hold inside every transform."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import treetensor as tt
+from treetensor import func
+
+ONE = torch.tensor(1.0)
+
+
+def tied(*shape):
+    w = torch.rand(shape) + 1
+    return {"a": w, "b": w.detach()}
+
+
+def loss(p):
+    return p["a"].sum() + 2 * p["b"].sum()
+
+
+def slope(x, p):
+    """3x if the tie holds, and x if not."""
+    return x * func.grad(loss)(p)["a"].mean()
+
+
+WAYS = {
+    "unmapped": lambda p: func.vmap(slope, (0, None))(ONE[None], p),
+    "keyword": lambda p: func.vmap(slope)(ONE[None], p=p),
+    "closure": lambda p: func.vmap(lambda x: slope(x, p))(ONE[None]),
+    "stock unmapped": lambda p: torch.vmap(slope, (0, None))(ONE[None], p),
+    "mapped": lambda p: func.vmap(slope, (None, 0))(ONE, p),
+    "stock mapped": lambda p: torch.vmap(slope, (None, 0))(ONE, p),
+    "chunks": lambda p: func.vmap(slope, (None, 1), chunk_size=2)(ONE, p),
+    "grad": lambda p: func.grad(slope)(ONE, p),
+    "grad keyword": lambda p: func.grad(slope)(ONE, p=p),
+    "stock grad": lambda p: torch.func.grad(slope)(ONE, p),
+    "jacrev": lambda p: func.jacrev(slope)(ONE, p),
+    "jacfwd": lambda p: func.jacfwd(slope)(ONE, p),
+    "hessian": lambda p: func.hessian(lambda x, p: x * slope(x, p) / 2)(ONE, p),
+    "jvp": lambda p: func.jvp(slope, (ONE, p), (ONE, None))[1],
+    "vjp": lambda p: func.vjp(slope, ONE, p)[1](ONE)[0],
+    "scan": lambda p: func.scan(lambda c, row: (c, slope(ONE, row)), None, p)[1],
+    "vmap of grad": lambda p: func.vmap(func.grad(slope), (None, 0))(ONE, p),
+    "plates": lambda p: tt.untag(tt.vmap(slope)(tt.tag(ONE[None], "n"), p), "n"),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_total_derivative(way):
+    found = WAYS[way](tied(2, 3))
+    assert_close(found, torch.full_like(found, 3.0))
+
+
+def test_other_axes_of_one_storage_are_no_tie():
+    found = func.vmap(slope, (None, {"a": 0, "b": 1}))(ONE, tied(2, 2))
+    assert found.tolist() == [1, 1]
+
+
+def cast_product(a, b):
+    a, b = tt.tree_to([a, b], torch.float64)
+    return a * a * b
+
+
+@pytest.mark.parametrize("outer", [func.jacrev, func.jacfwd])
+@pytest.mark.parametrize("inner", [func.grad, func.jacfwd])
+def test_two_variables_with_one_value_stay_two(outer, inner):
+    def nested(a, b):
+        return inner(lambda x, a, b: x * cast_product(a, b))(ONE, a, b)
+
+    w = torch.tensor(3.0)
+    assert [float(x) for x in outer(nested, (0, 1))(w, w)] == [18, 9]
+
+
+def test_a_detached_twin_passes_no_gradient_on():
+    w = torch.tensor(3.0, requires_grad=True)
+    func.grad(lambda x, p: x * cast_product(*p))(ONE, [w, w.detach()]).backward()
+    assert w.grad == 18
+
+
+def test_compiled_code_keeps_the_ties_of_one_object(compiled):
+    model = torch.nn.ParameterDict({"a": (w := torch.nn.Parameter(torch.ones(2))), "b": w})
+    state = dict(model.state_dict(keep_vars=True))
+    assert compiled(func.grad(loss))(state)["a"].tolist() == [3, 3]
