@@ -25,6 +25,7 @@ def flatten_params(
     It gives the vector and `unflatten`, which builds a copy of `tree` from a tensor or NumPy array
     of shape `(..., N)`. That restores each dtype, and is differentiable under every transform. All
     that is not packed is carried along. A module gives its parameters, and its copy is callable.
+    That has the training mode of this moment and, inside a transform, buffers of its own.
 
     Args:
         unique: Whether tied tensors take one slot, and come back as one object.
@@ -69,14 +70,16 @@ def _assign_slots(
     groups = find_ties([place.tensor for place in places])[1] if unique else range(len(places))
     packed: list[Place] = []
     slots: list[int | None] = []
-    first: dict[int, tuple[Place, int | None]] = {}
-    for place, group in zip(places, groups):
+    first: dict[int, int] = {}
+    for i, (place, group) in enumerate(zip(places, groups)):
         wanted = is_inexact(place.tensor) and (where is None or where(place.path, place.tensor))
-        if group not in first:
-            first[group] = place, len(packed) if wanted else None
+        if first.setdefault(group, i) == i:
+            slot = len(packed) if wanted else None
             packed += [place] if wanted else []
-        other, slot = first[group]
+        else:
+            slot = slots[first[group]]
         if bool(wanted) != (slot is not None):
+            other = places[first[group]]
             raise StructureError(
                 f"The tensors at {show(other.path)} and {show(place.path)} are tied, but `where` "
                 "picks only one. Pick both or neither, or untie them with unique=False."

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from treetensor._errors import StructureError
 from treetensor._packing.parts import ATOMS, Parts, open_value
-from treetensor._tree.leaves import hides_tensors, show, splice, unregistered
+from treetensor._tree.leaves import is_lazy, refers_to_tensors, show, splice, unregistered
 from treetensor._tree.walk import Path, too_deep
 
 
@@ -24,7 +24,7 @@ class Vertex:
 
     def __init__(self, value: Any, parts: Parts | None = None) -> None:
         self.value, self.parts = value, parts
-        self.children: list[Vertex] = []
+        self.children: Any = () if parts is None else []  # no list for each leaf to collect
 
 
 class Place(NamedTuple):
@@ -106,9 +106,13 @@ class Graph:
             del self._open[key]
             if len(self.places) > count:
                 self._holders.add(key)
-        elif hides_tensors(value):
+        elif refers_to_tensors(value) or (is_lazy(value) and not self._in_object()):
             raise unregistered(value, path)
         return vertex
+
+    def _in_object(self) -> bool:
+        """An object may keep an iterator for ends of its own, such as a counter."""
+        return any(x.parts is not None and x.parts.shell is not None for x in self._open.values())
 
     def _enter(self, vertex: Vertex, parts: Parts, path: Path) -> None:
         module = isinstance(vertex.value, nn.Module)

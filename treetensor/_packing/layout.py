@@ -14,6 +14,9 @@ from treetensor._tree.describe import describe
 from treetensor._tree.leaves import Lifted, show
 from treetensor._tree.walk import Path
 
+_join_flat = torch._C._nn.flatten_dense_tensors  # type: ignore[attr-defined]  # to _torch
+_PLAIN = (Tensor, torch.nn.Parameter)
+
 
 class SizeError(StructureError, RuntimeError):
     """A wrong length or shape. Programs written for xitorch catch a RuntimeError."""
@@ -29,7 +32,11 @@ class Layout:
                     f"The tensor at {show(path)} is sparse or nested, so it has no place in "
                     "a vector. Make it dense, or leave it out with flatten_params(where=...)."
                 )
-        self.shapes = [(*x.shape, 2) if x.is_complex() else tuple(x.shape) for x in tensors]
+        shapes = ((*x.shape, 2) if x.is_complex() else tuple(x.shape) for x in tensors)
+        distinct: dict[Any, Any] = {}  # equal shapes are one object, to spare the garbage collector
+        self.shapes = (
+            [distinct.setdefault(x, x) for x in shapes] if _torch.is_eager() else [*shapes]
+        )
         self.sizes = [x.numel() * (2 if x.is_complex() else 1) for x in tensors]
         self.size = sum(self.sizes)
         dtypes = [x.real.dtype if x.is_complex() else x.dtype for x in tensors]
@@ -44,12 +51,16 @@ class Layout:
         # split_like does all the cutting in one call, but loses the shape of an empty tensor.
         self.models = None
         if tensors and all(self.sizes) and _torch.is_eager():
-            models = {shape: torch.empty(shape, device="meta") for shape in set(self.shapes)}
+            models = {shape: torch.empty(shape, device="meta") for shape in distinct}
             self.models = [models[shape] for shape in self.shapes]
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
         if not tensors:
             return torch.empty(0, dtype=self.dtype)
+        kind = self.dtype, self.device
+        alike = all(type(x) in _PLAIN and (x.dtype, x.device) == kind for x in tensors)
+        if alike and len(tensors) > 1 and self.models and _torch.is_eager():
+            return _join_flat(tensors)  # with no Python object for each reshaped tensor
         real = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in tensors]
         return torch.cat([x.reshape(-1).to(self.device, self.dtype) for x in real])
 
@@ -57,7 +68,7 @@ class Layout:
         """Views of `flat`, of shape (..., size), wherever the dtype allows."""
         flat = self._checked(flat)
         lead = tuple(flat.shape[:-1])
-        plain = type(flat) is Tensor or type(flat) is torch.nn.Parameter
+        plain = type(flat) in _PLAIN
         if not lead and plain and _torch.is_eager() and self.models and not _records(flat):
             tensors = _torch.split_like(flat, self.models)
         else:

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from treetensor import _torch
 from treetensor._errors import StructureError
 from treetensor._packing.graph import Graph, Vertex
 from treetensor._packing.parts import ATOMS
@@ -42,6 +43,12 @@ class Plan:
         start = len(constants) + count
         position |= {vertex: start + i for i, vertex in enumerate(objects + containers)}
         self.constants = [vertex.value for vertex in constants]
+        buffers = {id(x) for module in graph.modules for x in module.value._buffers.values()}
+        places: dict[int, list[int]] = {}
+        for i, value in enumerate(self.constants):
+            if isinstance(value, Tensor) and id(value) in buffers and not value.is_sparse:
+                places.setdefault(id(value), []).append(i)
+        self.buffers = list(places.values())  # where each one stands among the constants
         self.shells: list[tuple[Callable[[Any], Any], Any]] = []
         self.steps: list[Step] = []
         for vertex in containers + objects:
@@ -58,6 +65,11 @@ class Plan:
 
     def build(self, tensors: Sequence[Any]) -> Any:
         values = [*self.constants, *tensors]
+        # A transform lets no function write to a tensor that it captured, as a batch norm does.
+        for positions in self.buffers if _torch.in_transform() else ():
+            own = values[positions[0]].clone()
+            for i in positions:
+                values[i] = own
         for shell, aux in self.shells:
             values.append(shell(aux))
         for build, aux, children in self.steps:
@@ -91,11 +103,15 @@ def _replaced(graph: Graph, slots: Sequence[int | None]) -> dict[Vertex, int]:
 
 def _ancestors(graph: Graph, vertices: Iterable[Vertex]) -> set[Vertex]:
     """`vertices`, and all that leads to them."""
+    found = set(vertices)
     parents: dict[Vertex, list[Vertex]] = {}
+    pending = []
     for vertex in graph.vertices:
         for child in vertex.children:
-            parents.setdefault(child, []).append(vertex)
-    found, pending = set(), list(vertices)
+            if child in found:
+                pending.append(vertex)
+            elif child.children:
+                parents.setdefault(child, []).append(vertex)
     while pending:
         vertex = pending.pop()
         if vertex not in found:
