@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -35,7 +37,7 @@ def test_rows_agree_with_pad_sequence(lengths, side):
 
 
 def test_batches_and_their_rows():
-    a, b = batch(2, 3), batch(3, 1, start=50)
+    a, b = tt.cat([batch(2, 3)]), tt.stack(tt.unstack(batch(3, 1, start=50)))
     w = tt.pad([a, b])
     assert w.slice_batch(slice(2)) == a and w.slice_batch(slice(2, 5))[:1] == b
     assert w.tokens[2] == ["t50", "", ""]
@@ -48,18 +50,49 @@ def test_batches_and_their_rows():
         ([(2,), (3,)], (2, 3)),
         ([(2, 5), (3, 5)], (2, 3, 5)),
         ([(3, 5), (3, 5)], (2, 3, 5)),
-        ([(2, 3), (4, 5)], (6, 5)),
-        ([(1, 5), (1, 5)], (2, 5)),
+        ([(1, 5), (1, 5)], (2, 1, 5)),
+        ([(1, 4)], (1, 1, 4)),
         ([(), ()], (2,)),
     ],
 )
-def test_rows_are_told_from_batches(shapes, expected):
+def test_a_wrapper_built_by_hand_is_a_row(shapes, expected):
     assert tt.pad([Pair(torch.ones(shape)) for shape in shapes]).a.shape == expected
 
 
-def test_batches_of_one_are_told_from_rows_of_length_one():
-    assert tt.pad([Pair(torch.ones(1, 5).long(), torch.ones(1))] * 2).a.shape == (2, 5)
-    assert tt.pad([Pair(torch.ones(1, 5), torch.ones(1).long())] * 2).a.shape == (2, 1, 5)
+def test_neither_lists_nor_roles_make_a_batch():
+    class Hidden(tt.TensorWrapper):
+        h: torch.Tensor = tt.field(batch=1)
+
+    w = tt.pad([Pair(torch.arange(2), [[0, 1], [1, 2]]), Pair(torch.arange(1), [[0, 1]])])
+    assert w.a.shape == (2, 2) and w.b == [[[0, 1], [1, 2]], [[0, 1], None]]
+    assert tt.pad([Hidden(torch.ones(n, 4)) for n in (2, 3)]).h.shape == (3, 2, 4)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: w[:],
+        lambda w: w.select_active([1, 1]),
+        lambda w: w.slice_batch([1, 0]),
+        lambda w: w.replace(b=1).to(torch.half).clone().numpy(),
+        lambda w: tt.func.vmap(lambda row: row)(w),
+        lambda w: pickle.loads(pickle.dumps(w)),
+        lambda w: tt.from_json(tt.to_json(w)),
+    ],
+)
+def test_a_batch_stays_one(change):
+    w = change(tt.pad([Pair(torch.ones(n)) for n in (1, 3)]))
+    assert tt.pad([w, w]).a.shape == (4, 3)
+
+
+def test_a_row_stays_one():
+    w = Pair(torch.ones(3))
+    assert tt.pad([w[1:], tt.cat([w, w]), tt.stack([w[0]])]).a.shape == (3, 6)
+
+
+def test_numpy_text_is_widened():
+    w = tt.pad([Pair(np.array(["p"] * n)) for n in (1, 2)], {"a": "<pad>"})
+    assert w.a.tolist() == [["p", "<pad>"], ["p", "p"]]
 
 
 def test_values_by_field():
@@ -103,6 +136,8 @@ def test_gradients_flow():
         (lambda: tt.pad([row(1)], {"x": "p"}), tt.StructureError, "'p'.*'x'"),
         (lambda: tt.pad([Pair(torch.ones(1).byte())], -100), tt.StructureError, "uint8"),
         (lambda: tt.pad([Text(torch.ones(2), ["p"])]), tt.StructureError, "tokens"),
+        (lambda: tt.pad([text(2, 2), text(2, 3)]), tt.StructureError, "tt.unstack"),
+        (lambda: tt.pad([Pair(torch.ones(8, n)) for n in (1, 2)]), tt.StructureError, "sequence=2"),
         (lambda: tt.pad([text(2, 2)[0]]), tt.StructureError, "dim=1"),
         (lambda: tt.pad([row(2), text(2, 2)]), tt.StructureError, "Row.*Text"),
     ],

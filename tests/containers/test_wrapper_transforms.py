@@ -24,7 +24,7 @@ STEPS = {
     "cat": lambda w: tt.cat([w, doubled(w)]),
     "restack": lambda w: tt.stack(tt.unstack(w)[::-1]),
     "where": lambda w: tt.tree_where(w.labels % 2 == 0, w, w.slice_batch([2, 1, 0])),
-    "pad": lambda w: tt.pad([Text(w.ids, w.tokens), Text(w.ids, w.tokens)[1:]]),
+    "pad": lambda w: tt.pad([tt.cat([Text(w.ids, w.tokens)])[i:] for i in (0, 1)]),
     "construct": lambda w: Text(w.ids + 0, w.tokens),
     "construct_unannotated": lambda w: Pair(w.ids + 0, w.tokens),
     "dataclasses_replace": lambda w: dataclasses.replace(w, x=2 * w.x),

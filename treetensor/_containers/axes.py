@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from treetensor._containers import boxes, fields
+from treetensor._containers import boxes, fields, tuples
 from treetensor._containers.fields import Fielded
 from treetensor._containers.roles import (
     AUTO,
@@ -29,6 +29,7 @@ from treetensor._tree.slots import (
     ADD,
     DROP,
     HIDE,
+    JOIN,
     REVEAL,
     Slot,
     Slots,
@@ -65,7 +66,7 @@ def along_dim(column: Sequence[Any], dim: int, change: str, path: Path) -> Slots
 def along_axis(
     column: Sequence[Any], axis: int, change: str, path: Path = (), flat: bool | None = None
 ) -> Slots:
-    """The slots of wrappers along their batch or their sequence. `flat` overrides `is_flat`."""
+    """The slots of wrappers along their batch or their sequence. `flat` overrides `_is_flat`."""
     slots, rebuild = _wrapper_slots(column, axis, change, path, flat, UNDECLARED)
     for slot in slots:
         slot.owner = path
@@ -122,12 +123,17 @@ def _wrapper_slots(
 
     def rebuild(values: list[Any]) -> Any:
         boxed = dict(zip(names, values))
-        return fields.build(cls, boxed, fields.blueprint_of(boxed, after))
+        blueprint = fields.blueprint_of(boxed, after, column[0]._blueprint)
+        blueprint.ranks = None
+        # Where all is 1-D, a join may as well have made one longer row.
+        if change in (ADD, JOIN, REVEAL) and not walk.frame.flat:
+            blueprint.batched = True
+        return fields.build(cls, boxed, blueprint)
 
     return nest(parts, rebuild)
 
 
-def is_flat(wrapper: Any, outer: Declared = UNDECLARED) -> bool:
+def _is_flat(wrapper: Any, outer: Declared) -> bool:
     """Whether nothing in a wrapper, nested ones included, has more than one axis."""
     frame = wrapper._blueprint.frame
     return (
@@ -146,7 +152,7 @@ def _are_flat(cls: type, boxed: dict[str, Any], outer: Declared) -> bool:
 
 def _is_flat_value(value: Any, declared: Declared) -> bool:
     if isinstance(value, Fielded):
-        return is_flat(value, declared)
+        return _is_flat(value, declared)
     rank = _rank(value)
     if rank is None:
         parts = tree_leaves(value, _is_unit) if is_node(value) else []
@@ -216,9 +222,9 @@ class _Walk:
         first, path = column[0], self.path + at
         known = self.frame.roles.get(at)
         if known is not None and known[2] is None:
-            return self.entries(column, at, known)
+            return self.doubted(first, self.entries(column, at, known), at, declared)
         if type(first) is Rows or type(first) is list:
-            return self.data(column, at, declared)
+            return self.doubted(first, self.data(column, at, declared), at, declared)
         rank = _rank(first)
         if rank is not None:
             return self.array(column, at, declared, rank)
@@ -245,7 +251,16 @@ class _Walk:
             check_keys(boxes.entries(first), boxes.entries(other), self.path + at)
         keys = boxes.entries(first)
         parts = [self.value([other[key] for other in column], (*at, key), declared) for key in keys]
-        return nest(parts, lambda values: boxes.like(first, values))
+        slots, rebuild = nest(parts, lambda values: boxes.like(first, values))
+        missed = type(declared[self.axis]) is int and all(slot.axis is None for slot in slots)
+        if declared == UNDECLARED or missed:
+            tuples.doubt_tuple(first, slots, self.path + at, at[0])
+        return slots, rebuild
+
+    def doubted(self, value: Any, found: Slots, at: Path, declared: Declared) -> Slots:
+        if self.axis == SEQUENCE and declared == UNDECLARED and at in self.roles:
+            tuples.doubt_entries(value, found[0], self.path + at, at[0])
+        return found
 
     def array(self, column: Sequence[Any], at: Path, declared: Declared, ndim: int) -> Slots:
         for other in column[1:]:

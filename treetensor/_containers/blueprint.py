@@ -4,7 +4,7 @@
 
     fields   {name: outline}
     outline  None for a child, ("data", value), ("dict", {key: outline}) or ("tuple", [outline])
-    frame    None, or ([(path, batch, sequence, rank)], gone, hidden, flat)
+    frame    None, "batch" if `batched`, or ([(path, batch, sequence, rank)], gone, hidden, flat)
 """
 
 import dataclasses
@@ -17,6 +17,8 @@ from treetensor._containers.subclass import schema_of
 from treetensor._errors import FormatError
 from treetensor._tree.rows import Rows, seal
 
+_BATCH = "batch"
+
 
 class Blueprint:
     """The outline of each field, and what the wrapper remembers about its axes.
@@ -26,14 +28,17 @@ class Blueprint:
     Attributes:
         keys: The fields that have a child.
         ranks: The number of axes in each child when it was flattened. Stock vmap lowers them.
+        batched: Whether a join made the wrapper. If not, `pad` takes it for one row.
     """
 
-    __slots__ = ("frame", "keys", "outlines", "ranks")
+    __slots__ = ("batched", "frame", "keys", "outlines", "ranks")
 
     def __init__(
-        self, outlines: dict[str, Any], frame: Frame | None, ranks: dict[str, int] | None = None
+        self, outlines: dict[str, Any], frame: Frame | None, old: "Blueprint | None" = None
     ) -> None:
-        self.outlines, self.frame, self.ranks = outlines, frame, ranks
+        self.outlines, self.frame = outlines, frame
+        self.ranks: dict[str, int] | None = None if old is None else old.ranks
+        self.batched: bool = False if old is None else old.batched
         self.keys = tuple([name for name in outlines if has_child(outlines[name])])
 
     def __eq__(self, other: object) -> bool:
@@ -53,7 +58,8 @@ class Blueprint:
 
 def dump(blueprint: Blueprint) -> tuple[Any, Any]:
     fields = {name: _dump_outline(outline) for name, outline in blueprint.outlines.items()}
-    return fields, _dump_frame(blueprint.frame)
+    whole = blueprint.batched and blueprint.frame is None
+    return fields, _BATCH if whole else _dump_frame(blueprint.frame)
 
 
 def _dump_outline(outline: Any) -> Any:
@@ -94,7 +100,11 @@ def load(cls: Any, data: Any) -> Blueprint:
             f"The saved {cls.__name__} has the fields {reprlib.repr(list(fields))}, but the class "
             f"has {list(declared)}. Load it with the class as it was defined when it was saved."
         )
-    return Blueprint({name: _load_outline(fields[name]) for name in fields}, _load_frame(frame))
+    whole = type(frame) is str and frame == _BATCH
+    outlines = {name: _load_outline(fields[name]) for name in fields}
+    blueprint = Blueprint(outlines, None if whole else _load_frame(frame))
+    blueprint.batched = whole
+    return blueprint
 
 
 def _is_behaviour(attribute: Any) -> bool:

@@ -59,7 +59,7 @@ def _copy_data(value: Any) -> Any:
     if not isinstance(value, Fielded):
         return tree_map(_copy_leaf, value, is_leaf=lambda x: isinstance(x, Fielded))
     boxed, old = {k: _copy_data(v) for k, v in fields.read(value).items()}, value._blueprint
-    return fields.build(type(value), boxed, fields.blueprint_of(boxed, old.frame, old.ranks))
+    return fields.build(type(value), boxed, fields.blueprint_of(boxed, old.frame, old))
 
 
 def _copy_leaf(leaf: Any) -> Any:

@@ -95,9 +95,10 @@ def read(wrapper: Any) -> dict[str, Any]:
 
 
 def blueprint_of(
-    boxed: dict[str, Any], frame: Frame | None, ranks: dict[str, int] | None = None
+    boxed: dict[str, Any], frame: Frame | None, old: Blueprint | None = None
 ) -> Blueprint:
-    return Blueprint({name: boxes.outline_of(boxed[name]) for name in boxed}, frame, ranks)
+    """The blueprint of boxed fields, which keeps what `old` remembers beside its frame."""
+    return Blueprint({name: boxes.outline_of(boxed[name]) for name in boxed}, frame, old)
 
 
 def build(cls: type, boxed: dict[str, Any], blueprint: Blueprint) -> Any:
@@ -127,17 +128,15 @@ def renote(wrapper: Any, name: str, outline: Any) -> None:
     names = [key for key in declared if key in outlines]
     names += sorted([key for key in outlines if key not in declared])
     outlines = {key: outlines[key] for key in names if outlines[key] is not UNKNOWN}
-    object.__setattr__(wrapper, "_blueprint", Blueprint(outlines, old.frame, old.ranks))
+    object.__setattr__(wrapper, "_blueprint", Blueprint(outlines, old.frame, old))
     object.__setattr__(wrapper, "_held", {k: v for k, v in wrapper._held.items() if k != name})
 
 
 def flatten(wrapper: Any) -> tuple[list[Any], Blueprint]:
     boxed, old = read(wrapper), wrapper._blueprint
-    blueprint = blueprint_of(boxed, old.frame)
+    blueprint = blueprint_of(boxed, old.frame, old)
     children = [boxes.child_of(blueprint.outlines[name], boxed[name]) for name in blueprint.keys]
-    if under_stock_vmap(wrapper, boxed):
-        blueprint.ranks = old.ranks
-    else:
+    if not under_stock_vmap(wrapper, boxed):
         blueprint.ranks = {name: _rank(_arrays(x)) for name, x in zip(blueprint.keys, children)}
     return children, blueprint
 
@@ -154,7 +153,7 @@ def unflatten(cls: type, blueprint: Blueprint, children: Sequence[Any]) -> Any:
         mixed = mixed or boxed[name] is not CHILD
         boxed[name] = boxes.fill(boxed[name], child)
     return build(
-        cls, boxed, blueprint_of(boxed, blueprint.frame, blueprint.ranks) if mixed else blueprint
+        cls, boxed, blueprint_of(boxed, blueprint.frame, blueprint) if mixed else blueprint
     )
 
 

@@ -8,6 +8,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from treetensor import _torch
 from treetensor._containers.members import TENSORS, all_plain, fresh
 from treetensor._containers.plain import FUSED, fused
@@ -17,6 +19,7 @@ from treetensor._tree.join import cat, stack
 from treetensor._tree.leaves import is_lifted, show
 from treetensor._tree.registry import NODES
 from treetensor._tree.slots import KEEP, Slot, Slots, along, columns, has_own_axes, nest
+from treetensor._tree.ties import same_values, tie_key
 from treetensor._tree.walk import Path
 
 _BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
@@ -28,6 +31,11 @@ _JOINS = {"stack": stack, "cat": cat, "concat": cat, "concatenate": cat}
 _KEEP_ROWS = frozenset(
     {"to", "cpu", "cuda", "type", "float", "double", "half", "bfloat16", "pin_memory", "apply"}
     | {"clone", "contiguous", "detach", "detach_", "requires_grad_", "share_memory_"}
+)
+# These change a tensor object and not its storage, so each of two tied views needs the call.
+_ON_OBJECT = frozenset(
+    {"requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_"}
+    | {"swapdims_", "as_strided_", "resize_", "resize_as_", "set_"}
 )
 
 
@@ -56,7 +64,16 @@ def call(
     if not all(all_plain(values) for values in aligned):
         slots, rebuild = nest([_open(name, c, p) for c, p in zip(found, paths)], list)
         found, paths = [slot.values for slot in slots], [slot.path for slot in slots]
-    results = _run(name, fn, args, kwargs, found, paths)
+    target = args[0] if writes or (args and kwargs.get("inplace")) else kwargs.get("out")
+    written = [i for i, struct in enumerate(structs) if struct is target]
+    if written:
+        leads = _leads(name, found, paths, written[0])
+        once = list(dict.fromkeys(leads))
+        done = _run(name, fn, args, kwargs, [found[i] for i in once], [paths[i] for i in once])
+        by_lead = dict(zip(once, done))
+        results = [by_lead[i] for i in leads]
+    else:
+        results = _run(name, fn, args, kwargs, found, paths)
     if writes and args[0] is first and (keep_struct or not bare):
         first._replace([fresh(value) for value in first._values()])
         return first
@@ -83,6 +100,30 @@ def _name_of(func: Callable[..., Any]) -> str:
 
 def _parts(arg: Any) -> Sequence[Any]:
     return arg if type(arg) in (list, tuple) else (arg,)
+
+
+def _leads(name: str, found: Sequence[Any], paths: Sequence[Path], written: int) -> list[int]:
+    """For each place, the one place at which its tensor is written, as some may be tied."""
+    targets = [column[written] for column in found]
+    keys = [
+        i if not isinstance(x, Tensor) else x if name in _ON_OBJECT else tie_key(x)
+        for i, x in enumerate(targets)
+    ]
+    leads: dict[Any, int] = {}
+    for i, key in enumerate(keys):
+        lead = leads.setdefault(key, i)
+        if lead == i:
+            continue
+        pairs = [pair for j, pair in enumerate(zip(found[lead], found[i])) if j != written]
+        if not all(same_values(a, b) for a, b in pairs):
+            raise StructureError(
+                f"The tensors at {show(paths[lead])} and {show(paths[i])} are tied, but their "
+                f"operands for {name} differ. Make them equal, or write to s.clone(), whose "
+                "tensors are separate."
+            )
+        if targets[i].requires_grad and not targets[lead].requires_grad:
+            leads[key] = i  # autograd must see the write
+    return [leads[key] for key in keys]
 
 
 def _run(
@@ -180,10 +221,12 @@ def _check_events(name: str, slots: Sequence[Slot], results: Sequence[Any], rank
 
 def _collect(name: str, first: Store, results: list[Any], rebuild: Callable[..., Any]) -> Any:
     """One result from those of all tensors."""
+    # A tensor compared with None or a string gives a plain bool.
+    foreign = name in ("__eq__", "__ne__") and any(type(result) is bool for result in results)
+    if foreign or name in ("equal", "allclose") or name.startswith("is_"):
+        return all(results)  # a dict of bools would be true whatever it held
     if name == "apply" or all(isinstance(result, TENSORS) for result in results):
         return first._new(first._layout, rebuild(results))
-    if all(isinstance(result, bool) for result in results):
-        return all(results)  # a dict of bools would be true whatever it held
     if not all(isinstance(x, tuple) and x and isinstance(x[0], TENSORS) for x in results):
         return first._layout.nest(rebuild(results))
     counts = [len(result) for result in results]

@@ -14,7 +14,7 @@ from treetensor._errors import StructureError
 from treetensor._tree.join import cat, stack
 from treetensor._tree.leaves import show, splice
 from treetensor._tree.rows import Rows, derive
-from treetensor._tree.slots import ADD, KEEP, Slot, Slots, common_size
+from treetensor._tree.slots import KEEP, Slot, Slots, common_size
 from treetensor._tree.walk import Path
 
 __all__ = ["pad"]
@@ -24,6 +24,9 @@ W = TypeVar("W", bound=TensorWrapper)
 
 def pad(wrappers: Iterable[W], value: Any = 0, side: str = "right") -> W:
     """Join single rows, or batches, of uneven length into one batch.
+
+    A wrapper is one row, whatever its sizes, unless it comes from `stack`, `cat` or `pad`. Pass a
+    batch that was built by hand as its rows, `tt.unstack(batch)`.
 
     Args:
         wrappers: Rows or batches of one class.
@@ -51,13 +54,19 @@ def pad(wrappers: Iterable[W], value: Any = 0, side: str = "right") -> W:
     # A batch made of rows with no sequence is 1-D, and there the batch must not stand in for one.
     views = [axes.along_axis([batch], SEQUENCE, KEEP, flat=False) for batch in batches]
     _check_fields(value, [splice(slot.path) for slot in views[0][0] if slot.axis is not None], ())
-    sizes = [common_size(slots) or 0 for slots, _ in views]
+    try:
+        sizes = [common_size(slots) or 0 for slots, _ in views]
+    except StructureError as error:
+        raise _explained(error, given) from None
     longest, left, samples = max(sizes), side == "left", _samples(views)
     padded = [
         rebuild([_grow(slot, longest - size, value, left, samples) for slot in slots])
         for (slots, rebuild), size in zip(views, sizes)
     ]
-    result: W = cat(padded)
+    try:
+        result: W = cat(padded)
+    except StructureError as error:
+        raise _explained(error, given) from None
     return result
 
 
@@ -68,33 +77,20 @@ def _as_batches(given: list[Any]) -> list[Any]:
             "pad takes rows or batches that have their sequence axis, outside vmap. To join single "
             "steps, call tt.stack(steps, dim=1)."
         )
-    rows = [frame is not None or axes.is_flat(w) for w, frame in zip(given, frames)]
-    unsure = [wrapper for wrapper, row in zip(given, rows) if not row]
-    batches = len(unsure) > 0 and _are_batches(unsure)
-    return [w if batches and not row else stack([w]) for w, row in zip(given, rows)]
-
-
-def _are_batches(wrappers: Sequence[Any]) -> bool:
-    """Tell batches `(B, T)` from rows `(T, D)`. They are rows, unless something speaks against."""
-    try:
-        views = [axes.along_axis([wrapper], SEQUENCE, KEEP)[0] for wrapper in wrappers]
-    except StructureError:
-        return False  # a declared axis is missing, or an error that `stack` will meet too
-    values = [
-        [slot.values[0] for slot in axes.along_axis([wrapper], BATCH, ADD)[0] if slot.axis == 0]
-        for wrapper in wrappers
+    return [
+        wrapper if frame is None and wrapper._blueprint.batched else stack([wrapper])
+        for wrapper, frame in zip(given, frames)
     ]
-    depths = [x.depth for found in values for x in found if type(x) is Rows]
-    if 0 in depths or any(depth > 1 for depth in depths):
-        return 0 not in depths
-    sizes = [[slot.sizes() for slot in slots] for slots in views]
-    if any(found != sizes[0] for found in sizes):
-        return True  # as rows, they would differ in their features
-    wide = [[x for x in found if type(x) is not Rows and x.ndim > 1] for found in values]
-    # Batches of one, as tokenizers give them, or rows of length 1 with features.
-    narrow = len(depths) > 0 or any(type(x) is not Rows and x.ndim == 1 for x in values[0])
-    features = all(getattr(x.dtype, "is_floating_point", False) for x in wide[0])
-    return all(x.shape[0] == 1 for found in wide for x in found) and not (narrow and features)
+
+
+def _explained(error: StructureError, given: list[Any]) -> StructureError:
+    if all(w._blueprint.frame is not None or w._blueprint.batched for w in given):
+        return error
+    return StructureError(
+        f"{error} Note that pad takes a wrapper that was built by hand as one row, and gives it a "
+        "batch axis. If it is a batch, pass its rows, tt.unstack(batch). If the sequence of a row "
+        "is not its first axis, declare it, as in tt.field(sequence=2)."
+    )
 
 
 def _check_fields(value: Any, paths: list[Path], at: Path) -> None:
@@ -133,6 +129,9 @@ def _grow(slot: Slot, count: int, value: Any, left: bool, samples: dict[Path, Ro
     fill = _fill_for(array.dtype, fill, exact, slot.path)
     widths = (count, 0) if left else (0, count)
     if isinstance(array, np.ndarray):
+        if array.dtype.kind in "US":  # a fixed width would cut the padding short
+            text = np.asarray(fill, array.dtype.kind)
+            array, fill = array.astype(np.promote_types(array.dtype, text.dtype)), text
         all_widths = [widths if i == axis else (0, 0) for i in range(array.ndim)]
         return np.pad(array, all_widths, constant_values=fill)
     # functional.pad would round a large integer to a float.

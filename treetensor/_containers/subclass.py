@@ -6,12 +6,14 @@ until someone needs the fields, and by then a decorator has taken its place if t
 
 import dataclasses
 import functools
+import inspect
 import re
 import threading
 from typing import Any
 
 from treetensor import _torch
 from treetensor._containers.roles import EXCLUDED, UNDECLARED, Declared
+from treetensor._tree.registry import declaration
 
 _FIELDS = "__dataclass_fields__"
 _TEXT = re.compile(r"(list\[)+str\]+( \| None)?")
@@ -30,10 +32,11 @@ class Schema:
 
     def __init__(self, cls: Any) -> None:
         fields = dataclasses.fields(cls)
-        self.static = tuple(field.name for field in fields if field.metadata.get("static"))
+        declared = {field.name: declaration(cls, field.name) for field in fields}
+        self.static = tuple(name for name in declared if declared[name].get("static"))
         self.axes: dict[str, Declared] = {
-            f.name: EXCLUDED if f.name in self.static else f.metadata.get("axes", UNDECLARED)
-            for f in fields
+            name: EXCLUDED if name in self.static else declared[name].get("axes", UNDECLARED)
+            for name in declared
         }
         self.text = tuple(f.name for f in fields if _TEXT.fullmatch(str(f.type)))
         self.computed = tuple(
@@ -62,6 +65,30 @@ class _Default:
         return self.default
 
 
+def check_names(cls: type, root: type) -> None:
+    """Refuse a field that would hide a method of `root`, or take any method as its default."""
+    own = inspect.get_annotations(cls)
+    mixins = [base for base in cls.__mro__ if not issubclass(base, root)]
+    inherited = [name for base in mixins for name in vars(base).get(_FIELDS, ())]
+    for name in [*own, *inherited]:
+        bases = cls.__mro__[1:] if name in own and name not in vars(cls) else (root,)
+        for base in bases:
+            method = inspect.isfunction(vars(base).get(name))
+            if method and name not in inspect.get_annotations(base):
+                raise TypeError(
+                    f"The field {name!r} of {cls.__name__} has the name of the method "
+                    f"{base.__name__}.{name}. Rename the field, as in `{name}_`."
+                )
+
+
+def _is_generated(method: Any) -> bool:
+    """Whether @dataclass wrote a method, as it does for a mixin."""
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    return code is not None and (
+        code.co_filename == dataclasses.__file__ or "__create_fn__" in code.co_qualname
+    )
+
+
 def defer(cls: Any) -> None:
     """Set up a new subclass. With slots=True, @dataclass makes a second one, already processed."""
     cls._schema = None
@@ -69,7 +96,8 @@ def defer(cls: Any) -> None:
         setattr(cls, _FIELDS, _LazyFields())
     # @dataclass leaves alone what the class itself defines.
     for name in ("__eq__", "__repr__", "__getstate__", "__setstate__"):
-        setattr(cls, name, getattr(cls, name))
+        methods = [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
+        setattr(cls, name, next(method for method in methods if not _is_generated(method)))
 
 
 @_torch.run_while_tracing

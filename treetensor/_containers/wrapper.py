@@ -45,6 +45,7 @@ class TensorWrapper(Fielded):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        subclass.check_names(cls, TensorWrapper)
         subclass.defer(cls)
         if not hasattr(cls.__post_init__, "_notes"):
             cls.__post_init__ = _noting(cls.__post_init__)  # type: ignore[method-assign]
@@ -121,6 +122,11 @@ class TensorWrapper(Fielded):
 
     def __getitem__(self, index: Any) -> Self:
         """Cut the sequence by an int, a slice, a mask or positions."""
+        if isinstance(index, tuple):
+            raise StructureError(
+                "A TensorWrapper is cut one axis at a time, and w[index] cuts the sequence. For "
+                "w[:, 1:] write w[1:], and for w[:2, 1:] write w.slice_batch(slice(2))[1:]."
+            )
         return self._cut(SEQUENCE, index)
 
     def slice_batch(self, index: Any) -> Self:
@@ -190,7 +196,7 @@ class TensorWrapper(Fielded):
                     f"{type(self).__name__} has no field {name!r}. Its fields are {list(boxed)}."
                 )
             boxed[name] = fields.box_field(type(self), name, value)
-        new = fields.blueprint_of(boxed, old.frame, old.ranks)
+        new = fields.blueprint_of(boxed, old.frame, old)
         result: Self = fields.build(type(self), boxed, new)
         return result
 
