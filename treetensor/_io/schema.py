@@ -25,7 +25,7 @@ MAX_EXACT_INT = 2**53  # other languages read larger JSON numbers as rounded flo
 MAX_STATIC_RANGE = 65_536  # a node may loop over its static data, and a range costs no text
 
 # The tag of each kind of path. A concrete one comes back as that of the loading system.
-PATHS = {
+PATHS: dict[str, Any] = {
     "Path": type(pathlib.Path()),
     "PurePosixPath": pathlib.PurePosixPath,
     "PureWindowsPath": pathlib.PureWindowsPath,

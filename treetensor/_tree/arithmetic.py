@@ -107,7 +107,7 @@ def tree_zeros_like(tree: Any) -> Any:
     """
     leaves, treedef = _flatten(tree)
     arrays = {
-        id(x): x.dtype.type() if np.isscalar(x) else np.zeros_like(x)
+        id(x): np.zeros_like(x) if isinstance(x, np.ndarray) else x.dtype.type()
         for x in leaves
         if _is_numeric(x)
     }

@@ -2,7 +2,15 @@
 
 import dataclasses
 import io
-from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
+from collections.abc import (
+    Callable,
+    ItemsView,
+    Iterator,
+    Mapping,
+    MappingView,
+    Sequence,
+    ValuesView,
+)
 from types import ModuleType
 from typing import Any
 
@@ -79,7 +87,7 @@ def refers_to_tensors(leaf: Any, depth: int = 3) -> bool:
         return True
     if isinstance(leaf, Mapping):
         values = list(leaf.values())
-    elif isinstance(leaf, (list, tuple, set, frozenset, MappingView)):
+    elif isinstance(leaf, (list, tuple, set, frozenset, ValuesView, ItemsView)):
         values = list(leaf)
     elif dataclasses.is_dataclass(leaf):
         values = [getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)]
