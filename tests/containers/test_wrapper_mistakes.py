@@ -98,3 +98,11 @@ def test_a_field_named_like_a_method_of_a_base():
 def test_two_indices():
     with pytest.raises(tt.StructureError, match=r"write w\[1:\]"):
         Pair(IDS)[:, 1:]
+
+
+def test_a_repr_is_bounded_in_total():
+    data = IDS
+    for _ in range(4):
+        data = {f"k{i}": data for i in range(10)}
+    for node in (tt.TensorStruct(data), Pair(data, tt.TensorStruct(data))):
+        assert len(repr(node)) < 2100 and repr(node).endswith(", ...)")

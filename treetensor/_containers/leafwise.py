@@ -84,18 +84,13 @@ def call(
 
 def torch_function(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A torch function, called with structs among its arguments."""
-    name = _name_of(func)
+    name = _torch.name_of(func)
     if name in _JOINS and args and "out" not in kwargs:
         dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
         if not any(isinstance(x, Store) and x._is_bare() for x in args[0]):
             return _JOINS[name](args[0], dim)
     func, args = _torch.in_written_order(func, args)
     return call(name, func, args, kwargs)
-
-
-@_torch.run_while_tracing
-def _name_of(func: Callable[..., Any]) -> str:
-    return func.__name__
 
 
 def _parts(arg: Any) -> Sequence[Any]:

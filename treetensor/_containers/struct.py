@@ -22,7 +22,7 @@ from treetensor._containers.store import Store, as_keys, has_key, owner_of, take
 from treetensor._containers.writes import updated, write
 from treetensor._errors import StructureError
 from treetensor._tree.cut import index_array, tree_index, unstack
-from treetensor._tree.describe import describe
+from treetensor._tree.describe import clipped, describe
 from treetensor._tree.leaves import show
 from treetensor._tree.registry import Node, qualified_name, register
 from treetensor._tree.select import tree_at
@@ -277,7 +277,7 @@ class TensorStruct(Store):
         self._hold(*take_apart(state["data"]))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({_text(self._layout, self._values())})"
+        return f"{type(self).__name__}({clipped(_text(self._layout, self._values()))})"
 
     if TYPE_CHECKING:  # add_operators defines these
 

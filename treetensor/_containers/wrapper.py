@@ -15,7 +15,7 @@ from treetensor._containers.roles import BATCH, NAMES, SEQUENCE, field
 from treetensor._errors import StructureError
 from treetensor._tree.arithmetic import map_tensors, tree_detach, tree_to
 from treetensor._tree.cut import change_by, cut_slots, one_axis_index
-from treetensor._tree.describe import describe
+from treetensor._tree.describe import clipped, describe
 from treetensor._tree.leaves import ARRAYS
 from treetensor._tree.registry import Node, qualified_name, register
 
@@ -114,7 +114,7 @@ class TensorWrapper(Fielded):
             for name, value in fields.values_of(self).items()
             if name not in declared or declared[name].repr
         ]
-        return f"{type(self).__name__}({', '.join(parts)})"
+        return f"{type(self).__name__}({clipped(', '.join(parts))})"
 
     def __eq__(self, other: object) -> bool:
         """Whether type, structure, shapes and values agree, within 1e-5. NaN equals NaN."""

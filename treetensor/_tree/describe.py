@@ -8,6 +8,8 @@ from torch import Tensor
 
 from treetensor._tree.walk import is_node
 
+_LONGEST = 2000  # characters in the repr of one node
+
 
 def describe(leaf: Any) -> str:
     """Text such as `float32[8, 3]@cuda:0` for an array, and a short repr for anything else."""
@@ -19,6 +21,11 @@ def describe(leaf: Any) -> str:
     if isinstance(leaf, (dict, list, tuple)) or not is_node(leaf):
         return _BRIEF.repr(leaf)
     return repr(leaf)
+
+
+def clipped(text: str) -> str:
+    """The inside of a repr. Limits for each level would multiply with the depth."""
+    return text if len(text) <= _LONGEST else text[:_LONGEST].rsplit(", ", 1)[0] + ", ..."
 
 
 class _Brief(reprlib.Repr):
