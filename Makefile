@@ -28,9 +28,10 @@ reference: $(VENV)/.test
 	$(BIN)/python docs/make_reference.py
 
 # The tests on another torch, in an environment of its own: make test-torch TORCH=2.14.1
+# The compiler of torch 2.11 cannot trace optree 0.20.
 test-torch:
 	$(PYTHON) -m venv .venv-$(TORCH)
-	.venv-$(TORCH)/bin/pip install -q "torch==$(TORCH)" -e ".[test]"
+	.venv-$(TORCH)/bin/pip install -q "torch==$(TORCH)" $(if $(filter 2.11%,$(TORCH)),"optree<0.20") -e ".[test]"
 	.venv-$(TORCH)/bin/pytest -q -n auto --maxprocesses 4
 
 # One stamp for each extra, so that the demo does not wait for the test tools.

@@ -124,7 +124,7 @@ def our_cells():
 
 def verdict(cell):
     if cell is None:
-        return "not offered"
+        return "–"  # noqa: RUF001
     torch.manual_seed(0)
     torch.compiler.reset()
     try:

@@ -123,6 +123,8 @@ def test_broadcast_carries_python_data_and_parameters(rank, size):
         return [batch_of([rank, 7]).replace(language=str(rank)), weight, data, torch.relu]
 
     assert_same(broadcast(tree(rank), src=1), tree(1))
+    stacked = broadcast(tt.stack(tt.unstack(batch_of([rank, 7]))))
+    assert tt.pad([stacked, stacked]).ids.shape == (4, 2)
 
 
 @on_each_rank

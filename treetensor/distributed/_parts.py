@@ -75,7 +75,7 @@ def _open(node: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]]:
 
     def rebuild(children: list[Any]) -> Any:
         new = dict(zip(boxed, children))
-        return fields.build(type(node), new, fields.blueprint_of(new, frame))
+        return fields.build(type(node), new, fields.blueprint_of(new, frame, node._blueprint))
 
     return boxed, rebuild
 
