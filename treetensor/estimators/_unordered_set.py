@@ -14,7 +14,13 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Binomial, Categorical, Distribution, OneHotCategorical
 
 from treetensor.estimators._protocol import check_count, magic_box
-from treetensor.estimators._variables import coordinates, gumbel, log_probabilities, outcomes
+from treetensor.estimators._variables import (
+    coordinates,
+    gumbel,
+    log_probabilities,
+    outcomes,
+    probabilities,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +53,14 @@ class UnorderedSet:
         if self.k == 1:
             alone: Tensor = magic_box(log_prob)
             return alone
-        one_hot = isinstance(coordinates(dist)[0], OneHotCategorical)
+        base = coordinates(dist)[0]
+        one_hot = isinstance(base, OneHotCategorical)
         chosen = (value.argmax(-1) if one_hot else value.long()).reshape(log_prob.shape)
-        rest = self._table(dist).detach().double().scatter(0, chosen, -math.inf).logsumexp(0)
+        table = self._table(dist)
+        exact = probabilities(base) if self.k == table.shape[0] else None
+        if exact is not None:  # at a probability of 0 the derivative would not survive the log
+            return exact.reshape(table.shape).gather(0, chosen)
+        rest = table.detach().double().scatter(0, chosen, -math.inf).logsumexp(0)
         possible = torch.where(log_prob > -math.inf, log_prob, 0).double()
         score, fixed = possible - possible.detach(), log_prob.detach().double()
 

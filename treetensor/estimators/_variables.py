@@ -14,6 +14,7 @@ from torch.distributions import (
     Binomial,
     Categorical,
     Independent,
+    MixtureSameFamily,
     OneHotCategorical,
     OneHotCategoricalStraightThrough,
 )
@@ -60,11 +61,13 @@ def outcomes(base: Any) -> Tensor:
 
 def probabilities(base: Any) -> Tensor | None:
     """Those of `outcomes`, shaped `(m, *batch)`, if the distribution was given by `probs`."""
-    if type(base) not in (Bernoulli, Categorical, *_ONE_HOT):
+    if type(base) not in (Bernoulli, Binomial, Categorical, *_ONE_HOT):
         return None
     probs = arguments(base).get("probs")
     if probs is None:
         return None
+    if type(base) is Binomial:
+        return _binomial_probabilities(base, probs)
     if type(base) is Bernoulli:
         return torch.stack([1 - probs, probs])
     return (probs / probs.sum(-1, keepdim=True)).movedim(-1, 0)
@@ -73,7 +76,7 @@ def probabilities(base: Any) -> Tensor | None:
 def log_probabilities(base: Any) -> Tensor:
     """Those of `outcomes`, shaped `(m, *batch)`."""
     if type(base) is Binomial:
-        return _binomial(base)
+        return _binomial(base, base.enumerate_support(expand=False))
     if type(base) not in (Bernoulli, Categorical, *_ONE_HOT):
         table: Tensor = base.log_prob(base.enumerate_support(expand=False))
         return table
@@ -87,8 +90,19 @@ def log_probabilities(base: Any) -> Tensor:
 
 
 def log_prob_of(dist: Any, value: Tensor) -> Tensor:
-    """`dist.log_prob` of its own draws. torch's is NaN for a Bernoulli with an infinite logit."""
+    """`dist.log_prob` of its own draws.
+
+    torch's is NaN for a Bernoulli with an infinite logit. For a Binomial it has a kink at logit 0,
+    where its higher derivatives are wrong.
+    """
     base, joint = coordinates(dist)
+    if type(base) is Binomial:
+        return sum_last(_binomial(base, value), joint)
+    if type(base) is MixtureSameFamily:
+        components = base.component_distribution
+        if type(coordinates(components)[0]) is Binomial:
+            each = log_prob_of(components, value.unsqueeze(-1 - len(base.event_shape)))
+            return sum_last((each + base.mixture_distribution.logits).logsumexp(-1), joint)
     logits = arguments(base).get("logits") if type(base) is Bernoulli else None
     log_prob: Tensor = (
         dist.log_prob(value)
@@ -104,14 +118,30 @@ def _log(probs: Tensor) -> Tensor:
     return probs.masked_fill(zero, 1).log().masked_fill(zero, -math.inf)
 
 
-def _binomial(base: Any) -> Tensor:
+def _log_choose(count: Tensor, hits: Tensor) -> Tensor:
+    return (count + 1).lgamma() - (hits + 1).lgamma() - (count - hits + 1).lgamma()
+
+
+def _binomial(base: Any, hits: Tensor) -> Tensor:
     given = arguments(base)
-    count, hits = given.pop("total_count"), base.enumerate_support(expand=False)
+    count = given.pop("total_count")
     miss, hit = log_probabilities(Bernoulli(**given, validate_args=False))
     misses = count - hits
-    ways = (count + 1).lgamma() - (hits + 1).lgamma() - (misses + 1).lgamma()
-    table: Tensor = ways + hits * torch.where(hits > 0, hit, 0)
+    table: Tensor = _log_choose(count, hits) + hits * torch.where(hits > 0, hit, 0)
     return table + misses * torch.where(misses > 0, miss, 0)
+
+
+def _binomial_probabilities(base: Any, probs: Tensor) -> Tensor:
+    """A polynomial where `probs` is 0 or 1, whose derivatives the logarithm would lose."""
+    count, hits = arguments(base)["total_count"], base.enumerate_support(expand=False)
+    never, always = probs == 0, probs == 1
+    rare = torch.where(never, probs, torch.where(always, 1 - probs, 0))
+    times = torch.where(never, hits, count - hits)
+    # The coefficient goes under the power, as on its own it overflows.
+    root = rare * (_log_choose(count, hits) / times.clamp(min=1)).exp()
+    power = torch.where(times > 1, root ** times.clamp(min=2), torch.where(times == 1, root, 1))
+    edge = power * (1 - rare) ** (count - times)
+    return torch.where(never | always, edge, _binomial(base, hits).exp())
 
 
 def gumbel(shape: list[int], like: Tensor) -> Tensor:
