@@ -18,7 +18,8 @@ SUBSETS = st.lists(st.sampled_from("abu"), unique=True).map("".join)
 @given(st.lists(SUBSETS, min_size=1, max_size=4), SUBSETS)
 def test_sum_to_agrees_with_einsum(layouts, kept):
     terms = [arg(SIZES, names, (3,)) for names in layouts]
-    result = tt.MultiFrameTensor(*[x.plated(SIZES) for x in terms]).sum_to(list(kept))
+    plates = [tt.Plate(name, SIZES[name]) for name in kept]
+    result = tt.MultiFrameTensor(*[x.plated(SIZES) for x in terms]).sum_to(plates)
     names = sorted(set(kept) & set("".join(layouts)))
     expected = 0
     for x in terms:

@@ -185,6 +185,8 @@ def _spread(graph: Graph, factor: Factor, keep: Names, kept: Names) -> Factor:
                 "it. Pass that term to tt.expectation beside the result."
             )
         count = plate.size if plate.total is None else plate.total
+        # The share is right for this total alone, so a later term must not bring another.
+        graph.plates[name] = Plate(name, plate.size, count, _links=plate._links)
         factor = Factor(
             factor.data / count, factor.axes, factor.draws, union(factor.plates, (name,))
         )

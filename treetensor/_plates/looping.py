@@ -23,6 +23,7 @@ from treetensor._plates.mapping import (
 from treetensor._plates.plate import Plates, listed
 from treetensor._plates.plated import (
     Plated,
+    frame_of,
     from_labels,
     is_plated,
     merged_frame,
@@ -103,7 +104,22 @@ def _collect(column: Sequence[Any], mapped: Frame, path: Path) -> Any:
     if not is_array:
         return first
     frame = merged_frame(column)
+    _check_data_plates(column, frame, mapped, path)
     data = torch.stack([spread(value, frame.axes)[0] for value in column])
     data = data.reshape([*[plate.size for plate in mapped.axes], *data.shape[1:]])
     labels = [*mapped.names, *[None] * first.ndim, *frame.names]
     return from_labels(data, labels, outer_frame(frame, mapped))
+
+
+def _check_data_plates(column: Sequence[Any], frame: Frame, mapped: Frame, path: Path) -> None:
+    """Repeating a result along a sample plate is harmless, as its weights add up to 1."""
+    for value in column:
+        missing = [plate.name for plate in frame.beyond(frame_of(value)) if not plate._sample]
+        if missing:
+            name = missing[0]
+            raise PlateError(
+                f"At {show(path)}, some elements of {mapped} give a result with the data plate "
+                f"{name!r} and some without, which would be counted once for each row. Return the "
+                "two as separate terms, as in (rows, zero) and (0 * rows, cost); or, if the value "
+                "is meant for each row, add torch.zeros_like(rows) to it."
+            )

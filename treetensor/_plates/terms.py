@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treetensor._errors import PlateError
 from treetensor._plates.frame import check_mixable
 from treetensor._plates.plate import Plate, Plates, listed, name_of, unify
 from treetensor._plates.plated import Plated, frame_of
@@ -74,7 +75,15 @@ class MultiFrameTensor:
                 check_mixable(frame, others, "sum_to")
                 term = term.sum(others)
             total = term if total is None else total + term
-        return torch.tensor(0.0) if total is None else total
+        if total is None:
+            return torch.tensor(0.0)
+        unknown = sorted(kept - set(known))
+        if unknown:
+            raise PlateError(
+                f"No term has a plate {unknown[0]!r}: their plates are {sorted(known)[:8]}. Check "
+                "the name, or pass a tt.Plate, which the terms need not have."
+            )
+        return total
 
     def __repr__(self) -> str:
         shown = [describe(term) for term in self._terms[:8]]
