@@ -149,7 +149,6 @@ MISUSES = {
     "func.vmap": lambda: tt.vmap(torch.neg)(torch.ones(3)),
     "no plate to map": lambda: tt.loop(torch.neg, [])(plated(3)),
     "empty plate": lambda: tt.loop(torch.neg)(plated(0)),
-    "is empty": lambda: tt.vmap(lambda x: x * x.sum())(plated(0, 2)),
     "unsqueeze cannot name a plate": lambda: plated(3).unsqueeze(dim="a"),
     "no other tensor": lambda: plated(3).quantile(torch.tensor(0.5), "a"),
     "is_leaf=tt.is_plated": lambda: tt.tree_map(lambda x: x[..., :2], plated(3)) + 1,

@@ -3,8 +3,8 @@
 torch's samplers fill an unmapped buffer in place, its densities write through boolean masks, and
 its checks branch on values. A TorchFunctionMode sees those calls without replacing anything in
 torch, and lasts only as long as the transform that opened it. A rewrite that would change what
-other code means applies only where the caller is torch.distributions. The mode also mends a few
-losses, as nothing else sees the calls inside a mapped function.
+other code means applies only where the caller is torch.distributions. The mode also applies
+`rules`, as nothing else sees the calls inside a mapped function.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from treetensor import _torch
 from treetensor._distributions import detours
+from treetensor._distributions.rules import RULES, mend
 
 _NOTHING = contextlib.nullcontext()
 _TORCH = "torch.distributions."
@@ -120,7 +121,9 @@ def _write_masked(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _reduce(func: Any, args: Any, kwargs: Any) -> Any:
     """Reduce over the mapped axes too, as torch goes on to branch on the result."""
-    if is_compiling() or len(args) > 1 or kwargs:
+    if len(args) > 1 or kwargs:
+        return mend(func, args, kwargs) if func in RULES else NotImplemented
+    if is_compiling():
         return NotImplemented
     frame = _caller()
     if not _module(frame).startswith(_TORCH):
@@ -167,15 +170,6 @@ def _gamma(func: Any, args: Any, kwargs: Any) -> Any:
     return detours.gamma(args[0])
 
 
-def _loss(func: Any, args: Any, kwargs: Any) -> Any:
-    """These batching rules fail where the two tensors are mapped by different vmaps."""
-    if len(args) < 2 or not (isinstance(args[0], Tensor) and isinstance(args[1], Tensor)):
-        return NotImplemented
-    a, b, *rest = args
-    a, b = a + b.new_zeros((), dtype=a.dtype), b + a.new_zeros((), dtype=b.dtype)
-    return func(a, b, *rest, **kwargs)
-
-
 def _cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
     """vmap would spell this kernel of Bernoulli.log_prob out as a dozen, at four times the cost."""
     others = [value for key, value in kwargs.items() if key != "reduction"]
@@ -204,6 +198,7 @@ def _format(func: Any, args: Any, kwargs: Any) -> Any:
 
 _READ_MASKED = [_TORCH + name for name in ("dirichlet", "geometric", "kl", "studentT")]
 _REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
+    **dict.fromkeys(RULES, mend),
     torch.empty: _buffer,
     Tensor.new: _buffer,
     Tensor.new_empty: _buffer,
@@ -220,9 +215,6 @@ _REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
     _torch.standard_gamma: _gamma,
     torch.isclose: _isclose,
     F.binary_cross_entropy_with_logits: _cross_entropy,
-    F.huber_loss: _loss,
-    F.mse_loss: _loss,
-    F.smooth_l1_loss: _loss,
     Tensor.data.__get__: _data,  # type: ignore[attr-defined]
     Tensor.__format__: _format,
 }

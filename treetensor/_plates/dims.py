@@ -71,8 +71,6 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
     if type(dim) is int and -rank <= dim < rank:
         data, have = parts(value)
         return _each(call(data, dim % rank), lambda output: Plated(output, value._frame, have))
-    if name == "roll" and not rank and dim in (None, ()):
-        return value.clone()  # nested vmaps would roll along a plate
     named = listed([entry for entry in entries if isinstance(entry, (str, Plate))])
     axes = [entry for entry in entries if not isinstance(entry, (str, Plate))]
     if not entries or not all([type(axis) is int and -rank <= axis < rank for axis in axes]):

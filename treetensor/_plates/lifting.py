@@ -10,13 +10,14 @@ import itertools
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from treetensor import _torch
+from treetensor._distributions.rules import MENDED
 from treetensor._distributions.sampling import batchable
 from treetensor._errors import PlateError
 from treetensor._plates.dims import DIM_KEYWORDS, REDUCTIONS, SCANS, call_with_dim, names_plates
@@ -24,6 +25,7 @@ from treetensor._plates.looping import loop_leaves
 from treetensor._plates.mapping import bind, choose, map_leaves
 from treetensor._plates.plated import Plated, parts
 from treetensor._plates.shortcuts import SHORTCUTS, pointwise
+from treetensor._plates.writes import is_write, refuse_write
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
 POINTWISE_OPERATORS = [
@@ -46,14 +48,8 @@ UNPLATED = frozenset(
 )
 # Their vmap rules let a 0-D operand widen the result's dtype.
 _PROMOTING = frozenset("addcdiv addcmul clamp clip where".split())
-# Theirs fail unless the input and the target are mapped alike, which `batchable` sees to.
-_LOSSES = frozenset("huber_loss mse_loss smooth_l1_loss".split())
 # The keyword that makes each write to its running statistics.
 _NORMS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
-
-
-class _WriteError(PlateError, TypeError):
-    """torch answers a TypeError in `tensor += plated` with NotImplemented, so Python rebinds."""
 
 
 def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -79,7 +75,7 @@ def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
         leaves = _weaken_scalars(leaves)
     try:
         randomness = "error" if name == "__getitem__" else "different"
-        with batchable() if name in _LOSSES else contextlib.nullcontext():
+        with batchable() if name in MENDED else contextlib.nullcontext():
             return map_leaves(call, leaves, mapped, randomness, whole=True)
     except (RuntimeError, IndexError) as error:
         # A loop runs what vmap cannot, and raises a true error as one element would. But it
@@ -119,7 +115,7 @@ def _check_liftable(name: str, args: Any, kwargs: dict[str, Any]) -> None:
             "Reduce them, as in x.sum('data'), or take them off with tt.untag(x). To branch on "
             "each element, use torch.where or tt.loop."
         )
-    if name == "__setitem__" or name.startswith("__i") or (name[-1] == "_" and name[-2:] != "__"):
+    if is_write(name):
         refuse_write(name)
     if name in _NORMS and kwargs.get(_NORMS[name]):
         mean = args[1] if len(args) > 1 else kwargs.get("running_mean")
@@ -134,13 +130,6 @@ def _check_liftable(name: str, args: Any, kwargs: dict[str, Any]) -> None:
             f"The dim of {name} cannot name a plate: only reductions, softmax, sorts and "
             "cumulative functions take names. Turn the plate into an axis with tt.untag first."
         )
-
-
-def refuse_write(name: str) -> NoReturn:
-    raise _WriteError(
-        f"{name} writes in place, which cannot be done to or from a value with plates. Use the "
-        "form that returns a new value, such as x = x + y or torch.where(mask, y, x)."
-    )
 
 
 def torch_function(cls: type, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 from treetensor import _torch
 from treetensor._distributions.sampling import batchable
 from treetensor._errors import PlateError
+from treetensor._plates.empty import StandIns
 from treetensor._plates.frame import EMPTY, Frame
 from treetensor._plates.plate import Plate, Plates, listed, with_links
 from treetensor._plates.plated import (
@@ -126,6 +127,9 @@ def map_leaves(call: Call, leaves: list[Any], mapped: Frame, randomness: str, wh
         levels = [level for level in levels if any([level[0] in x[1] for x in inputs])]
         levels = _in_memory_order(levels, inputs) if len(levels) > 1 else levels or [("", 1)]
     found: list[Any] = []
+    empty = not all([size for _, size in levels])
+    if empty and not is_compiling():
+        call = functools.partial(_with_stand_ins, call)
 
     def run(tensors: list[Tensor]) -> list[_torch.Labelled]:
         inner = list(leaves)
@@ -138,7 +142,7 @@ def map_leaves(call: Call, leaves: list[Any], mapped: Frame, randomness: str, wh
     try:
         results = _torch.vmap_levels(run, inputs, levels, randomness)
     except IndexError as error:
-        if "tensor of size [0" not in str(error) or all([size for _, size in levels]):
+        if "tensor of size [0" not in str(error) or not empty:
             raise
         raise PlateError(
             f"One of the plates {mapped} is empty, and there torch's vmap cannot combine a 0-D "
@@ -152,6 +156,11 @@ def map_leaves(call: Call, leaves: list[Any], mapped: Frame, randomness: str, wh
             labels.remove("")
         outputs[i] = from_labels(data, labels, outer_frame(frame_of(outputs[i]), mapped))
     return rebuild(outputs)
+
+
+def _with_stand_ins(call: Call, leaves: list[Any]) -> Any:
+    with StandIns():
+        return call(leaves)
 
 
 def _take_apart(result: Any, mapped: Frame) -> tuple[list[Any], Call]:

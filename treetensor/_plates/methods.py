@@ -1,7 +1,7 @@
 """Give `Plated` the methods and operators of a tensor, without writing any of them.
 
 torch.distributions branches on values and writes through masks. Where it is the caller, those
-calls are given the meaning that it needs.
+calls are given the meaning that it needs. So are torch.nn's writes to its own temporaries.
 """
 
 import sys
@@ -13,16 +13,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from treetensor._plates.lifting import (
-    POINTWISE_OPERATORS,
-    UNPLATED,
-    lifted_call,
-    refuse_write,
-    torch_function,
-)
+from treetensor._plates.lifting import POINTWISE_OPERATORS, UNPLATED, lifted_call, torch_function
 from treetensor._plates.mapping import stochastic
 from treetensor._plates.plated import Plated, install, parts
 from treetensor._plates.shortcuts import binary
+from treetensor._plates.writes import is_write, refuse_write
+
+_DISTRIBUTIONS = "torch.distributions."
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -51,9 +48,26 @@ def _operator(name: str) -> Callable[..., Any]:
     return operator
 
 
-def _called_by_distributions() -> bool:
-    module = sys._getframe(2).f_globals.get("__name__", "")
-    return bool(module.startswith("torch.distributions."))
+def _called_by(*modules: str) -> bool:
+    return bool(sys._getframe(2).f_globals.get("__name__", "").startswith(modules))
+
+
+def _rebind(self: Plated, new: Any) -> Plated:
+    self._data, self._frame, self._axes = new._data, new._frame, new._axes
+    return self
+
+
+def _write(name: str) -> Callable[..., Any]:
+    pure = _method(name[:-1])
+
+    def write(self: Plated, *args: Any, **kwargs: Any) -> Plated:
+        # Layers fill tensors that they have just made, as in zeros_like(mask).masked_fill_(...).
+        if is_compiling() or not _called_by("torch.nn.functional", "torch.nn.modules."):
+            refuse_write(name)
+        return _rebind(self, pure(self, *args, **kwargs).to(self.dtype))
+
+    write.__name__, write.__doc__ = name, f"Refused: use `{name[:-1]}`, which returns a new value."
+    return write
 
 
 def _test(name: str) -> Callable[..., Any]:
@@ -61,7 +75,7 @@ def _test(name: str) -> Callable[..., Any]:
 
     def test(self: Plated, *args: Any, **kwargs: Any) -> Any:
         # torch.distributions asks in order to branch, so it needs one answer for all elements.
-        if not (args or kwargs or is_compiling()) and _called_by_distributions():
+        if not (args or kwargs or is_compiling()) and _called_by(_DISTRIBUTIONS):
             return getattr(parts(self)[0], name)()
         return method(self, *args, **kwargs)
 
@@ -77,24 +91,27 @@ _index = _method("__getitem__")
 
 def _get_item(self: Plated, index: Any) -> Any:
     # In torch.distributions, x[mask] is always on its way to a write under the same mask.
-    if _is_mask(index) and not is_compiling() and _called_by_distributions():
+    if _is_mask(index) and not is_compiling() and _called_by(_DISTRIBUTIONS):
         return self
     return _index(self, index)
 
 
 def _set_item(self: Plated, mask: Any, value: Any) -> None:
     # torch.distributions patches the tensors that it has just computed, as in kl[p == 0] = 0.
-    if not _is_mask(mask) or is_compiling() or not _called_by_distributions():
+    if not _is_mask(mask) or is_compiling() or not _called_by(_DISTRIBUTIONS):
         refuse_write("x[index] = value")
     mask = mask.reshape([*mask.shape, *[1] * (self.ndim - mask.ndim)])
-    new: Any = torch.where(mask, value, self)  # type: ignore[call-overload]
-    self._data, self._frame, self._axes = new._data, new._frame, new._axes
+    _rebind(self, torch.where(mask, value, self))  # type: ignore[call-overload]
 
 
 def _length(self: Plated) -> int:
     # torch would take an index that has a length for a tuple of indices.
     if not self.ndim or not (self.dtype.is_floating_point or self.dtype.is_complex):
-        raise TypeError("len() is for floating Plated values with an axis. Use x.shape[0].")
+        raise TypeError(
+            "This Plated has no len(), which is for floating values with an axis: use x.shape[0]. "
+            "If you called torch.as_tensor or torch.tensor, a Plated cannot become a plain tensor "
+            "that way: pass it on as it is, use x.to(...), or take its plates off with tt.untag(x)."
+        )
     return self.shape[0]
 
 
@@ -119,7 +136,8 @@ def _of_elements(name: str) -> property:
 def _install_all() -> None:
     for name in dir(Tensor):
         if name in UNPLATED or (name[0] != "_" and callable(getattr(Tensor, name))):
-            install(name, _method(name))
+            has_pure_form = is_write(name) and hasattr(Tensor, name[:-1])
+            install(name, _write(name) if has_pure_form else _method(name))
     for name in [*POINTWISE_OPERATORS, "__matmul__", "__rmatmul__"]:
         unary = name in ("__neg__", "__pos__", "__abs__", "__invert__")
         install(name, _method(name) if unary else _operator(name))

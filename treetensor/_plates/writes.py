@@ -1,0 +1,28 @@
+"""Writes in place, which are refused: each element would write to the same tensor."""
+
+from typing import NoReturn
+
+from treetensor import _errors
+
+
+class PlateError(_errors.PlateError, TypeError):
+    """torch answers a TypeError in `tensor += plated` with NotImplemented, so Python rebinds.
+
+    It has its base's name because that is the one that users see and catch.
+    """
+
+
+_OPERATORS = "add and floordiv lshift matmul mod mul or pow rshift sub truediv xor div".split()
+_SPECIAL = frozenset(["__setitem__", *[f"__i{name}__" for name in _OPERATORS]])
+
+
+def is_write(name: str) -> bool:
+    return name in _SPECIAL or (name[-1:] == "_" and name[-2:] != "__")
+
+
+def refuse_write(name: str) -> NoReturn:
+    raise PlateError(
+        f"{name} writes in place, which cannot be done to or from a value with plates. Use the "
+        "form that returns a new value, such as x = x + y or torch.where(mask, y, x). If the code "
+        "is not yours, run it inside tt.vmap, where it sees plain tensors."
+    )
