@@ -66,7 +66,7 @@ def _write(name: str) -> Callable[..., Any]:
             refuse_write(name)
         return _rebind(self, pure(self, *args, **kwargs).to(self.dtype))
 
-    write.__name__, write.__doc__ = name, f"Refused: use `{name[:-1]}`, which returns a new value."
+    write.__name__, write.__doc__ = name, f"`Tensor.{name}` on each element."
     return write
 
 

@@ -19,9 +19,10 @@ _NUMBERS = (int, float, bool)
 
 def _aligned(args: Any, promoting: bool) -> tuple[list[Any], Frame, Names] | None:
     """Tensors that all end in the same plate axes, so that torch broadcasts their elements."""
-    frame, dtype, mixed, scalar = EMPTY, None, False, False
+    frame, mixed, scalar = EMPTY, False, False
+    dtype: torch.dtype | None = None
     axes: Names = ()
-    operands = []
+    operands: list[tuple[Any, Names | None]] = []
     for arg in args:
         if isinstance(arg, Plated):
             frame = frame.merge(arg._frame)
