@@ -1,5 +1,6 @@
 """The private parts of torch that we rely on. If a new torch changes one, its test here fails."""
 
+import dataclasses
 import operator
 
 import pytest
@@ -52,6 +53,36 @@ def test_levels_opened_directly_match_a_loop_and_close_after_an_error():
     with pytest.raises(ZeroDivisionError):
         run(lambda xs: 1 / 0)
     assert _torch.is_eager()
+
+
+def test_join_flat_lays_tensors_end_to_end():
+    assert _torch.join_flat([torch.arange(4).view(2, 2).T, torch.tensor(4)]).tolist() == [
+        0,
+        2,
+        1,
+        3,
+        4,
+    ]
+
+
+@tt.register_dataclass
+@dataclasses.dataclass
+class Open:
+    x: torch.Tensor
+
+
+def test_the_compiler_sees_attributes_that_no_class_declares(compiled):
+    def double(node):
+        node.inside = node.x + 1
+        return tt.tree_map(lambda x: 2 * x, node)
+
+    fast = compiled(double)
+    for names in ["", "a", "b", "ab", "ba", ""]:
+        node = Open(torch.tensor(1))
+        extra = {name: torch.tensor(ord(name)) for name in names}
+        vars(node).update(extra)
+        expected = [("x", 2), *[(name, 2 * ord(name)) for name in names], ("inside", 4)]
+        assert list(vars(fast(node)).items()) == expected
 
 
 def test_split_like_gives_views_of_the_shapes():

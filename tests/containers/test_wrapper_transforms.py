@@ -35,10 +35,13 @@ STEPS = {
 
 
 @pytest.mark.parametrize("name", STEPS)
-def test_new_strings_come_out_with_no_recompile(name, compiled):
+def test_new_strings_come_out_with_no_recompile(name, compiled, request):
     step = compiled(STEPS[name])
     for start in (0, 101):
         assert step(batch(start=start)) == STEPS[name](batch(start=start))
+    if name in ("construct_unannotated", "dataclasses_replace"):
+        reason = "torch 2.11 compiles again for each string whose type it has looked at"
+        request.applymarker(pytest.mark.xfail(torch.__version__ < "2.12", reason=reason))
     assert len(compiled.graphs) == 1
 
 

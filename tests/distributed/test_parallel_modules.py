@@ -81,9 +81,13 @@ class Doubled(tt.TensorWrapper):
 
 @on_each_rank
 def test_fsdp_does_not_apply_post_init_twice_in_silence(rank, size):
-    model = fully_shard(Block("wrapper", unused=False), mesh=init_device_mesh("cpu", (size,)))
+    alone, given = Block("wrapper", unused=False), Doubled(torch.ones(2, 4, requires_grad=True))
+    model = fully_shard(copy.deepcopy(alone), mesh=init_device_mesh("cpu", (size,)))
+    if torch.__version__ < "2.12":  # its FSDP rebuilds a pytree node without calling the class
+        torch.testing.assert_close(model(given).hidden, alone(given).hidden)
+        return
     with pytest.raises(tt.StructureError, match=r"__post_init__.*'hidden'"):
-        model(Doubled(torch.ones(2, 4, requires_grad=True)))
+        model(given)
 
 
 def sharded(size):

@@ -16,6 +16,30 @@ def _dispatched():
         D.kl_divergence(dist, dist)
 
 
+def test_plain_distributions_compile_with_the_hooks_in_place(compiled):
+    def score(x):
+        normal = D.Normal(x, 1.0)
+        moved = D.TransformedDistribution(normal, [D.AffineTransform(x, 2.0)])
+        dists = [normal, moved, D.Independent(normal, 1), D.Beta(x, x), D.Bernoulli(logits=x)]
+        return [dist.log_prob(x) for dist in dists], D.Categorical(logits=x).entropy()
+
+    x = torch.rand(3)
+    torch.testing.assert_close(compiled(score)(x), score(x))
+
+
+def test_one_compiled_function_tells_the_forms_of_a_distribution_apart(compiled):
+    x = torch.rand(3)
+    detach = compiled(tt.tree_detach)
+    for name in ("probs", "logits"):
+        dist = D.Bernoulli(**{name: x})
+        for form in (dist, tt.tree_detach(dist)):
+            assert_same(detach(form), dist)
+    normal = D.Normal(x, x)
+    assert_same(detach(normal), normal)
+    with pytest.raises(AttributeError, match="holds derivatives"):
+        detach(func.grad(lambda d: d.entropy().sum())(normal)).sample()
+
+
 def rows(names):
     return each({name: EVERYTHING[name] for name in names.split()})
 

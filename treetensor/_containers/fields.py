@@ -47,7 +47,7 @@ def names_of(wrapper: Any) -> list[str]:
     if is_compiling() and len(known) > 0:
         return list(known)
     names = [name for name in schema.axes if name in known or hasattr(wrapper, name)]
-    stored = vars(wrapper) if type(wrapper).__dictoffset__ else {}
+    stored = _torch.attributes(wrapper) if type(wrapper).__dictoffset__ else {}
     others = [name for name in {**known, **stored} if name not in schema.axes]
     return names + sorted([name for name in others if is_state(type(wrapper), name)])
 

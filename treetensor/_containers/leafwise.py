@@ -51,7 +51,7 @@ def call(
     # Beside a struct with keys, a bare one is the tensor that it holds.
     first = ([struct for struct in structs if not struct._is_bare()] or structs)[0]
     layout, bare = first._layout, first._is_bare()
-    writes = bool(args) and (name in _WRITES or (name.endswith("_") and not name.endswith("__")))
+    writes = len(args) > 0 and (name in _WRITES or (name.endswith("_") and name[-2:] != "__"))
     if writes and not bare and args[0] is not first:
         raise TypeError(f"{name} would write all of a TensorStruct into one tensor. Pick a key.")
     aligned = [
@@ -130,7 +130,7 @@ def _run(
     paths: Sequence[Path],
 ) -> list[Any]:
     rest = args[1:]
-    alone = bool(args) and isinstance(args[0], Store)
+    alone = len(args) > 0 and isinstance(args[0], Store)
     results: list[Any] = []
     try:
         for column in found:

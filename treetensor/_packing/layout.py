@@ -14,7 +14,6 @@ from treetensor._tree.describe import describe
 from treetensor._tree.leaves import Lifted, show
 from treetensor._tree.walk import Path
 
-_join_flat = torch._C._nn.flatten_dense_tensors  # type: ignore[attr-defined]  # to _torch
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -60,7 +59,7 @@ class Layout:
         kind = self.dtype, self.device
         alike = all(type(x) in _PLAIN and (x.dtype, x.device) == kind for x in tensors)
         if alike and len(tensors) > 1 and self.models and _torch.is_eager():
-            return _join_flat(list(tensors))  # with no Python object for each reshaped tensor
+            return _torch.join_flat(list(tensors))  # with no Python object for each reshaped tensor
         real = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in tensors]
         return torch.cat([x.reshape(-1).to(self.device, self.dtype) for x in real])
 

@@ -13,23 +13,28 @@ from torch.distributions import kl, transforms
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from treetensor._torch.compiler import (
+    OLD_TRACER,
     export_resumed,
     in_written_order,
     name_of,
     run_while_tracing,
     traced_assignment,
 )
+from treetensor._torch.instances import attributes, discard, set_default
 from treetensor._torch.levels import (
     Labelled,
+    beneath_constant,
     beneath_grad,
     beneath_vmaps,
     draws_differ,
+    has_tangent,
     in_dual_level,
     in_transform,
     is_at_top_level,
     is_batched,
     is_differentiated,
     is_eager,
+    is_wrapped,
     mapped_zero,
     physical,
     vmap_levels,
@@ -46,6 +51,7 @@ all_true = torch._is_all_true
 assert_async = torch._assert_async
 standard_gamma = torch._standard_gamma
 standard_gamma_grad = torch._standard_gamma_grad
+join_flat = torch._C._nn.flatten_dense_tensors  # type: ignore[attr-defined]
 split_like = torch._C._nn.unflatten_dense_tensors  # type: ignore[attr-defined]
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # type: ignore[attr-defined]

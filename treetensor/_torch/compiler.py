@@ -7,10 +7,13 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+OLD_TRACER = torch.__version__ < "2.12"
 
 
 def run_while_tracing(fn: F) -> F:

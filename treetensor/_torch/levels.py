@@ -17,6 +17,7 @@ from treetensor._torch.compiler import run_while_tracing
 in_transform = torch._C._are_functorch_transforms_active
 without_transforms = torch._C._DisableFuncTorch
 is_batched = _functorch.is_batchedtensor
+is_wrapped = _functorch.is_functorch_wrapped_tensor
 _VMAP, _GRAD = _functorch.TransformType.Vmap, _functorch.TransformType.Grad
 
 # A tensor with a label for each axis: the name of a level, or None.
@@ -34,7 +35,7 @@ def in_dual_level() -> bool:
 
 def physical(tensor: Tensor) -> Tensor:
     """The plain tensor beneath all torch.func wrappers, mapped axes included."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
+    while is_wrapped(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
 
@@ -46,10 +47,36 @@ def is_differentiated(tensor: Tensor) -> bool:
     while not tensor.requires_grad:
         if not is_batched(tensor) and forward_ad.unpack_dual(tensor).tangent is not None:
             return True
-        if not _functorch.is_functorch_wrapped_tensor(tensor):
+        if not is_wrapped(tensor):
             return False
         tensor = _functorch.get_unwrapped(tensor)
     return True
+
+
+def beneath_constant(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """Unwrap as far as no transform tracks a derivative. Also gives each vmap's level and axis."""
+    axes: tuple[int, ...] = ()
+    while is_wrapped(tensor):
+        if is_batched(tensor):
+            axes += (_functorch.maybe_get_level(tensor), _functorch.maybe_get_bdim(tensor))
+        elif _functorch.is_functionaltensor(tensor) or tensor.requires_grad or has_tangent(tensor):
+            break
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor, axes
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    """Whether this very layer of an unmapped tensor is a dual. Higher levels would hide that."""
+    if not in_dual_level():
+        return False
+    level, layers = _functorch.maybe_get_level(tensor), []
+    try:
+        while (top := _functorch.peek_interpreter_stack()) is not None and top.level() > level:
+            layers.append(_functorch.pop_dynamic_layer_stack())
+        return forward_ad.unpack_dual(tensor).tangent is not None
+    finally:
+        for layer in reversed(layers):
+            _functorch.push_dynamic_layer_stack(layer)
 
 
 def is_at_top_level(tensor: Tensor) -> bool:
@@ -118,7 +145,7 @@ def vmap_levels(
     if is_compiling():
         return _traced_levels(fn, inputs, levels, randomness)
     if not predispatch.DECOMPOSITIONS_LOADED:
-        predispatch.lazy_load_decompositions()
+        _load_decompositions()
     opened: list[tuple[str, int]] = []
     try:
         for name, size in levels:
@@ -143,6 +170,13 @@ def vmap_levels(
             _functorch._vmap_decrement_nesting()
 
 
+@run_while_tracing
+def _load_decompositions() -> None:
+    """Kept out of the graph, as torch 2.11 cannot save an exported program with this call."""
+    with torch._C.DisableTorchFunction():
+        predispatch.lazy_load_decompositions()
+
+
 def _traced_levels(
     fn: Callable[[list[Tensor]], list[Labelled]],
     inputs: Sequence[Labelled],
@@ -152,7 +186,7 @@ def _traced_levels(
     if not levels:
         return fn([tensor for tensor, _ in inputs])
     name, size = levels[0]
-    predispatch.lazy_load_decompositions()
+    _load_decompositions()
     with vmap.vmap_increment_nesting(size, randomness) as level:
         inner = [
             (

@@ -25,6 +25,7 @@ from treetensor._tree.walk import (
     flatten_checked,
     flatten_like,
     is_node,
+    match_exactly,
     matching_children,
     one_level,
     paths_of,
@@ -125,9 +126,8 @@ def apply_updates(tree: Any, updates: Any, scale: float | Tensor = 1.0) -> Any:
     {'w': tensor([0.5000]), 'n': 3}
     """
     leaves, treedef = _flatten(tree)
-    try:
-        steps = treedef.flatten_up_to(updates)
-    except ValueError:
+    steps = match_exactly(treedef, updates)
+    if steps is None:
         steps = _steps(tree, updates, ())
     done: dict[Hashable, tuple[int, Any, Any]] = {}
     results = []

@@ -18,6 +18,7 @@ import numpy as np
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 
+from treetensor import _torch
 from treetensor._errors import StructureError
 from treetensor._tree.registry import Keys
 
@@ -94,7 +95,7 @@ def refers_to_tensors(leaf: Any, depth: int = 3) -> bool:
     elif callable(leaf):  # functions and modules are constants by intent
         return False
     else:
-        values = list(getattr(leaf, "__dict__", {}).values())
+        values = list(_torch.attributes(leaf).values()) if hasattr(leaf, "__dict__") else []
         values += [getattr(leaf, name, None) for name in getattr(type(leaf), "__slots__", ())]
     return any(
         isinstance(x, ARRAYS) or (depth > 1 and refers_to_tensors(x, depth - 1)) for x in values

@@ -17,6 +17,7 @@ import torch
 import torch.utils._cxx_pytree  # mirrors torch's registry into optree
 from torch.utils import _pytree
 
+from treetensor import _torch
 from treetensor._errors import StructureError
 
 T = TypeVar("T")
@@ -228,4 +229,5 @@ def declaration(cls: type, name: str) -> Mapping[str, Any]:
 
 def attribute_names(obj: Any, fields: Sequence[str]) -> list[str]:
     """A dataclass's fields, then whatever else was set on the instance."""
-    return [*fields, *(name for name in getattr(obj, "__dict__", ()) if name not in fields)]
+    stored = _torch.attributes(obj) if type(obj).__dictoffset__ else {}
+    return [*fields, *(name for name in stored if name not in fields)]

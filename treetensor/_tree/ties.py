@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch  # to _torch, with _beneath_constant and _has_tangent
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from treetensor import _torch
@@ -20,9 +18,9 @@ def tie_key(tensor: Tensor) -> Hashable:
     """A key that is equal for tied tensors, for as long as they are alive."""
     if is_compiling():
         return tensor  # id() would recompile for each new tensor
-    base, axes = _beneath_constant(tensor)
+    base, axes = _torch.beneath_constant(tensor)
     plain = type(base) in (Tensor, torch.nn.Parameter) and base.layout is torch.strided
-    if not plain or _functorch.is_functorch_wrapped_tensor(base) or _has_tangent(base):
+    if not plain or _torch.is_wrapped(base) or _torch.has_tangent(base):
         return id(base), *axes
     address = base.data_ptr()
     if not address or not base.numel():  # meta and empty tensors have no storage to share
@@ -30,32 +28,6 @@ def tie_key(tensor: Tensor) -> Hashable:
     # One flat tuple, as each container that outlives this call is work for the garbage collector.
     kind = base.dtype, base.device, base.is_conj(), base.is_neg(), base.ndim
     return address, *kind, *base.shape, *base.stride(), *axes
-
-
-def _beneath_constant(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """Unwrap as far as no transform tracks a derivative. Also gives each vmap's level and axis."""
-    axes: tuple[int, ...] = ()
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        if _torch.is_batched(tensor):
-            axes += (_functorch.maybe_get_level(tensor), _functorch.maybe_get_bdim(tensor))
-        elif _functorch.is_functionaltensor(tensor) or tensor.requires_grad or _has_tangent(tensor):
-            break
-        tensor = _functorch.get_unwrapped(tensor)
-    return tensor, axes
-
-
-def _has_tangent(tensor: Tensor) -> bool:
-    """Whether this very layer of an unmapped tensor is a dual. Higher levels would hide that."""
-    if not _torch.in_dual_level():
-        return False
-    level, layers = _functorch.maybe_get_level(tensor), []
-    try:
-        while (top := _functorch.peek_interpreter_stack()) is not None and top.level() > level:
-            layers.append(_functorch.pop_dynamic_layer_stack())
-        return forward_ad.unpack_dual(tensor).tangent is not None
-    finally:
-        for layer in reversed(layers):
-            _functorch.push_dynamic_layer_stack(layer)
 
 
 def find_ties(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:

@@ -10,9 +10,11 @@ from typing import Any
 
 import optree
 from optree import PyTreeSpec
+from torch.compiler import is_dynamo_compiling
 from torch.distributions import Distribution
 
 from treetensor._errors import StructureError
+from treetensor._torch import OLD_TRACER
 from treetensor._tree.leaves import hides_tensors, show, splice, unregistered
 from treetensor._tree.registry import NAMESPACE, NODES
 
@@ -138,11 +140,19 @@ def flatten_like(
     tree: Any, treedef: PyTreeSpec, other: Any, is_leaf: IsLeaf = None, path: Path = ()
 ) -> list[Any]:
     """The parts of `other` that stand where `tree`, of structure `treedef`, has its leaves."""
+    parts = match_exactly(treedef, other)
+    return _pair(tree, other, is_leaf, path) if parts is None else parts
+
+
+def match_exactly(treedef: PyTreeSpec, other: Any) -> list[Any] | None:
+    """The parts of `other` at the leaves of `treedef`, or None if it takes a walk in Python."""
+    # That tracer compares two classes by calling their instances' `__eq__`.
+    if OLD_TRACER and is_dynamo_compiling():
+        return None
     try:
         return treedef.flatten_up_to(other)
     except ValueError:
-        pass
-    return _pair(tree, other, is_leaf, path)
+        return None
 
 
 def flatten_checked(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeSpec]:

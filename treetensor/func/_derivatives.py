@@ -11,7 +11,7 @@ from treetensor._errors import PlateError, StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import NUMBERS, Lifted, is_inexact, show
 from treetensor._tree.ties import same_values
-from treetensor._tree.walk import Path, paths_of, tree_leaves
+from treetensor._tree.walk import Path, match_exactly, paths_of, tree_leaves
 from treetensor.func._prefix import broadcast_prefix
 from treetensor.func._split import Argnums, Call, Result, Split, dense, named_after, or_dummy
 
@@ -190,10 +190,9 @@ def _vectors(
 
 
 def _entries(split: Split, given: Any, name: str, root: Path) -> Any:
-    try:
-        return split.treedef.flatten_up_to(given)
-    except ValueError:
-        pass
+    entries = match_exactly(split.treedef, given)
+    if entries is not None:
+        return entries
     # Positions as leaves, as a struct may list them in another order than its keys.
     numbered = split.treedef.unflatten(list(range(len(split.others))))
     entries = [None] * len(split.others)

@@ -1,0 +1,60 @@
+"""An instance's `__dict__`, which the compiler of torch 2.11 reads only by a known name.
+
+A fixed list of names would silently drop any other attribute, so there the names are taken from
+the tracer itself. Later versions use the builtin.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from treetensor._torch.compiler import OLD_TRACER, run_while_tracing
+
+
+def _attributes(obj: Any) -> dict[str, Any]:
+    state: dict[str, Any] = obj.__dict__
+    if not is_dynamo_compiling():
+        return state
+    return {name: state[name] for name in _traced_names() if name in state}
+
+
+@run_while_tracing
+def _traced_names() -> tuple[str, ...]:
+    """The names that the caller's `obj` came in with, and those set on it since."""
+    dynamo = sys.modules["torch._dynamo"]
+    output = dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+    traced = output.current_tx.symbolic_locals["obj"].realize()
+    effects = output.side_effects
+    is_new = isinstance(traced.mutation_type, dynamo.variables.base.AttributeMutationNew)
+    if traced.source is not None and not is_new:  # compile again for an object with other names
+        source = dynamo.source.AttrSource(traced.source, "__dict__")
+        dynamo.guards.install_guard(source.make_guard(dynamo.guards.GuardBuilder.DICT_KEYS_MATCH))
+        output.guard_on_key_order.add(source)
+    names = dict.fromkeys([*vars(traced.value), *effects.store_attr_mutations.get(traced, ())])
+    cls = type(traced.value)
+    return tuple(name for name in names if not inspect.ismemberdescriptor(getattr(cls, name, None)))
+
+
+# `vars`, for reading only.
+attributes: Callable[[Any], dict[str, Any]] = _attributes if OLD_TRACER else vars
+
+
+def discard(obj: Any, name: str) -> None:
+    """Remove an attribute, which another thread may have removed already."""
+    if not (OLD_TRACER and is_dynamo_compiling()):
+        obj.__dict__.pop(name, None)
+    elif name in obj.__dict__:
+        delattr(obj, name)
+
+
+def _set_default(state: dict[str, Any], name: str, value: Any) -> None:
+    if not is_dynamo_compiling():
+        state.setdefault(name, value)  # in one step, so that two threads keep the same value
+    elif name not in state:
+        state[name] = value
+
+
+set_default: Callable[..., Any] = _set_default if OLD_TRACER else dict.setdefault
