@@ -197,3 +197,15 @@ X = torch.ones(2)
 def test_refusals(call, message):
     with pytest.raises(tt.StructureError, match=message):
         call()
+
+
+def test_derivatives_are_taken_in_inference_mode():
+    def cube(x):
+        return x**3
+
+    with torch.inference_mode():
+        x, one = torch.tensor(2.0), torch.tensor(1.0)
+        found = [transform(cube)(x) for transform in (func.grad, func.jacrev, func.jacfwd)]
+        found += [func.jvp(cube, (x,), (one,))[1], *func.vjp(cube, x)[1](one)]
+        assert found == [12] * 5
+        assert torch.is_inference_mode_enabled()

@@ -65,7 +65,7 @@ ATTRIBUTES = {"base_distribution": "base_dist"}
 
 def _chosen(obj: Any, options: tuple[str, ...]) -> str | None:
     """The option that was given. The others are derived, and are cached later if at all."""
-    state = obj.__dict__
+    state = _torch.attributes(obj)
     present = [name for name in state if name in options]
     if len(present) > 1 and "_param" in state:
         present = [name for name in present if state[name] is state["_param"]] or present

@@ -48,12 +48,12 @@ def _setattr(self: Any, name: str, value: Any) -> None:
         if STAGE in state and not build(self):
             raise not_built(self, name)
         if name != "_validate_args" and _changes_parameters(self, name, value):
-            state.pop(RECIPE, None)
+            _torch.discard(self, RECIPE)
     super(Distribution, self).__setattr__(name, value)
     if TWIN in state:
         setattr(state[TWIN], name, value)
     # Distribution.__init__ sets the shapes, when the parameters are in place.
-    elif name == "_event_shape" and holds_lifted(state.values()):
+    elif name == "_event_shape" and holds_lifted(_torch.attributes(self).values()):
         override_methods(self)
 
 

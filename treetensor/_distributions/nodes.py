@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributions import Distribution, MixtureSameFamily, Transform
 
+from treetensor import _torch
 from treetensor._distributions import transforms
 from treetensor._distributions.checks import check_rebuild, read
 from treetensor._distributions.families import FAMILIES, Family
@@ -62,7 +63,7 @@ def _flags(validate: Any, derivative: bool) -> Flags:
 
 
 def flatten(obj: Any) -> tuple[list[Any], Aux]:
-    state = obj.__dict__
+    state = _torch.attributes(obj)
     form, children = state[RECIPE] if RECIPE in state else _take_apart(obj)
     return list(children), (form, _flags(state.get("_validate_args"), state.get(STAGE) == RAW))
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch import distributions as D
 from torch.distributions import Distribution, Transform
 
+from treetensor import _torch
 from treetensor._distributions.families import FAMILIES
 from treetensor._torch import InverseTransform
 from treetensor._tree.leaves import Lifted, is_lifted, unregistered
@@ -64,13 +65,15 @@ def holds_lifted(values: Iterable[Any]) -> bool:
 def _parts(transform: Any) -> list[Any]:
     # A transform and its inverse refer to each other, and only the inverse has nothing else.
     inverse = isinstance(transform, InverseTransform)
-    return [value for name, value in transform.__dict__.items() if inverse or name != "_inv"]
+    state = _torch.attributes(transform)
+    return [value for name, value in state.items() if inverse or name != "_inv"]
 
 
 def override_methods(obj: Any) -> None:
     state = obj.__dict__
     twin = object.__new__(type(obj))
-    twin.__dict__.update(state)
+    for name, value in _torch.attributes(obj).items():
+        twin.__dict__[name] = value
     state[TWIN] = twin
     # An unregistered class cannot be mapped, but only its draws would be wrong without that.
     for name in _METHODS if type(obj) in FAMILIES and type(obj) not in POINTWISE else _DRAWS:

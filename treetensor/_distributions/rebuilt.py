@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.distributions import Distribution, Transform
 
+from treetensor import _torch
 from treetensor._distributions.families import FAMILIES
 from treetensor._distributions.plated import TWIN
 from treetensor._errors import StructureError
@@ -78,10 +79,10 @@ def build(obj: Any) -> bool:
     fresh, state = construct(type(obj), stored(obj)), obj.__dict__
     if FAMILIES[type(obj)].checked:
         _check_batch(fresh, *state[RECIPE])
-    for name, value in fresh.__dict__.items():
+    for name, value in _torch.attributes(fresh).items():
         if name != "_validate_args":
-            state.setdefault(name, value)
-    state.pop(STAGE, None)
+            _torch.set_default(state, name, value)
+    _torch.discard(obj, STAGE)
     return True
 
 
@@ -117,7 +118,8 @@ def mark_raw(obj: Any) -> None:
     """Keep the constructor from running: it would normalise a derivative, or reject it."""
     if STAGE in obj.__dict__:
         obj.__dict__[STAGE] = RAW
-        obj.__dict__.update(stored(obj))
+        for name, value in stored(obj).items():
+            obj.__dict__[name] = value
         if TWIN in obj.__dict__:
             mark_raw(obj.__dict__[TWIN])
 

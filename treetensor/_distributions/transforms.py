@@ -27,7 +27,7 @@ Aux = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]
 def is_constant(value: Any) -> bool:
     """Whether an attribute is part of the structure, rather than a child."""
     if isinstance(value, (list, tuple)):
-        return (bool(value) or isinstance(value, tuple)) and all(map(is_constant, value))
+        return (len(value) > 0 or isinstance(value, tuple)) and all(map(is_constant, value))
     if isinstance(value, (Tensor, Lifted, Distribution, Transform, dict, torch.nn.Module)):
         return False
     return isinstance(value, _CONSTANTS) or callable(value)
@@ -46,7 +46,7 @@ def _is_derived(transform: Any, name: str) -> bool:
 
 
 def flatten(transform: Any) -> tuple[list[Any], Aux]:
-    state = transform.__dict__
+    state = _torch.attributes(transform)
     known = state.get(_CHILDREN, ())
     kept = sorted(name for name in state if not _is_derived(transform, name))
     names = tuple(name for name in kept if name in known or not is_constant(state[name]))

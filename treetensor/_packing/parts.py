@@ -10,7 +10,7 @@ import optree
 from torch.compiler import is_dynamo_compiling
 from torch.distributions import Distribution, Transform
 
-from treetensor._torch import OLD_TRACER
+from treetensor._torch import TORCH_2_11
 from treetensor._tree.registry import NAMESPACE, NODES
 from treetensor._tree.walk import is_node, one_level
 
@@ -79,7 +79,7 @@ def _build_tuple(_: None, children: list[Any]) -> tuple[Any, ...]:
 
 
 def _build_method(function: Any, children: list[Any]) -> Any:
-    if OLD_TRACER and is_dynamo_compiling():  # it cannot bind a function
+    if TORCH_2_11 and is_dynamo_compiling():  # it cannot bind a function
         return functools.partial(function, children[0])
     return function.__get__(children[0])
 

@@ -29,7 +29,8 @@ SCANS = {
     ),
     **dict.fromkeys(["normalize", "roll"], 2),
 }
-_OVER_ALL = ("amax", "amin", "mean", "sum")  # with no dim, these reduce all the element's axes
+# With no dim, these reduce all the element's axes.
+_OVER_ALL = ("amax", "amin", "count_nonzero", "mean", "sum")
 DIM_KEYWORDS = ("dim", "dims", "axis")
 
 

@@ -27,9 +27,9 @@ from treetensor._plates.plated import Plated, parts
 from treetensor._plates.shortcuts import SHORTCUTS, pointwise
 from treetensor._plates.writes import is_write, refuse_write
 
-_ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
+ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
 POINTWISE_OPERATORS = [
-    *[f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")],
+    *[f"__{side}{name}__" for name in ARITHMETIC for side in ("", "r")],
     *[f"__{name}__" for name in "eq ne lt le gt ge neg pos abs invert".split()],
 ]
 _POINTWISE = frozenset(
@@ -137,7 +137,7 @@ def torch_function(cls: type, fn: Any, types: Any, args: Any = (), kwargs: Any =
         return fn(parts(args[0])[0])
     name = _torch.name_of(fn)
     fn, args = _torch.in_written_order(fn, args)
-    if is_compiling() and _torch.traced_assignment() in _ARITHMETIC and isinstance(args[0], Tensor):
+    if is_compiling() and _torch.traced_assignment() in ARITHMETIC and isinstance(args[0], Tensor):
         return getattr(args[1], f"__r{_torch.traced_assignment()}__")(args[0])
     if name == "broadcast_tensors":
         args = _adopt_numbers(args)

@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from treetensor._plates.lifting import POINTWISE_OPERATORS, UNPLATED, lifted_call, torch_function
+from treetensor._plates.lifting import (
+    ARITHMETIC,
+    POINTWISE_OPERATORS,
+    UNPLATED,
+    lifted_call,
+    torch_function,
+)
 from treetensor._plates.mapping import stochastic
 from treetensor._plates.plated import Plated, install, parts
 from treetensor._plates.shortcuts import binary
@@ -141,6 +147,9 @@ def _install_all() -> None:
     for name in [*POINTWISE_OPERATORS, "__matmul__", "__rmatmul__"]:
         unary = name in ("__neg__", "__pos__", "__abs__", "__invert__")
         install(name, _method(name) if unary else _operator(name))
+    # `x += y` makes a new value either way, but torch 2.11's compiler needs the method.
+    for name in (*ARITHMETIC, "matmul"):
+        install(f"__i{name}__", _operator(f"__{name}__"))
     for name in ("dtype", "device", "layout", "requires_grad", "is_cuda", "is_sparse", "is_nested"):
         install(name, _of_raw(name))
     for name in ("T", "mT", "H", "mH", "real", "imag"):

@@ -13,7 +13,7 @@ from torch.distributions import kl, transforms
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from treetensor._torch.compiler import (
-    OLD_TRACER,
+    TORCH_2_11,
     export_resumed,
     in_written_order,
     name_of,
@@ -36,6 +36,7 @@ from treetensor._torch.levels import (
     is_eager,
     is_wrapped,
     mapped_zero,
+    outside_inference,
     physical,
     vmap_levels,
     without_transforms,

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-OLD_TRACER = torch.__version__ < "2.12"
+TORCH_2_11 = torch.__version__ < "2.12"
 
 
 def run_while_tracing(fn: F) -> F:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from treetensor._torch.compiler import OLD_TRACER, run_while_tracing
+from treetensor._torch.compiler import TORCH_2_11, run_while_tracing
 
 
 def _attributes(obj: Any) -> dict[str, Any]:
@@ -39,12 +39,12 @@ def _traced_names() -> tuple[str, ...]:
 
 
 # `vars`, for reading only.
-attributes: Callable[[Any], dict[str, Any]] = _attributes if OLD_TRACER else vars
+attributes: Callable[[Any], dict[str, Any]] = _attributes if TORCH_2_11 else vars
 
 
 def discard(obj: Any, name: str) -> None:
     """Remove an attribute, which another thread may have removed already."""
-    if not (OLD_TRACER and is_dynamo_compiling()):
+    if not (TORCH_2_11 and is_dynamo_compiling()):
         obj.__dict__.pop(name, None)
     elif name in obj.__dict__:
         delattr(obj, name)
@@ -57,4 +57,4 @@ def _set_default(state: dict[str, Any], name: str, value: Any) -> None:
         state[name] = value
 
 
-set_default: Callable[..., Any] = _set_default if OLD_TRACER else dict.setdefault
+set_default: Callable[..., Any] = _set_default if TORCH_2_11 else dict.setdefault

@@ -12,7 +12,7 @@ from torch._functorch import predispatch, vmap
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from treetensor._torch.compiler import run_while_tracing
+from treetensor._torch.compiler import TORCH_2_11, run_while_tracing
 
 in_transform = torch._C._are_functorch_transforms_active
 without_transforms = torch._C._DisableFuncTorch
@@ -27,6 +27,13 @@ Labelled = tuple[Tensor, list[Any]]
 def is_eager() -> bool:
     """Whether plain tensors are in play: no torch.func transform and no compiler."""
     return not (is_compiling() or in_transform())
+
+
+def outside_inference(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """For a call that differentiates: in inference mode, torch 2.11 would give zeros."""
+    if not TORCH_2_11 or is_compiling() or not torch.is_inference_mode_enabled():
+        return fn
+    return torch.inference_mode(False)(torch.no_grad()(fn))
 
 
 def in_dual_level() -> bool:

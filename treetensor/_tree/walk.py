@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributions import Distribution
 
 from treetensor._errors import StructureError
-from treetensor._torch import OLD_TRACER
+from treetensor._torch import TORCH_2_11
 from treetensor._tree.leaves import hides_tensors, show, splice, unregistered
 from treetensor._tree.registry import NAMESPACE, NODES
 
@@ -146,8 +146,8 @@ def flatten_like(
 
 def match_exactly(treedef: PyTreeSpec, other: Any) -> list[Any] | None:
     """The parts of `other` at the leaves of `treedef`, or None if it takes a walk in Python."""
-    # That tracer compares two classes by calling their instances' `__eq__`.
-    if OLD_TRACER and is_dynamo_compiling():
+    # Its tracer compares two classes by calling their instances' `__eq__`.
+    if TORCH_2_11 and is_dynamo_compiling():
         return None
     try:
         return treedef.flatten_up_to(other)
