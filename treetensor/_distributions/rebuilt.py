@@ -79,9 +79,14 @@ def build(obj: Any) -> bool:
     fresh, state = construct(type(obj), stored(obj)), obj.__dict__
     if FAMILIES[type(obj)].checked:
         _check_batch(fresh, *state[RECIPE])
+    traced = is_compiling()  # torch 2.11 cannot trace setdefault, which threads need
     for name, value in _torch.attributes(fresh).items():
-        if name != "_validate_args":
-            _torch.set_default(state, name, value)
+        if name == "_validate_args":
+            continue
+        if not traced:
+            state.setdefault(name, value)
+        elif name not in state:
+            state[name] = value
     _torch.discard(obj, STAGE)
     return True
 

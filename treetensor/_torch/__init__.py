@@ -20,7 +20,7 @@ from treetensor._torch.compiler import (
     run_while_tracing,
     traced_assignment,
 )
-from treetensor._torch.instances import attributes, discard, set_default
+from treetensor._torch.instances import attributes, discard
 from treetensor._torch.levels import (
     Labelled,
     beneath_constant,

@@ -48,13 +48,3 @@ def discard(obj: Any, name: str) -> None:
         obj.__dict__.pop(name, None)
     elif name in obj.__dict__:
         delattr(obj, name)
-
-
-def _set_default(state: dict[str, Any], name: str, value: Any) -> None:
-    if not is_dynamo_compiling():
-        state.setdefault(name, value)  # in one step, so that two threads keep the same value
-    elif name not in state:
-        state[name] = value
-
-
-set_default: Callable[..., Any] = _set_default if TORCH_2_11 else dict.setdefault
