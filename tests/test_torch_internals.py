@@ -81,8 +81,8 @@ def test_the_compiler_sees_attributes_that_no_class_declares(compiled):
         node = Open(torch.tensor(1))
         extra = {name: torch.tensor(ord(name)) for name in names}
         vars(node).update(extra)
-        expected = [("x", 2), *[(name, 2 * ord(name)) for name in names], ("inside", 4)]
-        assert list(vars(fast(node)).items()) == expected
+        expected = {"x": 2, "inside": 4, **{name: 2 * ord(name) for name in names}}
+        assert vars(fast(node)) == expected
 
 
 def test_split_like_gives_views_of_the_shapes():

@@ -152,7 +152,7 @@ def vmap_levels(
     if is_compiling():
         return _traced_levels(fn, inputs, levels, randomness)
     if not predispatch.DECOMPOSITIONS_LOADED:
-        _load_decompositions()
+        predispatch.lazy_load_decompositions()
     opened: list[tuple[str, int]] = []
     try:
         for name, size in levels:
@@ -177,13 +177,6 @@ def vmap_levels(
             _functorch._vmap_decrement_nesting()
 
 
-@run_while_tracing
-def _load_decompositions() -> None:
-    """Kept out of the graph, as torch 2.11 cannot save an exported program with this call."""
-    with torch._C.DisableTorchFunction():
-        predispatch.lazy_load_decompositions()
-
-
 def _traced_levels(
     fn: Callable[[list[Tensor]], list[Labelled]],
     inputs: Sequence[Labelled],
@@ -193,7 +186,7 @@ def _traced_levels(
     if not levels:
         return fn([tensor for tensor, _ in inputs])
     name, size = levels[0]
-    _load_decompositions()
+    predispatch.lazy_load_decompositions()
     with vmap.vmap_increment_nesting(size, randomness) as level:
         inner = [
             (
