@@ -78,7 +78,8 @@ guesses = tt.untag(votes.argmax(-1), "data")
 # Part 2. A VAE with 32 binary latents. Change the estimator, and nothing else changes.
 def vae_loss(flat, unflatten, batch):
     params = unflatten(flat)
-    x = tt.tag((batch["image"] > 0.5).float(), tt.Plate("data", len(batch), total=1))
+    rows = tt.Plate("data", len(batch), total=1)  # so that the sum over rows is a mean
+    x = tt.tag((batch["image"] > 0.5).float(), rows)
     q = tt.vmap(lambda x: Bernoulli(logits=mlp(params["encoder"], x)))(x)
     z = tt.sample("z", q, ScoreFunction(8, baseline=LeaveOneOut()))
     error = tt.vmap(lambda x, z: -Bernoulli(logits=mlp(params["decoder"], z)).log_prob(x).sum())

@@ -11,7 +11,7 @@ import treetensor as tt
 from tests.corpus import CORPUS
 from tests.distributed.world import on_each_rank
 from tests.io.support import assert_same
-from treetensor.distributed import all_gather, all_reduce, broadcast
+from treetensor.distributed import all_gather, all_reduce, broadcast, shard
 
 
 class Batch(tt.TensorWrapper):
@@ -175,3 +175,14 @@ def test_subgroup(rank, size):
     assert all_gather(x, group).tolist() == members
     part = tt.distributed.shard(tt.tag(torch.tensor(members), "data"), "data", group)
     assert tt.untag(part).tolist() == [rank]
+
+
+@on_each_rank
+def test_the_rows_of_a_sharded_plate_are_not_paired_across_ranks(rank, size):
+    rows = torch.arange(6.0)
+    part = shard(tt.tag(rows, "data"), "data")
+    for call in (all_reduce, all_gather):
+        with pytest.raises(tt.PlateError, match="untag"):
+            call({"x": part})
+    assert torch.equal(all_gather(tt.untag(part)), rows)
+    assert all_reduce(part.sum("data")) == 15

@@ -13,12 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from treetensor._errors import FormatError, StructureError
+from treetensor._errors import FormatError, PlateError, StructureError
 from treetensor._io import from_json, schema, to_json
 from treetensor._io.arrays import bytes_of, record_of, unpack
 from treetensor._io.encode import array_key
+from treetensor._plates.plated import frame_of, is_plated
 from treetensor._tree.join import cat
 from treetensor._tree.ties import same_values
+from treetensor._tree.walk import tree_leaves
 from treetensor.distributed._channel import CALL, Channel, Offer
 from treetensor.distributed._parts import Parts, fingerprint
 
@@ -58,7 +60,7 @@ def all_reduce(tree: Any, op: str = "sum", group: Any = None) -> Any:
     def prepare() -> tuple[Offer, Any]:
         if op not in _OPS:
             raise ValueError(f"op must be one of {list(_OPS)}, not {op!r}.")
-        parts = Parts(tree)
+        parts = Parts(_whole(tree, "all_reduce"))
         tensors = [_reducible(array, op, place) for place, array in parts.arrays.items()]
         outline = _outline(parts, f"all_reduce(op={op!r})")
         outline |= {place: fingerprint(value) for place, value in parts.data.items()}
@@ -80,6 +82,19 @@ def all_reduce(tree: Any, op: str = "sum", group: Any = None) -> Any:
             result = piece.view(tensors[i].shape).to(tensors[i].device, dtype, copy=True)
             results[i] = result.numpy() if isinstance(arrays[i], np.ndarray) else result
     return parts.build(parts.data | {place: results[i] for place, i in zip(parts.arrays, sources)})
+
+
+def _whole(tree: Any, call: str) -> Any:
+    """Refuse a plate that may be sharded: its element i is another row on each rank."""
+    for leaf in tree_leaves(tree, is_plated):
+        for plate in frame_of(leaf).plates:
+            if plate.total is not None:
+                raise PlateError(
+                    f"{call} would pair up the rows of the plate {plate.name!r} across ranks, but "
+                    "it has a total, as a shard does, so they may be different rows. Sum it first, "
+                    f"or gather the rows with all_gather(tt.untag(x, {plate.name!r}))."
+                )
+    return tree
 
 
 def _reducible(array: Any, op: str, place: str) -> Tensor:
@@ -149,7 +164,7 @@ def all_gather(tree: Any, group: Any = None) -> Any:
     """
     channel = Channel(group)
     notes, (parts, flat) = channel.agree(
-        lambda: _parcel(Parts(tree), "all_gather()", channel, shapes=False)
+        lambda: _parcel(Parts(_whole(tree, "all_gather")), "all_gather()", channel, shapes=False)
     )
     flats = channel.gather(flat, [sum(theirs["sizes"]) for theirs in notes])
     trees = [parts.build(_unpacked(parts, *pair)) for pair in zip(notes, flats)]
@@ -180,7 +195,7 @@ def _outline(parts: Parts, call: str, shapes: bool = True) -> dict[str, str]:
 def _describe(array: Any, shapes: bool) -> str:
     size = f"shape {tuple(array.shape)}" if shapes else f"{array.ndim} axes"
     if isinstance(array, Tensor):
-        return f"a {schema.dtype_name(array.dtype)} {array.device.type} tensor of {size}"
+        return f"a {array.device.type} {schema.dtype_name(array.dtype)} tensor of {size}"
     return (
         f"a NumPy {array.dtype.kind if array.dtype.kind in 'SU' else array.dtype} array of {size}"
     )
