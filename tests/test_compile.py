@@ -8,10 +8,19 @@ import treetensor as tt
 from tests.training import Batch, exact_gradient, make_batch, make_params, make_step
 from treetensor.estimators import Enumerate, LeaveOneOut, ScoreFunction
 
+STATIC_ONLY = pytest.mark.xfail(
+    torch.__version__ < "2.12",
+    reason="torch 2.11 cannot trace this matmul under nested vmaps once a size is dynamic",
+    raises=RuntimeError,
+)
+
 
 @pytest.mark.parametrize(
     ("estimator", "tolerance"),
-    [(Enumerate(), 1e-5), (ScoreFunction(4000, baseline=LeaveOneOut()), 0.05)],
+    [
+        (Enumerate(), 1e-5),
+        pytest.param(ScoreFunction(4000, baseline=LeaveOneOut()), 0.05, marks=STATIC_ONLY),
+    ],
     ids=["enumerated", "sampled"],
 )
 def test_a_training_step_compiles_once(compiled, estimator, tolerance):
