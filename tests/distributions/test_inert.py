@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tests.peers import require_pyro
+
 
 @functools.cache
 def behaviour(*imports):
@@ -20,6 +22,8 @@ def behaviour(*imports):
     ["treetensor", "treetensor pyro tensordict", "pyro tensordict treetensor"],
 )
 def test_torchs_own_distributions_behave_as_without_us(imports):
+    if "pyro" in imports:
+        require_pyro()
     found = behaviour(*imports.split())
     expected = behaviour(*imports.replace("treetensor", "").split())
     assert "Expected parameter loc" in str(expected["Normal"])

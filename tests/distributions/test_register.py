@@ -1,4 +1,3 @@
-import pyro.distributions as P
 import pytest
 import torch
 from torch import distributions as D
@@ -6,7 +5,10 @@ from torch.distributions import constraints
 
 import treetensor as tt
 from tests.distributions.table import assert_same, each, normal, positive, raw, real, tril, vector
+from tests.peers import import_pyro
 from treetensor import func
+
+P = import_pyro().distributions
 
 
 @tt.register_distribution

@@ -1,15 +1,14 @@
 """Agreement with Pyro, which solves the same problems with a trace."""
 
-import pyro
-import pyro.distributions
-import pyro.infer
 import torch
 from torch import distributions as D
 
 import treetensor as tt
 from tests.inference.test_long import assert_same_gradients
+from tests.peers import import_pyro
 from treetensor.estimators import Enumerate
 
+pyro = import_pyro()
 P = pyro.distributions
 
 

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import treetensor as tt
+from tests.peers import require_pyro
 from tests.plates.oracle import arg, assert_same
 
 SIZES = {"a": 3, "b": 3, "u": 1}
@@ -47,6 +48,7 @@ for kept in shapes:
 
 
 def test_sum_to_agrees_with_pyro():
+    require_pyro()
     subprocess.run([sys.executable, "-c", PYRO], check=True)
 
 
