@@ -47,6 +47,8 @@ def test_it_runs(path, tmp_path):
     environment = os.environ | {
         "PYTHONPATH": str(ROOT),
         "OMP_NUM_THREADS": "1",
+        # From torch 2.14 on, its own forward-mode rules warn about their use of TorchScript.
+        "PYTHONWARNINGS": "ignore:`torch.jit.script` is deprecated",
         "IPYTHONDIR": str(tmp_path),
         "MPLBACKEND": "module://matplotlib_inline.backend_inline",
     }

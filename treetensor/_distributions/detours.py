@@ -47,9 +47,11 @@ class _Gamma(torch.autograd.Function):
         return cotangent * _GammaSlope.apply(*ctx.saved_tensors), None
 
 
-def gamma(concentration: Tensor) -> Tensor:
+def gamma(concentration: Tensor, **options: Any) -> Tensor:
     """A reparameterised draw from Gamma(concentration, 1)."""
-    draw: Tensor = _Gamma.apply(concentration, _torch.standard_gamma(concentration.detach()))
+    draw: Tensor = _Gamma.apply(
+        concentration, _torch.standard_gamma(concentration.detach(), **options)
+    )
     return draw
 
 

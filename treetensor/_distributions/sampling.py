@@ -165,9 +165,9 @@ def _binomial(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _gamma(func: Any, args: Any, kwargs: Any) -> Any:
     """Its derivative has no batching rule, and would loop."""
-    if is_compiling() or len(args) != 1 or kwargs or not args[0].requires_grad:
+    if is_compiling() or len(args) != 1 or not args[0].requires_grad:
         return NotImplemented
-    return detours.gamma(args[0])
+    return detours.gamma(args[0], **kwargs)
 
 
 def _cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
