@@ -102,7 +102,7 @@ def sample(
     _check_shapes(estimator, value, log_prob, weight, axes)
 
     plate = Plate(name, log_prob.shape[0], _sample=True, _links=tuple([p.name for p in homes]))
-    full, leading = frame.merge(Frame.of([plate])), [plate, *axes]
+    full, leading = frame.merge(Frame.of_one(plate)), [plate, *axes]
     children = [
         _with_plates(value, leading, Frame.of([plate, *homes]) if enumerated else full),
         _with_plates(log_prob, leading, full),
@@ -196,9 +196,10 @@ def _check_shapes(
 
 
 def _with_plates(tensor: Tensor, leading: Sequence[Plate], frame: Frame) -> Any:
-    flat = [i for i in range(len(leading)) if tensor.shape[i] == 1]
-    labels: list[Any] = [plate.name for i, plate in enumerate(leading) if i not in flat]
-    labels += [None] * (tensor.ndim - len(leading))
+    shape = tensor.shape
+    flat = [i for i in range(len(leading)) if shape[i] == 1]
+    labels: list[Any] = [plate.name for plate, size in zip(leading, shape) if size != 1]
+    labels += [None] * (len(shape) - len(leading))
     return from_labels(tensor.squeeze(flat) if flat else tensor, labels, frame)
 
 

@@ -33,6 +33,10 @@ class Frame:
         axes = tuple([plate for plate in ordered if plate.size != 1])
         return Frame(axes, Units.of(units) if units else NO_UNITS)
 
+    @staticmethod
+    def of_one(plate: Plate) -> "Frame":
+        return Frame((), Units.of([plate])) if plate.size == 1 else Frame((plate,), NO_UNITS)
+
     @property
     def plates(self) -> tuple[Plate, ...]:
         if not self.units.mask:

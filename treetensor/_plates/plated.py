@@ -250,8 +250,10 @@ def detach_plates(value: Any, plates: Sequence[Plate], axis: int = 0) -> Any:
 
 def lead_with(value: Any, plates: Sequence[Plate], axis: int = 0) -> tuple[Tensor, Names]:
     """The `parts` of `detach_plates`."""
-    data, axes = spread(value, plates)
     names = [plate.name for plate in plates]
+    data, axes = parts(value)
+    if list(axes) != names:
+        data, axes = spread(value, plates)
     rank = data.ndim - len(axes)
     rest = tuple([name for name in axes if name not in names])
     order = [*range(axis), *[rank + axes.index(name) for name in names], *range(axis, rank)]

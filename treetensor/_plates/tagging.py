@@ -40,7 +40,7 @@ def tag(tree: Any, *plates: str | Plate) -> Any:
     for plate in listed(plates):
         if isinstance(tree, (Tensor, Plated)):
             found = _measure(tree, 0 if tree.ndim else None, plate, ())
-            tree = attach(tree, [found], Frame.of([found]))
+            tree = attach(tree, [found], Frame.of_one(found))
         else:
             tree = _tag_tree(tree, plate)
     return tree

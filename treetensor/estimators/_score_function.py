@@ -10,7 +10,7 @@ from treetensor._plates.plate import Plate
 from treetensor._plates.plated import Plated
 from treetensor.estimators._protocol import check_count, magic_box
 from treetensor.estimators._support import support_moves
-from treetensor.estimators._variables import coordinates, log_prob_of
+from treetensor.estimators._variables import coordinates, log_prob_of, sample_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +82,7 @@ class ScoreFunction:
                 "differentiated parameter, so ScoreFunction would give a biased gradient. Use "
                 "Pathwise, or draw from a fixed support and transform the value in the cost."
             )
-        value = dist.sample((self.n,)).detach()  # no_grad in sample() does not stop forward mode
+        value = sample_of(dist, self.n)
         return value, log_prob_of(dist, value)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:

@@ -89,6 +89,17 @@ def log_probabilities(base: Any) -> Tensor:
     return logits.movedim(-1, 0).log_softmax(0)
 
 
+def sample_of(dist: Any, count: int) -> Tensor:
+    """`dist.sample((count,))`. Comparing uniforms is several times quicker than torch.bernoulli."""
+    base = coordinates(dist)[0]
+    logits = arguments(base).get("logits") if type(base) is Bernoulli else None
+    if logits is None or logits.dtype != torch.float32:
+        value: Tensor = dist.sample((count,))
+        return value.detach()  # no_grad in sample() does not stop forward mode
+    noise = torch.rand([count, *logits.shape], dtype=logits.dtype, device=logits.device)
+    return (noise < logits.detach().sigmoid()).to(logits.dtype)
+
+
 def log_prob_of(dist: Any, value: Tensor) -> Tensor:
     """`dist.log_prob` of its own draws.
 
