@@ -1,12 +1,11 @@
 """An instance's `__dict__`, which the compiler of torch 2.11 reads only by a known name.
 
 A fixed list of names would silently drop any other attribute, so there the names are taken from
-the tracer itself. Later versions use the builtin.
+the tracer itself.
 """
 
 import inspect
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -14,11 +13,15 @@ from torch.compiler import is_dynamo_compiling
 from treetensor._torch.compiler import TORCH_2_11, run_while_tracing
 
 
-def _attributes(obj: Any) -> dict[str, Any]:
+def attributes(obj: Any) -> dict[str, Any]:
+    """`vars`, for reading only."""
     state: dict[str, Any] = obj.__dict__
     if not is_dynamo_compiling():
         return state
-    return {name: state[name] for name in _traced_names() if name in state}
+    if TORCH_2_11:
+        return {name: state[name] for name in _traced_names() if name in state}
+    # torch 2.16 guards on the names only where it sees items().
+    return {name: value for name, value in state.items()}  # noqa: C416
 
 
 @run_while_tracing
@@ -36,10 +39,6 @@ def _traced_names() -> tuple[str, ...]:
     names = dict.fromkeys([*vars(traced.value), *effects.store_attr_mutations.get(traced, ())])
     cls = type(traced.value)
     return tuple(name for name in names if not inspect.ismemberdescriptor(getattr(cls, name, None)))
-
-
-# `vars`, for reading only.
-attributes: Callable[[Any], dict[str, Any]] = _attributes if TORCH_2_11 else vars
 
 
 def discard(obj: Any, name: str) -> None:
