@@ -1,27 +1,28 @@
-"""An instance's `__dict__`, which the compiler of torch 2.11 reads only by a known name.
+"""An instance's `__dict__` in compiled code.
 
-A fixed list of names would silently drop any other attribute, so there the names are taken from
-the tracer itself.
+torch 2.11 reads it only by a known name, and 2.16 does not notice when a later call brings other
+names. Either would silently drop an attribute, so there the names are taken from the tracer, and
+guarded.
 """
 
 import inspect
 import sys
 from typing import Any
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
 from treetensor._torch.compiler import TORCH_2_11, run_while_tracing
+
+_ASK_TRACER = TORCH_2_11 or torch.__version__ >= "2.15"
 
 
 def attributes(obj: Any) -> dict[str, Any]:
     """`vars`, for reading only."""
     state: dict[str, Any] = obj.__dict__
-    if not is_dynamo_compiling():
+    if not (_ASK_TRACER and is_dynamo_compiling()):
         return state
-    if TORCH_2_11:
-        return {name: state[name] for name in _traced_names() if name in state}
-    # torch 2.16 guards on the names only where it sees items().
-    return {name: value for name, value in state.items()}  # noqa: C416
+    return {name: state[name] for name in _traced_names() if name in state}
 
 
 @run_while_tracing
