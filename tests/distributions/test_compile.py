@@ -2,6 +2,7 @@ import io
 
 import pytest
 import torch
+import torch._dynamo
 from torch import distributions as D
 
 import treetensor as tt
@@ -88,6 +89,11 @@ def test_draws_differ_under_compiled_vmap(make, compiled):
     torch.testing.assert_close(draws.std(0), expected.std(0), atol=0, rtol=0.15)
 
 
+@pytest.mark.xfail(
+    torch.__version__.startswith("2.14"),
+    reason="its compiler does not pass a masked write on to a torch function mode",
+    raises=torch._dynamo.exc.Unsupported,
+)
 def test_compiled_vmap_returns_a_distribution_and_takes_a_kl(compiled):
     def one(x):
         dist = D.Bernoulli(logits=x)
