@@ -34,6 +34,8 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
     for number, block in enumerate(blocks(page), 1):
+        if "torch.compile(" in block:  # torch does this itself, but only once in a process
+            torch.distributions.Distribution.set_default_validate_args(False)
         exec(compile(block, f"{page.name}, example {number}", "exec"), vars(module))
 
 
