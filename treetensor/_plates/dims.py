@@ -42,9 +42,29 @@ def names_plates(dim: Any) -> bool:
     return any([isinstance(entry, (str, Plate)) for entry in _entries(dim)])
 
 
+def _along_one_axis(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """The commonest calls, `f(x, 0)` and `f(x, dim=0, keepdim=True)`, which leave the plates be."""
+    value, dim = args[0], args[1] if len(args) == 2 else kwargs.get("dim")
+    data, axes = parts(value)
+    rank = data.ndim - len(axes)
+    if len(args) > 2 or type(dim) is not int or not -rank <= dim < rank:
+        return None
+    if not kwargs.keys() <= {"dim", "keepdim"}:
+        return None
+    if len(args) == 2:
+        result = fn(data, dim % rank, **kwargs)
+    else:
+        result = fn(data, **{**kwargs, "dim": dim % rank})
+    return _each(result, lambda output: Plated(output, value._frame, axes))
+
+
 def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a function of `REDUCTIONS` or `SCANS`. None means that it must be mapped instead."""
     position = REDUCTIONS.get(name) or SCANS[name]
+    if position == 1 and isinstance(args[0] if args else None, Plated):
+        result = _along_one_axis(fn, args, kwargs)
+        if result is not None:
+            return result
     if name == "flip" and len(args) > 1 and not isinstance(args[1], (tuple, list)):
         args = (args[0], args[1:])  # x.flip(0, -1)
     keywords = [key for key in DIM_KEYWORDS if key in kwargs]
@@ -69,9 +89,6 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
             return fn(data, *args[1:], **{**kwargs, keywords[0]: dim})
         return fn(data, *args[1:position], dim, *args[position + 1 :], **kwargs)
 
-    if type(dim) is int and -rank <= dim < rank:
-        data, have = parts(value)
-        return _each(call(data, dim % rank), lambda output: Plated(output, value._frame, have))
     named = listed([entry for entry in entries if isinstance(entry, (str, Plate))])
     axes = [entry for entry in entries if not isinstance(entry, (str, Plate))]
     if not entries or not all([type(axis) is int and -rank <= axis < rank for axis in axes]):

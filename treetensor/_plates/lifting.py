@@ -136,22 +136,24 @@ def torch_function(cls: type, fn: Any, types: Any, args: Any = (), kwargs: Any =
     if fn is _torch.all_true:  # how torch.distributions validates
         return fn(parts(args[0])[0])
     name = _torch.name_of(fn)
-    fn, args = _torch.in_written_order(fn, args)
-    if is_compiling() and _torch.traced_assignment() in ARITHMETIC and isinstance(args[0], Tensor):
-        return getattr(args[1], f"__r{_torch.traced_assignment()}__")(args[0])
     if name == "broadcast_tensors":
         args = _adopt_numbers(args)
     if not is_compiling():
         return lifted_call(fn, name, args, kwargs or {})
+    fn, args = _torch.in_written_order(fn, args)
+    if _torch.traced_assignment() in ARITHMETIC and isinstance(args[0], Tensor):
+        return getattr(args[1], f"__r{_torch.traced_assignment()}__")(args[0])
     with _torch.export_resumed():
         return lifted_call(fn, name, args, kwargs or {})
 
 
 def _adopt_numbers(args: Any) -> list[Any]:
     """Mend `Normal(plated, 1.0)`: torch finds no tensor there to make the number like."""
-    like = next(arg for arg in args if isinstance(arg, Plated))
+    like = parts(next(arg for arg in args if isinstance(arg, Plated)))[0]
 
     def adopt(number: Tensor) -> Tensor:
+        if number.dtype == like.dtype and number.device == like.device:
+            return number
         cast = number.dtype == torch.get_default_dtype() != like.dtype and _in_broadcast_all()
         return number.to(like.device, like.dtype if cast and like.dtype.is_floating_point else None)
 

@@ -75,8 +75,10 @@ Plates = str | Plate | Iterable[str | Plate]
 
 def listed(plates: Plates) -> list[str | Plate]:
     """One plate or name, or several, as a list with no name twice."""
-    several = isinstance(plates, Iterable) and not isinstance(plates, str)
-    given: list[Any] = list(plates) if several else [plates]  # type: ignore[arg-type]
+    if isinstance(plates, (str, Plate)):
+        return [plates]
+    several = isinstance(plates, (list, tuple, Iterable))
+    given: list[Any] = list(plates) if several else [plates]
     for plate in given:
         if not isinstance(plate, (str, Plate)):
             raise PlateError(f"Expected a Plate or its name, but found {plate!r}.")

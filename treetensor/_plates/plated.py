@@ -192,18 +192,15 @@ def union(first: Names, second: Names) -> Names:
     return tuple(sorted({*first, *second})) if first else second
 
 
-def _gaps(have: Names, want: Names) -> tuple[int, ...]:
-    return tuple([-i for i, name in enumerate(reversed(want), 1) if name not in have])
-
-
-_gaps_cached = functools.lru_cache(maxsize=1024)(_gaps)
-
-
 def align(data: Tensor, have: Names, want: Names) -> Tensor:
-    """Give a tensor whose last axes are `have` an axis of size 1 for the rest of `want`."""
-    if have != want:
-        for dim in (_gaps if is_compiling() else _gaps_cached)(have, want):
-            data = data.unsqueeze(dim)
+    """Make a tensor whose last axes are `have` broadcast against one that ends in `want`."""
+    if have == want:
+        return data
+    # Broadcasting adds the leading axes by itself, except that a 0-D tensor promotes weakly.
+    start = want.index(have[0]) if have and data.ndim == len(have) else 0
+    for i in range(len(want) - 1, start - 1, -1):
+        if want[i] not in have:
+            data = data.unsqueeze(i - len(want))
     return data
 
 

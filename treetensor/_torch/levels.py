@@ -131,11 +131,15 @@ def beneath_vmaps(fn: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     layer = _functorch.pop_dynamic_layer_stack()
     try:
         if mapped:
-            tensors = tuple([x[None] if d is None else x.movedim(d, 0) for x, d in pairs])
+            tensors = tuple([_mapped_axis_first(tensor, dim) for tensor, dim in pairs])
         result = beneath_vmaps(fn, *tensors)
     finally:
         _functorch.push_dynamic_layer_stack(layer)
     return _functorch._add_batch_dim(result, 0, top.level()) if mapped else result
+
+
+def _mapped_axis_first(tensor: Tensor, dim: int | None) -> Tensor:
+    return tensor[None] if dim is None else tensor.movedim(dim, 0) if dim else tensor
 
 
 def vmap_levels(
