@@ -183,3 +183,19 @@ def test_bad_baselines():
     ]:
         with pytest.raises(tt.PlateError, match=message):
             tt.sample("z", dist, ScoreFunction(baseline=baseline), plates=plates)
+
+
+def test_a_users_estimator_gets_a_distribution_that_works_as_torchs_does():
+    loc, seen = torch.randn(3, 2), []
+
+    class Watcher(ScoreFunction):
+        def draw(self, dist):
+            seen.append(dist)
+            return super().draw(dist)
+
+    tt.sample("z", tt.vmap(lambda x: D.Normal(x, 2.0))(tt.tag(loc, ROWS)), Watcher())
+    (dist,), expected = seen, D.Independent(D.Normal(loc, 2.0), 1)
+    assert (dist.batch_shape, dist.event_shape) == ((3,), (2,))
+    close(dist.log_prob(loc + 1), expected.log_prob(loc + 1))
+    close(dist.expand((5, 3)).entropy(), expected.entropy().expand(5, 3))
+    close(D.kl_divergence(dist, expected), torch.zeros(3))

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.distributions import Distribution, MixtureSameFamily, Transform
+from torch.distributions import Distribution, Independent, MixtureSameFamily, Transform
 
 from treetensor import _torch
 from treetensor._distributions import transforms
@@ -78,6 +78,16 @@ def unflatten(cls: type, aux: Aux, children: Iterable[Any]) -> Any:
         mark_raw(obj)
     if holds_lifted(children):
         override_methods(obj)
+    return obj
+
+
+def independent(base: Any, count: int) -> Any:
+    """`Independent(base, count)`. A base that has not been built stays so, until it is needed."""
+    if STAGE not in base.__dict__:
+        return Independent(base, count, validate_args=False)
+    form = ("base_dist",), (("reinterpreted_batch_ndims", count),), count
+    obj = unflatten(Independent, (form, _OFF), [base])
+    obj.__dict__["base_dist"], obj.__dict__["reinterpreted_batch_ndims"] = base, count
     return obj
 
 

@@ -223,5 +223,6 @@ def _eliminate(graph: Graph, factors: list[Factor], local: int) -> list[Factor]:
 def _logsumexp(data: Tensor, dim: int) -> Tensor:
     """torch's has a NaN gradient where all entries are -inf, as for an unreachable state."""
     top = data.detach().amax(dim, keepdim=True)
-    total = (data - top.nan_to_num()).exp().sum(dim)
-    return total.clamp_min(0.5).log() + top.squeeze(dim)
+    total = (data - top.nan_to_num()).exp_().sum(dim)
+    # The total is 0 just there. threshold has a cheaper derivative than clamp.
+    return torch.threshold(total, 0.5, 1.0).log() + top.squeeze(dim)

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.distributions import Distribution, Independent, Transform
+from torch.distributions import Distribution, Transform
 
 from treetensor import _torch
-from treetensor._distributions.nodes import rank
+from treetensor._distributions.nodes import independent, rank
 from treetensor._distributions.sampling import batchable
 from treetensor._errors import PlateError
 from treetensor._inference import draw as methods
+from treetensor._inference.categories import list_categories, listable_logits
 from treetensor._inference.draw import Aux, Draw, make_draw
 from treetensor._inference.generator import DrawFrom
 from treetensor._plates.frame import Frame, check_size
@@ -70,11 +71,13 @@ def sample(
     Plated(float32[], plates={'data': 3, 'z': 1})
     """
     _check_arguments(name, dist, estimator, generator)
+    logits = listable_logits(dist, estimator)
+    if logits is not None:
+        frame = _within(frame_of(logits), plates)
+        return list_categories(name, logits, frame, _homes(name, frame))
+
     leaves, rebuild = flatten_parameters(dist) or _flatten(dist)
-    frame = merged_frame(leaves)
-    if not (isinstance(plates, tuple) and len(plates) == 0):
-        given = [frame.find(p) if isinstance(p, str) else p for p in listed(plates)]
-        frame = frame.merge(Frame.of(given))
+    frame = _within(merged_frame(leaves), plates)
     homes = _homes(name, frame)
     enumerated = isinstance(estimator, Enumerate)
     # Enumeration has no noise, so it can stay constant along a plate.
@@ -138,6 +141,13 @@ def _check_arguments(name: Any, dist: Any, estimator: Any, generator: Any) -> No
         raise TypeError(f"Expected a torch.Generator().manual_seed(...), not {generator!r}.")
 
 
+def _within(frame: Frame, plates: Plates) -> Frame:
+    if isinstance(plates, tuple) and len(plates) == 0:
+        return frame
+    given = [frame.find(p) if isinstance(p, str) else p for p in listed(plates)]
+    return frame.merge(Frame.of(given))
+
+
 def _homes(name: str, frame: Frame) -> list[Plate]:
     """The data plates that a new draw lives in."""
     if frame.get(name) is not None:
@@ -169,7 +179,7 @@ def _plain(dist: Any, leaves: list[Any], rebuild: Any, axes: list[Plate]) -> Any
     elif axes:
         dist = dist.expand([*[plate.size for plate in axes], *dist.batch_shape])
     joint = (len(dist.batch_shape) if unknown or not axes else rank(dist)) - len(axes)
-    return Independent(dist, joint, validate_args=False) if joint else dist
+    return independent(dist, joint) if joint else dist
 
 
 def _check_shapes(

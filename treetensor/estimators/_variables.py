@@ -21,6 +21,7 @@ from torch.distributions import (
 from torch.nn.functional import logsigmoid
 
 from treetensor._distributions.nodes import flatten
+from treetensor._distributions.rebuilt import RECIPE, stored
 
 _ONE_HOT = (OneHotCategorical, OneHotCategoricalStraightThrough)
 
@@ -35,6 +36,11 @@ def coordinates(dist: Any) -> tuple[Any, int]:
 
 def arguments(dist: Any) -> dict[str, Any]:
     """The parameters as the user gave them. A rebuilt distribution need not be built for this."""
+    state = dist.__dict__
+    if RECIPE in state:
+        return stored(dist)
+    if type(dist) is Categorical and "logits" in state and state["logits"] is state["_param"]:
+        return {"logits": state["logits"]}  # what flatten would find, at each step of a chain
     children, (form, _) = flatten(dist)
     return dict(zip(form[0], children))
 
