@@ -25,7 +25,7 @@ FUSED: dict[str, Any] = {
 }
 _NOWHERE = 0  # the address of a meta tensor, which has nothing to copy
 _copy_all: Any = _torch.foreach("copy_")
-_shape_and_dtype = operator.attrgetter("shape", "dtype")
+_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
 
 def _has_derivatives(tensors: list[Tensor]) -> bool:
@@ -116,10 +116,7 @@ def _write_row(targets: list[Tensor], index: int, rows: list[Tensor]) -> bool:
     places = {_NOWHERE, *map(Tensor.data_ptr, views)}
     if len(places) <= len(views) or not places.isdisjoint(map(Tensor.data_ptr, rows)):
         return False
-    if list(map(_shape_and_dtype, views)) != list(map(_shape_and_dtype, rows)):
-        return False
-    _copy_all(views, rows)
-    return True
+    return _copy_if_alike(views, rows)
 
 
 def _write_rows(targets: list[Tensor], index: Any, rows: list[Tensor]) -> bool:
@@ -130,11 +127,7 @@ def _write_rows(targets: list[Tensor], index: Any, rows: list[Tensor]) -> bool:
     if not {_NOWHERE, *_storages(targets)}.isdisjoint(_storages(sources)):
         return False
     if not gathers:
-        views = [target[index] for target in targets]
-        fits = list(map(_shape_and_dtype, views)) == list(map(_shape_and_dtype, rows))
-        if fits:
-            _copy_all(views, rows)
-        return fits
+        return _copy_if_alike([target[index] for target in targets], rows)
     low, high = (int(end) for end in index.aminmax())
     for target, row in zip(targets, rows):
         size, *shape = target.shape or (0,)
@@ -143,6 +136,14 @@ def _write_rows(targets: list[Tensor], index: Any, rows: list[Tensor]) -> bool:
             return False
     for target, row in zip(targets, rows):
         target.index_put_((index,), row)
+    return True
+
+
+def _copy_if_alike(views: list[Tensor], rows: list[Tensor]) -> bool:
+    for read in (_shape, _dtype):
+        if any(map(operator.ne, map(read, views), map(read, rows))):
+            return False
+    _copy_all(views, rows)
     return True
 
 
