@@ -1,10 +1,30 @@
 """A struct of 32 tensors of shape (256, 8), 3 deep, against recursive dict code."""
 
 import torch
-from tensordict import TensorDict
+import torch._functorch.vmap
 
 import treetensor as tt
 from benchmarks.timing import Job
+
+VMAP = vars(torch._functorch.vmap)
+TORCHS_OWN = dict(VMAP)
+
+from tensordict import TensorDict  # noqa: E402  It replaces parts of vmap.
+
+
+def unpatched(fn):
+    """`fn` with the vmap of a process that has not imported tensordict."""
+    own = {name: value for name, value in TORCHS_OWN.items() if VMAP[name] is not value}
+    patched = {name: VMAP[name] for name in own}
+
+    def call():
+        VMAP.update(own)
+        try:
+            return fn()
+        finally:
+            VMAP.update(patched)
+
+    return call
 
 
 def each(fn, tree):
@@ -42,6 +62,10 @@ def as_dict(value):
     return value.to_dict() if isinstance(value, TensorDict) else value
 
 
+def as_leaves(value):
+    return tt.tree_leaves(as_dict(value))
+
+
 def jobs(device):
     def leaves():
         return {f"c{k}": torch.randn(256, 8, device=device) for k in range(4)}
@@ -72,7 +96,12 @@ def jobs(device):
         lambda: tt.tree_map(torch.neg, s),
         lambda: t.apply(torch.neg),
     )
-    yield job("`s + s`", 0.65, lambda: add(d, d), lambda: s + s, lambda: t + t)
+    flat = s.values()
+    sums = {
+        "tensordict": lambda: t + t,
+        "bare `_foreach_add`": lambda: torch._foreach_add(flat, flat),
+    }
+    yield Job("Struct: `s + s`", 0.65, lambda: add(d, d), lambda: s + s, sums, as_leaves)
     yield job(
         "stack 32 rows",
         0.9,
@@ -92,5 +121,12 @@ def jobs(device):
         "ahead",
         lambda: identity(d),
         lambda: identity(s),
+        lambda: identity(t),
+    )
+    yield job(
+        "the same, with tensordict's patch of vmap on for tensordict alone",
+        "",
+        unpatched(lambda: identity(d)),
+        unpatched(lambda: identity(s)),
         lambda: identity(t),
     )
