@@ -89,16 +89,31 @@ def peak_bytes(fn):
     return objects + int(torch.tensor([0, *changes]).cumsum(0).max())
 
 
+def growth(small, large, collector):
+    """The time of `large`, and its ratio to that of `small`, with Python's collector on or off."""
+    rounds = []
+    for _ in range(7):
+        gc.collect()
+        if not collector:
+            gc.disable()
+        rounds.append((seconds(small, 10), seconds(large)))
+        gc.enable()
+    short, long = (statistics.median(column) for column in zip(*rounds))
+    return long, long / short
+
+
 def main():
     torch.distributions.Distribution.set_default_validate_args(True)
-    print("| Job | Sizes | Time at the larger | Growth in time | Growth in peak memory |")
-    print("|---|---|---|---|---|")
+    print("| Job | Sizes | Time at the larger | Growth in time | With `gc` off | In peak memory |")
+    print("|---|---|---|---|---|---|")
     for name, size, prepare in JOBS:
         small, large = prepare(size), prepare(10 * size)
-        rounds = [(seconds(small, 10), seconds(large)) for _ in range(7)]
-        short, long = (statistics.median(column) for column in zip(*rounds))
+        long, ratio = growth(small, large, collector=True)
+        _, bare = growth(small, large, collector=False)
         memory = peak_bytes(large) / peak_bytes(small)
         sizes = f"{size:,} → {10 * size:,}"
-        print(f"| {name} | {sizes} | {long * 1e3:,.0f} ms | {long / short:.1f} | {memory:.1f} |")
+        print(
+            f"| {name} | {sizes} | {long * 1e3:,.0f} ms | {ratio:.1f} | {bare:.1f} | {memory:.1f} |"
+        )
     times = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(5)]
     print(f"\n`import treetensor` after `import torch`: {statistics.median(times):.2f} s")
