@@ -6,6 +6,7 @@ from torch.distributions import Normal
 
 import treetensor as tt
 from tests.training import Batch, exact_gradient, make_batch, make_params, make_step
+from treetensor import func
 from treetensor.estimators import Enumerate, LeaveOneOut, ScoreFunction
 
 STATIC_ONLY = pytest.mark.xfail(
@@ -83,3 +84,41 @@ def test_an_exported_program_never_returns_stale_strings(compiled):
     module = torch.export.export(Exported(), inputs).module()
     with pytest.raises(ValueError, match="b0"):
         module(struct, make_batch(4, "b"), dist, plated)
+
+
+class Applied(torch.nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, x):
+        return self.fn(x)
+
+
+def posterior(logits):
+    z = tt.sample("z", torch.distributions.Categorical(logits=logits), Enumerate())
+    return tt.untag(tt.marginals(z.value * 1.0, z)["z"])
+
+
+DERIVATIVES = {
+    "grad": func.grad(torch.sum),
+    "jacrev": func.jacrev(torch.sin),
+    "jacfwd": func.jacfwd(torch.sin),
+    "hessian": func.hessian(torch.sum),
+    "vjp": lambda x: func.vjp(torch.sin, x)[1](x),
+    "marginals": posterior,
+}
+
+
+@pytest.mark.parametrize("name", DERIVATIVES)
+def test_export_refuses_what_would_come_back_fake(compiled, name):
+    with pytest.raises(RuntimeError, match="Export the forward pass alone"):
+        torch.export.export(Applied(DERIVATIVES[name]), (torch.zeros(3),))
+
+
+def test_a_plate_made_inside_an_exported_program_takes_any_size(compiled):
+    module = Applied(lambda x: tt.untag(tt.tag(x, "data").sum()))
+    rows = {0: torch.export.Dim("rows", min=3)}
+    program = torch.export.export(module, (torch.ones(4, 3),), dynamic_shapes=(rows,))
+    x = torch.randn(6, 3)
+    torch.testing.assert_close(program.module()(x), x.sum(1))

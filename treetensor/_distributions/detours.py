@@ -73,7 +73,7 @@ def dirichlet(concentration: Tensor) -> Tensor:
 def bregman_divergence(p: Any, q: Any) -> Tensor:
     """The KL divergence within one exponential family, from the gradient of its log normaliser."""
     ours, theirs = tuple(p._natural_params), tuple(q._natural_params)
-    normaliser, pullback = _torch.outside_inference(torch.func.vjp)(p._log_normalizer, *ours)[:2]
+    normaliser, pullback = _torch.differentiating(torch.func.vjp)(p._log_normalizer, *ours)[:2]
     result: Tensor = q._log_normalizer(*theirs) - normaliser
     for x, y, mean in zip(ours, theirs, pullback(torch.ones_like(normaliser))):
         term = (y - x) * mean

@@ -21,7 +21,7 @@ from treetensor._inference.ordering import plan
 from treetensor._plates.plate import Plate, Plates, listed, name_of, unify
 from treetensor._plates.plated import Names, union
 from treetensor._plates.units import set_bits
-from treetensor._torch import outside_inference
+from treetensor._torch import differentiating
 
 
 def marginalize(log_weight: Any, *draws: Draw, keep: Plates = ()) -> Any:
@@ -62,7 +62,7 @@ def marginals(log_weight: Any, *draws: Draw) -> dict[str, Any]:
         extra = [probe.like(zero) for probe, zero in zip(probes, zeros)]
         return _contract(graph, terms + priors + extra, ()).data.sum()
 
-    masses = outside_inference(torch.func.grad(log_total))([p.data for p in probes])
+    masses = differentiating(torch.func.grad(log_total))([p.data for p in probes])
     found = {}
     for name, probe, mass in zip(graph.names, probes, masses):
         total = mass.sum(probe.axes.index(name), keepdim=True) if name in probe.axes else mass

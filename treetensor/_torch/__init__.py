@@ -26,6 +26,7 @@ from treetensor._torch.levels import (
     beneath_constant,
     beneath_grad,
     beneath_vmaps,
+    differentiating,
     draws_differ,
     has_tangent,
     in_dual_level,

@@ -63,9 +63,14 @@ def _traced_operator() -> tuple[Any, bool]:
     return None, False
 
 
+def in_export() -> bool:
+    """Whether torch.export is tracing, in its default mode."""
+    return not is_dynamo_compiling() and is_exporting()
+
+
 def export_resumed() -> contextlib.AbstractContextManager[Any]:
     """torch.export records vmap through a mode, which is off inside `__torch_function__`."""
-    if is_dynamo_compiling() or not is_exporting():
+    if not in_export():
         return contextlib.nullcontext()
     tracing = sys.modules["torch.fx.experimental.proxy_tensor"]
     return tracing.PreDispatchTorchFunctionMode(tracing.get_proxy_mode().tracer)

@@ -12,7 +12,7 @@ from torch._functorch import predispatch, vmap
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from treetensor._torch.compiler import TORCH_2_11, run_while_tracing
+from treetensor._torch.compiler import TORCH_2_11, in_export, run_while_tracing
 
 in_transform = torch._C._are_functorch_transforms_active
 without_transforms = torch._C._DisableFuncTorch
@@ -34,6 +34,16 @@ def outside_inference(fn: Callable[..., Any]) -> Callable[..., Any]:
     if not TORCH_2_11 or is_compiling() or not torch.is_inference_mode_enabled():
         return fn
     return torch.inference_mode(False)(torch.no_grad()(fn))
+
+
+def differentiating(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """For a gradient or a Jacobian, of which an exported program would return fake tensors."""
+    if in_export():
+        raise RuntimeError(
+            "torch.export cannot record a gradient or a Jacobian, and tt.marginals takes one too. "
+            "Export the forward pass alone, or use torch.compile."
+        )
+    return outside_inference(fn)
 
 
 def in_dual_level() -> bool:

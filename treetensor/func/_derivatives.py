@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treetensor._errors import PlateError, StructureError
-from treetensor._torch import outside_inference
+from treetensor._torch import differentiating, outside_inference
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import NUMBERS, Lifted, is_inexact, show
 from treetensor._tree.ties import same_values
@@ -54,7 +54,7 @@ def grad_and_value(
             _check_scalar(value, call)
             return value, result.keep(aux)
 
-        transformed = outside_inference(torch.func.grad_and_value(flat, has_aux=True))
+        transformed = differentiating(torch.func.grad_and_value(flat, has_aux=True))
         gradients, (value, kept) = transformed(call.primals, call.fixed)
         return call.derivative(gradients), (value, result.aux.fill(kept)) if has_aux else value
 
@@ -131,7 +131,7 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     """
     call = Call(func, primals, {}, tuple(range(len(primals))))
     result = Result(call, has_aux)
-    outputs, pull, kept = outside_inference(torch.func.vjp)(
+    outputs, pull, kept = differentiating(torch.func.vjp)(
         lambda xs: result.flat(xs, call.fixed), call.primals, has_aux=True
     )
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from treetensor._distributions.sampling import batchable
-from treetensor._torch import outside_inference
+from treetensor._torch import differentiating
 from treetensor._tree.leaves import is_inexact, is_lifted
 from treetensor._tree.walk import tree_flatten
 from treetensor.func._split import (
@@ -40,7 +40,7 @@ def jacrev(
     """
 
     def transform(flat: Callable[..., Any], call: Call) -> Any:
-        mapped = outside_inference(torch.func.jacrev(flat, has_aux=True, chunk_size=chunk_size))
+        mapped = differentiating(torch.func.jacrev(flat, has_aux=True, chunk_size=chunk_size))
         return mapped(call.primals, call.fixed)
 
     return _jacobian(func, argnums, has_aux, transform)
@@ -65,7 +65,7 @@ def jacfwd(
                 return flat(primals, fixed)
 
         inner = flat if randomness == "error" else draws
-        mapped = outside_inference(torch.func.jacfwd(inner, has_aux=True, randomness=randomness))
+        mapped = differentiating(torch.func.jacfwd(inner, has_aux=True, randomness=randomness))
         return mapped(dense(call.primals), call.fixed)
 
     return _jacobian(func, argnums, has_aux, transform)
