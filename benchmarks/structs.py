@@ -62,10 +62,6 @@ def as_dict(value):
     return value.to_dict() if isinstance(value, TensorDict) else value
 
 
-def as_leaves(value):
-    return tt.tree_leaves(as_dict(value))
-
-
 def jobs(device):
     def leaves():
         return {f"c{k}": torch.randn(256, 8, device=device) for k in range(4)}
@@ -96,12 +92,17 @@ def jobs(device):
         lambda: tt.tree_map(torch.neg, s),
         lambda: t.apply(torch.neg),
     )
-    flat = s.values()
+    flat, structure = tt.tree_flatten(s.data())
+
+    def keyed(value):
+        bare = isinstance(value, (list, tuple))
+        return tt.tree_unflatten(structure, value) if bare else as_dict(value)
+
     sums = {
         "tensordict": lambda: t + t,
         "bare `_foreach_add`": lambda: torch._foreach_add(flat, flat),
     }
-    yield Job("Struct: `s + s`", 0.65, lambda: add(d, d), lambda: s + s, sums, as_leaves)
+    yield Job("Struct: `s + s`", 0.65, lambda: add(d, d), lambda: s + s, sums, keyed)
     yield job(
         "stack 32 rows",
         0.9,
