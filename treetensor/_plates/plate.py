@@ -77,7 +77,7 @@ def listed(plates: Plates) -> list[str | Plate]:
     """One plate or name, or several, as a list with no name twice."""
     if isinstance(plates, (str, Plate)):
         return [plates]
-    several = isinstance(plates, (list, tuple, Iterable))
+    several = isinstance(plates, (list, tuple, Iterable))  # the abstract check is slow
     given: list[Any] = list(plates) if several else [plates]
     for plate in given:
         if not isinstance(plate, (str, Plate)):
