@@ -1,10 +1,8 @@
 """Pytrees, named plates and gradients through random draws for PyTorch."""
 
-from treetensor import _display, distributed, estimators, func  # noqa: F401
-from treetensor._containers.pad import pad
-from treetensor._containers.roles import field
-from treetensor._containers.struct import TensorStruct
-from treetensor._containers.wrapper import TensorWrapper
+from treetensor import _display, _old_pickles, distributed, estimators, func  # noqa: F401
+from treetensor._axes.indexing import tree_index, unstack
+from treetensor._axes.joining import cat, stack, tree_where
 from treetensor._distributions import is_distribution, register_distribution
 from treetensor._errors import FormatError, PlateError, StructureError
 from treetensor._inference import Dice, Draw, expectation, magic_box, marginalize, marginals, sample
@@ -25,6 +23,7 @@ from treetensor._plates import (
     untag,
     vmap,
 )
+from treetensor._struct.struct import TensorStruct
 from treetensor._tree.arithmetic import (
     apply_updates,
     tree_allclose,
@@ -35,19 +34,21 @@ from treetensor._tree.arithmetic import (
     tree_to,
     tree_zeros_like,
 )
-from treetensor._tree.cut import tree_index, unstack
-from treetensor._tree.join import cat, stack, tree_where
+from treetensor._tree.pairing import tree_map, tree_map_with_path
 from treetensor._tree.registry import NAMESPACE, register_dataclass, register_node
 from treetensor._tree.select import combine, partition, tree_at
 from treetensor._tree.walk import (
     tree_flatten,
     tree_leaves,
-    tree_map,
-    tree_map_with_path,
     tree_paths,
     tree_structure,
     tree_unflatten,
 )
+from treetensor._wrapper.pad import pad
+from treetensor._wrapper.roles import field
+from treetensor._wrapper.wrapper import TensorWrapper
+
+__version__ = "0.1.0"
 
 __all__ = [
     "NAMESPACE",

@@ -9,15 +9,7 @@ from torch import distributions as D
 from torch.utils import _pytree
 
 import treetensor as tt
-from tests.distributions.table import (
-    EVERYTHING,
-    FAMILIES,
-    TRANSFORMS,
-    assert_same,
-    draw,
-    each,
-    raw,
-)
+from tests.distributions.table import EVERYTHING, FAMILIES, TRANSFORMS, assert_same, draw, each, raw
 
 
 def rebuilt(tree):

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import treetensor as tt
 from tests.plates.oracle import arg, assert_agrees, assert_same
-from treetensor._plates.dims import REDUCTIONS, SCANS
+from treetensor._plates.ops.dim_functions import REDUCTIONS, SCANS
 
 # torch has no batching rule for quantiles, and says so as it loops.
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop.*quantile")

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import treetensor as tt
 from tests.plates.oracle import F64, arg, assert_agrees
-from treetensor._plates.lifting import _POINTWISE
+from treetensor._plates.ops.lifted_calls import _POINTWISE
 
 SIZES = {"a": 3, "b": 3, "u": 1}
 BINARY = set(

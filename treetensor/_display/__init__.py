@@ -8,13 +8,13 @@ import importlib.util
 import types
 from typing import Any
 
-from treetensor._containers.struct import TensorStruct
-from treetensor._containers.wrapper import TensorWrapper
 from treetensor._display.outline import outline
 from treetensor._display.table import table
 from treetensor._inference.draw import Draw
-from treetensor._plates.plated import Plated
-from treetensor._plates.terms import MultiFrameTensor
+from treetensor._plates.core.multi_frame_tensor import MultiFrameTensor
+from treetensor._plates.core.plated import Plated
+from treetensor._struct.struct import TensorStruct
+from treetensor._wrapper.wrapper import TensorWrapper
 
 _FOLDING = "treetensor._display.folding"
 

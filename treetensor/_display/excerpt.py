@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treetensor import _torch
-from treetensor._plates.plated import Plated, raw_leaf
+from treetensor import _compat
+from treetensor._plates.core.plated import Plated, raw_leaf
 
 MAX_LISTED = 4
 MAX_SUMMARISED = 65536
@@ -41,7 +41,7 @@ class Excerpt:
 
 def excerpt(leaf: Any) -> Excerpt | None:
     """None for a leaf that has no numbers, or none that are cheap and safe to read."""
-    if not _torch.is_eager():  # a transform wraps even what is cut from a plain tensor
+    if not _compat.is_eager():  # a transform wraps even what is cut from a plain tensor
         return None
     array, plates = leaf, []
     if isinstance(leaf, Plated):
@@ -60,7 +60,7 @@ def _is_readable(array: Any) -> bool:
     if type(array) is np.ndarray:
         return array.dtype.kind in "biufc"
     # A subclass may be fake, or sharded so that reading it would wait for the other ranks.
-    if type(array) not in (Tensor, torch.nn.Parameter) or _torch.physical(array) is not array:
+    if type(array) not in (Tensor, torch.nn.Parameter) or _compat.physical(array) is not array:
         return False
     dense = array.layout is torch.strided and not (array.is_nested or array.is_meta)
     return dense and array.dtype in _READ_AS

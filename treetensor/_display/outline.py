@@ -12,18 +12,18 @@ from typing import Any
 
 from torch.distributions import Distribution, Transform
 
-from treetensor._containers.fields import values_of
-from treetensor._containers.struct import TensorStruct
-from treetensor._containers.wrapper import TensorWrapper
 from treetensor._display.excerpt import Excerpt, excerpt
 from treetensor._distributions.families import FAMILIES
-from treetensor._distributions.rebuilt import RECIPE, stored
+from treetensor._distributions.rebuilt import RECIPE, stored_arguments
 from treetensor._inference.draw import Draw
-from treetensor._plates.plated import Plated
+from treetensor._plates.core.plated import Plated
+from treetensor._struct.struct import TensorStruct
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import ARRAYS
 from treetensor._tree.registry import NODES, attribute_names
 from treetensor._tree.walk import is_node, one_level
+from treetensor._wrapper.fields import values_of
+from treetensor._wrapper.wrapper import TensorWrapper
 
 MAX_ITEMS = 200
 MAX_CHILDREN = 30
@@ -124,7 +124,7 @@ def _fields(node: Any) -> dict[str, Any] | None:
         return {"plate": node.plate, "value": node.value, "log_prob": node.log_prob}
     if isinstance(node, Distribution) and type(node) in FAMILIES:
         if RECIPE in vars(node):
-            return stored(node)
+            return stored_arguments(node)
         return {name: getattr(node, name) for name in FAMILIES[type(node)].given(node)}
     if isinstance(node, Transform):
         return {name: value for name, value in vars(node).items() if name[0] != "_"} or None

@@ -18,9 +18,11 @@ from torch.distributions.relaxed_bernoulli import LogitRelaxedBernoulli
 from torch.distributions.relaxed_categorical import ExpRelaxedCategorical
 from torch.distributions.utils import lazy_property
 
-from treetensor import _torch
-from treetensor._distributions.sampling import batchable
-from treetensor._distributions.spread import Spreader
+from treetensor import _compat
+from treetensor._compat.fast_paths import KNOWS_CATEGORICAL, categorical_state
+from treetensor._compat.function_mode import batchable
+from treetensor._compat.names import GIVEN, LIMITS, VALIDATE
+from treetensor._distributions.batch_expansion import TransformExpander
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import Lifted
 from treetensor._tree.ties import same_values
@@ -65,10 +67,10 @@ ATTRIBUTES = {"base_distribution": "base_dist"}
 
 def _chosen(obj: Any, options: tuple[str, ...]) -> str | None:
     """The option that was given. The others are derived, and are cached later if at all."""
-    state = _torch.attributes(obj)
+    state = _compat.attributes(obj)
     present = [name for name in state if name in options]
-    if len(present) > 1 and "_param" in state:
-        present = [name for name in present if state[name] is state["_param"]] or present
+    if len(present) > 1 and GIVEN in state:
+        present = [name for name in present if state[name] is state[GIVEN]] or present
     if present:
         return present[0]
     for inner in state.values():
@@ -107,25 +109,22 @@ def _independent(obj: Any, arguments: Arguments) -> None:
 
 def _transformed(obj: Any, arguments: Arguments) -> None:
     base = arguments["base_dist"]
-    obj.__init__(base, Spreader(None).after(base, arguments["transforms"]), False)
+    obj.__init__(base, TransformExpander(None).after(base, arguments["transforms"]), False)
 
 
 def _categorical(obj: Any, arguments: Arguments) -> None:
-    """As its constructor, but log_softmax is several times faster than subtracting logsumexp."""
     logits = arguments.get("logits")
-    if not (isinstance(logits, torch.Tensor) and logits.ndim and logits.is_floating_point()):
+    usual = isinstance(logits, torch.Tensor) and logits.ndim and logits.is_floating_point()
+    if not (usual and KNOWS_CATEGORICAL):
         return _construct(obj, arguments)
-    logits = logits.log_softmax(-1)
-    shape, state = logits.shape, obj.__dict__
-    state["logits"] = state["_param"] = logits
-    state["_num_events"] = shape[-1]
-    state["_batch_shape"], state["_event_shape"] = shape[:-1], shape[:0]
+    for name, value in categorical_state(arguments["logits"]).items():
+        obj.__dict__[name] = value
 
 
 def _continuous_bernoulli(obj: Any, arguments: Arguments) -> None:
     # Its constructor checks probs unless validate_args is None.
-    obj._validate_args = False
-    lims = arguments.pop("_lims")
+    setattr(obj, VALIDATE, False)
+    lims = arguments.pop(LIMITS)
     obj.__init__(**arguments, lims=lims)
 
 
@@ -145,7 +144,7 @@ def _relaxed_categorical(obj: Any, arguments: Arguments) -> None:
 
 def _wishart(obj: Any, arguments: Arguments) -> None:
     """Its constructor branches on df even when it does not validate."""
-    if is_compiling() or not _torch.in_transform():
+    if is_compiling() or not _compat.in_transform():
         return _construct(obj, arguments)
     with batchable():
         return _construct(obj, arguments)
@@ -160,7 +159,7 @@ _RELAXED_CATEGORICAL = {
 _CORRECTIONS: dict[type, dict[str, Any]] = {
     D.Categorical: {"construct": _categorical},
     D.ContinuousBernoulli: {
-        "names": ("probs", "logits", "_lims"),
+        "names": ("probs", "logits", LIMITS),
         "construct": _continuous_bernoulli,
     },
     D.Independent: {"construct": _independent},

@@ -13,8 +13,8 @@ from torch import distributions as D
 from torch.distributions import Distribution
 from torch.distributions.utils import lazy_property
 
-from treetensor import _torch
-from treetensor._distributions import detours
+from treetensor import _compat
+from treetensor._compat import names, samplers
 from treetensor._distributions.plated import (
     POINTWISE,
     TWIN,
@@ -22,7 +22,14 @@ from treetensor._distributions.plated import (
     map_over_plates,
     override_methods,
 )
-from treetensor._distributions.rebuilt import RECIPE, STAGE, build, not_built, show, stored
+from treetensor._distributions.rebuilt import (
+    RECIPE,
+    STAGE,
+    build,
+    not_built_error,
+    show_rebuilt,
+    stored_arguments,
+)
 from treetensor._tree.arithmetic import map_tensors
 from treetensor._tree.leaves import Lifted
 
@@ -34,9 +41,9 @@ def _getattr(self: Any, name: str) -> Any:
     if STAGE in self.__dict__ and not name.startswith("__"):
         if build(self):
             return getattr(self, name)
-        if name in stored(self):
-            return stored(self)[name]
-        raise not_built(self, name)
+        if name in stored_arguments(self):
+            return stored_arguments(self)[name]
+        raise not_built_error(self, name)
     inherited = getattr(super(Distribution, self), "__getattr__", None)  # as from nn.Module
     # Looking again raises the error that brought us here, or finds what another thread built.
     return object.__getattribute__(self, name) if inherited is None else inherited(name)
@@ -46,14 +53,14 @@ def _setattr(self: Any, name: str, value: Any) -> None:
     state = self.__dict__
     if RECIPE in state:
         if STAGE in state and not build(self):
-            raise not_built(self, name)
-        if name != "_validate_args" and _changes_parameters(self, name, value):
-            _torch.discard(self, RECIPE)
+            raise not_built_error(self, name)
+        if name != names.VALIDATE and _changes_parameters(self, name, value):
+            _compat.discard(self, RECIPE)
     super(Distribution, self).__setattr__(name, value)
     if TWIN in state:
         setattr(state[TWIN], name, value)
     # Distribution.__init__ sets the shapes, when the parameters are in place.
-    elif name == "_event_shape" and holds_lifted(_torch.attributes(self).values()):
+    elif name == names.EVENT_SHAPE and holds_lifted(_compat.attributes(self).values()):
         override_methods(self)
 
 
@@ -61,17 +68,19 @@ def _changes_parameters(obj: Any, name: str, value: Any) -> bool:
     """False for a new attribute, and where two threads cache one lazy property."""
     if obj.__dict__.get(name, value) is value:
         return False
-    return name in stored(obj) or not isinstance(getattr(type(obj), name, None), lazy_property)
+    return name in stored_arguments(obj) or not isinstance(
+        getattr(type(obj), name, None), lazy_property
+    )
 
 
 def _repr(original: Callable[..., str], self: Any) -> str:
-    return show(self) if RECIPE in self.__dict__ else original(self)
+    return show_rebuilt(self) if RECIPE in self.__dict__ else original(self)
 
 
 def _checked_instance(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     """`expand` calls this first, and then looks into `__dict__`, where no miss is noticed."""
     if STAGE in self.__dict__ and not build(self):
-        raise not_built(self, "expand")
+        raise not_built_error(self, "expand")
     return original(self, *args, **kwargs)
 
 
@@ -83,10 +92,10 @@ def _per_element(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     return original(*args, **kwargs)
 
 
-def _validate_sample(original: Callable[..., Any], self: Any, value: Any) -> None:
+def _check_sample(original: Callable[..., Any], self: Any, value: Any) -> None:
     # A valid plated value is passed without a vmap. torch words the error for any other.
     known = isinstance(value, Lifted) and type(self) in POINTWISE
-    if known and value.shape == self.batch_shape and _torch.all_true(self.support.check(value)):
+    if known and value.shape == self.batch_shape and _compat.all_true(self.support.check(value)):
         return
     _per_element(original, self, value)
 
@@ -95,23 +104,23 @@ def _lazy(original: Callable[[Any], Any], self: Any) -> Any:
     """probs and logits are computed from each other, so neither would ever be missed."""
     if STAGE in self.__dict__:
         if not build(self):
-            raise not_built(self, original.__name__)
+            raise not_built_error(self, original.__name__)
         if original.__name__ in self.__dict__:
             return self.__dict__[original.__name__]
     return original(self)
 
 
 def _dirichlet(original: Callable[..., Tensor], self: Any, sample_shape: Any = ()) -> Tensor:
-    if _torch.in_transform():
-        return detours.dirichlet(self.concentration.expand(self._extended_shape(sample_shape)))
+    if _compat.in_transform():
+        return samplers.dirichlet(self, sample_shape)
     return original(self, sample_shape)
 
 
 def _exponential_family_kl(original: Callable[..., Tensor], p: Any, q: Any) -> Any:
     if type(p) is type(q) and (TWIN in p.__dict__ or TWIN in q.__dict__):
-        return map_over_plates(detours.bregman_divergence, [p, q])
-    if type(p) is type(q) and _torch.in_transform():
-        return detours.bregman_divergence(p, q)
+        return map_over_plates(samplers.bregman_divergence, [p, q])
+    if type(p) is type(q) and _compat.in_transform():
+        return samplers.bregman_divergence(p, q)
     return original(p, q)
 
 
@@ -124,9 +133,9 @@ def _wrap(hook: Callable[..., Any], original: Callable[..., Any]) -> Any:
     return hooked
 
 
-def hook_lazy_parameters(cls: type, names: tuple[str, ...]) -> None:
+def hook_lazy_parameters(cls: type, parameters: tuple[str, ...]) -> None:
     for base in cls.__mro__:
-        for name in names:
+        for name in parameters:
             lazy = base.__dict__.get(name)
             if isinstance(lazy, lazy_property) and not hasattr(lazy.wrapped, "_tt_hook"):
                 lazy.wrapped = _wrap(_lazy, lazy.wrapped)
@@ -134,12 +143,12 @@ def hook_lazy_parameters(cls: type, names: tuple[str, ...]) -> None:
 
 _WRAPPED: list[tuple[Any, str, Callable[..., Any]]] = [
     (Distribution, "__repr__", _repr),
-    (Distribution, "_get_checked_instance", _checked_instance),
-    (Distribution, "_validate_sample", _validate_sample),
+    (*names.START_OF_EXPAND, _checked_instance),
+    (*names.VALIDATE_SAMPLE, _check_sample),
     (D.Dirichlet, "rsample", _dirichlet),
     (D.Gamma, "log_prob", _per_element),
     (D.HalfCauchy, "log_prob", _per_element),
-    (D.lowrank_multivariate_normal, "_batch_capacitance_tril", _per_element),
+    (*names.LOW_RANK_CAPACITANCE, _per_element),
 ]
 
 
@@ -149,4 +158,4 @@ def install() -> None:
     for owner, name, hook in _WRAPPED:
         setattr(owner, name, _wrap(hook, getattr(owner, name)))
     pair = D.ExponentialFamily, D.ExponentialFamily
-    D.register_kl(*pair)(_wrap(_exponential_family_kl, _torch.KL_FUNCTIONS[pair]))
+    D.register_kl(*pair)(_wrap(_exponential_family_kl, names.KL_FUNCTIONS[pair]))

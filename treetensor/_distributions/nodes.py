@@ -10,12 +10,14 @@ from typing import Any
 from torch import Tensor
 from torch.distributions import Distribution, Independent, MixtureSameFamily, Transform
 
-from treetensor import _torch
+from treetensor import _compat
+from treetensor._compat.names import VALIDATE
 from treetensor._distributions import transforms
-from treetensor._distributions.checks import check_rebuild, read
+from treetensor._distributions.batch_expansion import TransformExpander, expand_to_batch
 from treetensor._distributions.families import FAMILIES, Family
 from treetensor._distributions.hooks import hook_lazy_parameters
 from treetensor._distributions.plated import holds_lifted, override_methods
+from treetensor._distributions.rebuild_check import check_rebuild, read_argument
 from treetensor._distributions.rebuilt import (
     RAW,
     RECIPE,
@@ -26,7 +28,6 @@ from treetensor._distributions.rebuilt import (
     axes_of,
     mark_raw,
 )
-from treetensor._distributions.spread import Spreader, widen
 from treetensor._distributions.transforms import as_leaf, hashable, is_constant
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import Lifted
@@ -52,7 +53,7 @@ class Flags:
         return "derivative" if self.derivative else f"validate_args={self.validate}"
 
 
-Aux = tuple[Form, Flags]
+DistributionAux = tuple[Form, Flags]
 _DEFAULT, _ON, _OFF, _DERIVATIVE = Flags(None), Flags(True), Flags(False), Flags(None, True)
 
 
@@ -62,18 +63,18 @@ def _flags(validate: Any, derivative: bool) -> Flags:
     return _DEFAULT if validate is None else _ON if validate else _OFF
 
 
-def flatten(obj: Any) -> tuple[list[Any], Aux]:
-    state = _torch.attributes(obj)
+def flatten(obj: Any) -> tuple[list[Any], DistributionAux]:
+    state = _compat.attributes(obj)
     form, children = state[RECIPE] if RECIPE in state else _take_apart(obj)
-    return list(children), (form, _flags(state.get("_validate_args"), state.get(STAGE) == RAW))
+    return list(children), (form, _flags(state.get(VALIDATE), state.get(STAGE) == RAW))
 
 
-def unflatten(cls: type, aux: Aux, children: Iterable[Any]) -> Any:
+def unflatten(cls: type, aux: DistributionAux, children: Iterable[Any]) -> Any:
     obj: Any = object.__new__(cls)
     state, children, (form, flags) = obj.__dict__, tuple(children), aux
     state[RECIPE], state[STAGE] = (form, children), UNBUILT
     if flags.validate is not None:
-        state["_validate_args"] = flags.validate
+        state[VALIDATE] = flags.validate
     if flags.derivative:
         mark_raw(obj)
     if holds_lifted(children):
@@ -98,13 +99,13 @@ def _take_apart(obj: Any) -> tuple[Form, list[Any]]:
     names, children, constants = [], [], []
     cuttable = True
     for name in family.given(obj):
-        value = read(obj, name) if family.checked else getattr(obj, name)
+        value = read_argument(obj, name) if family.checked else getattr(obj, name)
         if isinstance(value, (Tensor, Lifted)):
             value = _spread_tensor(obj, name, value, batch, family)
         elif isinstance(value, Distribution):
-            value = widen(value, batch, _inner_axes(obj, name, value))
+            value = expand_to_batch(value, batch, _inner_axes(obj, name, value))
         elif name == "transforms" and isinstance(value, list):
-            spreader = Spreader(tuple(batch))
+            spreader = TransformExpander(tuple(batch))
             value = spreader.after(obj.base_dist, value)
             cuttable = cuttable and spreader.cuttable
         elif is_constant(value):
@@ -144,7 +145,7 @@ def _spread_tensor(obj: Any, name: str, value: Any, batch: Any, family: Family) 
     if name == "temperature" and not family.checked:
         value = _align_temperature(obj, value, len(batch))
     try:
-        return widen(value, batch, events)
+        return expand_to_batch(value, batch, events)
     except RuntimeError:
         raise StructureError(
             f"The {name} of this {type(obj).__name__} has shape {tuple(shape)}, which does not "
@@ -161,7 +162,7 @@ def _align_temperature(obj: Any, value: Any, rank: int) -> Any:
     return value
 
 
-def rank(obj: Any) -> int:
+def batch_rank(obj: Any) -> int:
     """`len(obj.batch_shape)`, without running a constructor."""
     state = obj.__dict__
     family = FAMILIES[type(obj)]
@@ -176,11 +177,11 @@ def rank(obj: Any) -> int:
         )
     if family.checked or not family.events:
         flatten_checked(children)  # a part of an unregistered class would stay uncut
-    ranks = [rank(x) if isinstance(x, Distribution) else len(axes_of(x)) for x in children]
+    ranks = [batch_rank(x) if isinstance(x, Distribution) else len(axes_of(x)) for x in children]
     return max(ranks[0] - depth, 0)
 
 
-def _dump(aux: Aux) -> dict[str, Any]:
+def _dump(aux: DistributionAux) -> dict[str, Any]:
     (names, constants, depth), flags = aux
     return {
         "children": list(names),
@@ -190,7 +191,7 @@ def _dump(aux: Aux) -> dict[str, Any]:
     }
 
 
-def _load(family: Family, data: Any) -> Aux:
+def _load(family: Family, data: Any) -> DistributionAux:
     names, constants = transforms.load_fields(data, {"children", "constants", "depth", "validate"})
     given = {*names, *dict(constants)}
     chosen = given & set(family.options)
@@ -215,7 +216,7 @@ def register_family(cls: type, name: str, family: Family) -> None:
             attributes=True,
             dump=_dump,
             load=lambda data: _load(family, data),
-            rank=rank,
+            rank=batch_rank,
             derivative=mark_raw,
         )
     )

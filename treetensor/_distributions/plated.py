@@ -13,10 +13,10 @@ from torch import Tensor
 from torch import distributions as D
 from torch.distributions import Distribution, Transform
 
-from treetensor import _torch
+from treetensor import _compat
+from treetensor._compat.names import INVERSE, InverseTransform
 from treetensor._distributions.families import FAMILIES
-from treetensor._torch import InverseTransform
-from treetensor._tree.leaves import Lifted, is_lifted, unregistered
+from treetensor._tree.leaves import Lifted, is_lifted, unregistered_error
 from treetensor._tree.walk import tree_leaves
 
 TWIN = "_tt_twin"
@@ -43,7 +43,7 @@ def map_over_plates(fn: Callable[..., Any], owners: list[Any], /, *args: Any, **
         if isinstance(leaf, Lifted):
             found = leaf
         elif isinstance(leaf, (Distribution, Transform)):
-            raise unregistered(leaf, ())
+            raise unregistered_error(leaf, ())
     if found is None:  # the plated parameter has been replaced since
         return fn(*owners, *args, **kwargs)
     return found._call_per_element(fn, *owners, *args, **kwargs)
@@ -65,14 +65,14 @@ def holds_lifted(values: Iterable[Any]) -> bool:
 def _parts(transform: Any) -> list[Any]:
     # A transform and its inverse refer to each other, and only the inverse has nothing else.
     inverse = isinstance(transform, InverseTransform)
-    state = _torch.attributes(transform)
-    return [value for name, value in state.items() if inverse or name != "_inv"]
+    state = _compat.attributes(transform)
+    return [value for name, value in state.items() if inverse or name != INVERSE]
 
 
 def override_methods(obj: Any) -> None:
     state = obj.__dict__
     twin = object.__new__(type(obj))
-    for name, value in _torch.attributes(obj).items():
+    for name, value in _compat.attributes(obj).items():
         twin.__dict__[name] = value
     state[TWIN] = twin
     # An unregistered class cannot be mapped, but only its draws would be wrong without that.

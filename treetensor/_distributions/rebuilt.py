@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.distributions import Distribution, Transform
 
-from treetensor import _torch
+from treetensor import _compat
+from treetensor._compat.names import VALIDATE
 from treetensor._distributions.families import FAMILIES
 from treetensor._distributions.plated import TWIN
 from treetensor._errors import StructureError
@@ -30,7 +31,7 @@ STAGE = "_tt_stage"  # present until the constructor has run
 UNBUILT, RAW = "unbuilt", "raw"
 
 
-def stored(obj: Any) -> dict[str, Any]:
+def stored_arguments(obj: Any) -> dict[str, Any]:
     """The constructor's arguments in a recipe, by attribute name."""
     (names, constants, _), children = obj.__dict__[RECIPE]
     arguments = dict(zip(names, children))
@@ -76,18 +77,18 @@ def build(obj: Any) -> bool:
     if not _can_build(obj):
         return False
     # Built aside and copied in, so that another thread sees each attribute finished or missing.
-    fresh, state = construct(type(obj), stored(obj)), obj.__dict__
+    fresh, state = construct(type(obj), stored_arguments(obj)), obj.__dict__
     if FAMILIES[type(obj)].checked:
         _check_batch(fresh, *state[RECIPE])
     traced = is_compiling()  # torch 2.11 cannot trace setdefault, which threads need
-    for name, value in _torch.attributes(fresh).items():
-        if name == "_validate_args":
+    for name, value in _compat.attributes(fresh).items():
+        if name == VALIDATE:
             continue
         if not traced:
             state.setdefault(name, value)
         elif name not in state:
             state[name] = value
-    _torch.discard(obj, STAGE)
+    _compat.discard(obj, STAGE)
     return True
 
 
@@ -109,13 +110,13 @@ def axes_of(child: Any) -> Sequence[int]:
     return child.batch_shape if isinstance(child, Distribution) else getattr(child, "shape", ())
 
 
-def not_built(obj: Any, name: str) -> AttributeError:
+def not_built_error(obj: Any, name: str) -> AttributeError:
     held, fix = "something other than tensors", "or use tt.tree_leaves"
     if obj.__dict__[STAGE] == RAW:
         held, fix = "derivatives", "or make the parameters the first tree of tree_map"
     return AttributeError(
         f"This {type(obj).__name__} holds {held} in place of its parameters, so it has no "
-        f"{name!r}. Read {' or '.join(f'.{key}' for key in stored(obj))}, {fix}."
+        f"{name!r}. Read {' or '.join(f'.{key}' for key in stored_arguments(obj))}, {fix}."
     )
 
 
@@ -123,14 +124,16 @@ def mark_raw(obj: Any) -> None:
     """Keep the constructor from running: it would normalise a derivative, or reject it."""
     if STAGE in obj.__dict__:
         obj.__dict__[STAGE] = RAW
-        for name, value in stored(obj).items():
+        for name, value in stored_arguments(obj).items():
             obj.__dict__[name] = value
         if TWIN in obj.__dict__:
             mark_raw(obj.__dict__[TWIN])
 
 
-def show(obj: Any) -> str:
-    arguments = ", ".join(f"{name}: {_brief(value)}" for name, value in stored(obj).items())
+def show_rebuilt(obj: Any) -> str:
+    arguments = ", ".join(
+        f"{name}: {_brief(value)}" for name, value in stored_arguments(obj).items()
+    )
     return f"{type(obj).__name__}({arguments})"
 
 

@@ -6,22 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.distributions import (
-    AffineTransform,
-    Distribution,
-    Transform,
-)
+from torch.distributions import AffineTransform, Distribution, Transform
 from torch.distributions.utils import lazy_property
 
-from treetensor import _torch
-from treetensor._torch import InverseTransform
+from treetensor import _compat
+from treetensor._compat.names import CACHE, CACHE_SIZE, INVERSE, InverseTransform
 from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import Node, register
 
 _CHILDREN = "_tt_children"  # set on rebuilt transforms, whose children may be anything
 _CONSTANTS = (int, float, str, type(None), torch.dtype, torch.distributions.constraints.Constraint)
 # The children's attribute names, and the other attributes as (name, value) pairs.
-Aux = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]
+TransformAux = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]
 
 
 def is_constant(value: Any) -> bool:
@@ -38,15 +34,15 @@ def hashable(value: Any) -> Any:
 
 
 def _is_derived(transform: Any, name: str) -> bool:
-    if name == "_inv":
+    if name == INVERSE:
         return not isinstance(transform, InverseTransform)
-    if name in ("_cached_x_y", _CHILDREN):
+    if name in (CACHE, _CHILDREN):
         return True
     return isinstance(getattr(type(transform), name, None), lazy_property)
 
 
-def flatten(transform: Any) -> tuple[list[Any], Aux]:
-    state = _torch.attributes(transform)
+def flatten(transform: Any) -> tuple[list[Any], TransformAux]:
+    state = _compat.attributes(transform)
     known = state.get(_CHILDREN, ())
     kept = sorted(name for name in state if not _is_derived(transform, name))
     names = tuple(name for name in kept if name in known or not is_constant(state[name]))
@@ -58,15 +54,15 @@ def flatten(transform: Any) -> tuple[list[Any], Aux]:
     return children, (names, constants)
 
 
-def unflatten(cls: type, aux: Aux, children: Iterable[Any]) -> Any:
+def unflatten(cls: type, aux: TransformAux, children: Iterable[Any]) -> Any:
     transform: Any = object.__new__(cls)
     state = transform.__dict__
-    state["_inv"] = None
+    state[INVERSE] = None
     state[_CHILDREN] = aux[0]
     for name, value in (*zip(aux[0], children), *aux[1]):
         state[name] = value
-    if state.get("_cache_size"):
-        state["_cached_x_y"] = None, None
+    if state.get(CACHE_SIZE):
+        state[CACHE] = None, None
     return transform
 
 
@@ -77,14 +73,14 @@ def as_leaf(value: Any) -> Any:
     # A broadcast tensor can neither be written to nor carry a tangent.
     if not value.is_contiguous() and 0 in value.stride():
         value = value.contiguous()
-    return _torch.beneath_grad(value) if _torch.in_transform() and not is_compiling() else value
+    return _compat.beneath_grad(value) if _compat.in_transform() and not is_compiling() else value
 
 
 def dump_constants(constants: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     return {name: tuple(x) if isinstance(x, torch.Size) else x for name, x in constants}
 
 
-def load_fields(data: Any, keys: set[str]) -> Aux:
+def load_fields(data: Any, keys: set[str]) -> TransformAux:
     """The names and constants in a file, which is not to be trusted."""
     if not (isinstance(data, dict) and set(data) == keys):
         raise ValueError(f"expected a dict with the keys {sorted(keys)}")
@@ -100,7 +96,7 @@ def load_fields(data: Any, keys: set[str]) -> Aux:
 
 
 def register_transform(cls: type, name: str) -> None:
-    def load(data: Any) -> Aux:
+    def load(data: Any) -> TransformAux:
         names, constants = load_fields(data, {"children", "constants"})
         for key in (*names, *dict(constants)):
             if key.startswith(("__", "_tt_")) or callable(getattr(cls, key, None)):

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from treetensor._plates.plate import Plate, dump_plate, load_plate
-from treetensor._plates.plated import Plated, Unmappable
+from treetensor._plates.core.plate import Plate, dump_plate, load_plate
+from treetensor._plates.core.plated import Plated, Unmappable
 from treetensor._tree.describe import describe
 from treetensor._tree.registry import Node, register
 
@@ -20,7 +20,7 @@ ENUMERATED, PATHWISE, WEIGHTED, SUBSET, CORRECTED = _METHODS = (
 _CHILDREN = ("value", "log_prob", "_weight", "_offset")
 
 
-class Aux(NamedTuple):
+class DrawInfo(NamedTuple):
     plate: Plate
     method: str
     estimator: str
@@ -38,7 +38,7 @@ class Draw(Unmappable):
 
     __module__ = "treetensor"
     __slots__ = ("_aux", "_children")
-    _aux: Aux
+    _aux: DrawInfo
     _children: tuple[Any, ...]
 
     @property
@@ -76,7 +76,7 @@ class Draw(Unmappable):
         self._aux, self._children = _load(state[0]), state[1]
 
 
-def make_draw(aux: Aux, children: Iterable[Any]) -> Draw:
+def make_draw(aux: DrawInfo, children: Iterable[Any]) -> Draw:
     draw = object.__new__(Draw)
     draw._aux, draw._children = aux, tuple(children)
     if len(draw._children) != len(_keys(aux)):
@@ -84,19 +84,19 @@ def make_draw(aux: Aux, children: Iterable[Any]) -> Draw:
     return draw
 
 
-def _keys(aux: Aux) -> tuple[str, ...]:
+def _keys(aux: DrawInfo) -> tuple[str, ...]:
     return _CHILDREN if aux.has_offset else _CHILDREN[:3]
 
 
-def _dump(aux: Aux) -> tuple[Any, ...]:
+def _dump(aux: DrawInfo) -> tuple[Any, ...]:
     return dump_plate(aux.plate), *aux[1:]
 
 
-def _load(state: Any) -> Aux:
+def _load(state: Any) -> DrawInfo:
     plate, method, estimator, over, has_offset = state
     if method not in _METHODS or not (over is None or isinstance(over, str)):
         raise ValueError(f"The record of a Draw is malformed: {method!r}, {over!r}.")
-    return Aux(load_plate(plate), method, str(estimator), over, bool(has_offset))
+    return DrawInfo(load_plate(plate), method, str(estimator), over, bool(has_offset))
 
 
 register(

@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treetensor._compat import differentiating
 from treetensor._errors import PlateError
 from treetensor._inference.draw import ENUMERATED, PATHWISE, Draw
-from treetensor._inference.graph import Factor, Graph
-from treetensor._inference.ordering import plan
-from treetensor._plates.plate import Plate, Plates, listed, name_of, unify
-from treetensor._plates.plated import Names, union
-from treetensor._plates.units import set_bits
-from treetensor._torch import differentiating
+from treetensor._inference.draw_graph import DrawGraph, Factor
+from treetensor._inference.elimination_order import elimination_order
+from treetensor._plates.core.plate import Plate, Plates, name_of, plate_list, unify
+from treetensor._plates.core.plated import Names, merge_names
+from treetensor._plates.core.size_one_plates import set_bits
 
 
 def marginalize(log_weight: Any, *draws: Draw, keep: Plates = ()) -> Any:
@@ -38,9 +38,9 @@ def marginalize(log_weight: Any, *draws: Draw, keep: Plates = ()) -> Any:
     >>> tt.untag(tt.marginalize(log_p, z, keep="data"))
     tensor([-1.4852, -1.4852])
     """
-    graph = Graph(draws)
+    graph = DrawGraph(draws)
     factors = graph.terms(log_weight) + _priors(graph)
-    return graph.value(_contract(graph, factors, _kept(graph, listed(keep))))
+    return graph.value(_contract(graph, factors, _kept(graph, plate_list(keep))))
 
 
 def marginals(log_weight: Any, *draws: Draw) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def marginals(log_weight: Any, *draws: Draw) -> dict[str, Any]:
     >>> tt.untag(tt.marginals((1 + 2 * z.value).log(), z)["z"])
     tensor([0.2500, 0.7500])
     """
-    graph = Graph(draws)
+    graph = DrawGraph(draws)
     terms, priors = graph.terms(log_weight), _priors(graph)
     probes = [_probe(graph, i, prior) for i, prior in enumerate(priors)]
     if len(probes) == 0:
@@ -72,7 +72,7 @@ def marginals(log_weight: Any, *draws: Draw) -> dict[str, Any]:
     return {draw.plate.name: found[draw.plate.name] for draw in draws}
 
 
-def _priors(graph: Graph) -> list[Factor]:
+def _priors(graph: DrawGraph) -> list[Factor]:
     factors = []
     for draw in graph.draws:
         prior = graph.factor(draw.log_prob, "A draw")
@@ -89,7 +89,7 @@ def _priors(graph: Graph) -> list[Factor]:
     return factors
 
 
-def _probe(graph: Graph, index: int, prior: Factor) -> Factor:
+def _probe(graph: DrawGraph, index: int, prior: Factor) -> Factor:
     """Zeros over a draw, its data plates, and the draws that its posterior is conditioned on."""
     draws = prior.draws if graph.draws[index]._aux.method == PATHWISE else 1 << index
     for i in range(len(graph.draws), len(graph.names)):
@@ -103,7 +103,7 @@ def _probe(graph: Graph, index: int, prior: Factor) -> Factor:
     return Factor(zeros, axes, draws, prior.plates)
 
 
-def _kept(graph: Graph, keep: Sequence[str | Plate]) -> Names:
+def _kept(graph: DrawGraph, keep: Sequence[str | Plate]) -> Names:
     for plate in keep:
         name = name_of(plate)
         if name not in graph.plates or name in graph.names[: len(graph.draws)]:
@@ -116,10 +116,10 @@ def _kept(graph: Graph, keep: Sequence[str | Plate]) -> Names:
     return tuple(sorted([name_of(p) for p in keep if not graph.plates[name_of(p)]._sample]))
 
 
-def _contract(graph: Graph, factors: list[Factor], keep: Names) -> Factor:
+def _contract(graph: DrawGraph, factors: list[Factor], keep: Names) -> Factor:
     given = (1 << len(graph.draws)) - 1
     implied = tuple(sorted([home for home, draws in graph.residents.items() if draws & ~given]))
-    kept = union(keep, implied)
+    kept = merge_names(keep, implied)
     groups: dict[Names, list[Factor]] = {}
     for factor in factors:
         groups.setdefault(factor.plates, []).append(factor)
@@ -140,7 +140,7 @@ def _contract(graph: Graph, factors: list[Factor], keep: Names) -> Factor:
     return _add(graph, done) if done else Factor(torch.tensor(0.0), (), 0, ())
 
 
-def _multiply_out(graph: Graph, factor: Factor, outer: int, kept: Names) -> Factor:
+def _multiply_out(graph: DrawGraph, factor: Factor, outer: int, kept: Names) -> Factor:
     """Sum a log-factor over the data plates that none of the draws `outer` lives in."""
     free = [name for name in factor.plates if not graph.residents.get(name, 0) & outer]
     if outer and len(free) == 0:
@@ -168,7 +168,7 @@ def _multiply_out(graph: Graph, factor: Factor, outer: int, kept: Names) -> Fact
     return factor
 
 
-def _spread(graph: Graph, factor: Factor, keep: Names, kept: Names) -> Factor:
+def _spread(graph: DrawGraph, factor: Factor, keep: Names, kept: Names) -> Factor:
     """Share a term among the rows of a kept plate, so that `expectation` counts it once."""
     for name in kept:
         if name in factor.plates:
@@ -188,12 +188,12 @@ def _spread(graph: Graph, factor: Factor, keep: Names, kept: Names) -> Factor:
         # The share is right for this total alone, so a later term must not bring another.
         graph.plates[name] = Plate(name, plate.size, count, _links=plate._links)
         factor = Factor(
-            factor.data / count, factor.axes, factor.draws, union(factor.plates, (name,))
+            factor.data / count, factor.axes, factor.draws, merge_names(factor.plates, (name,))
         )
     return factor
 
 
-def _add(graph: Graph, factors: list[Factor]) -> Factor:
+def _add(graph: DrawGraph, factors: list[Factor]) -> Factor:
     if len(factors) > 2:  # the small ones first, while the sum is small
         factors = sorted(factors, key=lambda f: len([x for x in f.axes if x in graph.bits]))
     total = factors[0]
@@ -202,14 +202,14 @@ def _add(graph: Graph, factors: list[Factor]) -> Factor:
     return total
 
 
-def _eliminate(graph: Graph, factors: list[Factor], local: int) -> list[Factor]:
+def _eliminate(graph: DrawGraph, factors: list[Factor], local: int) -> list[Factor]:
     """Sum out the draws `local`. The whole order is planned, and its sizes checked, first."""
     # A draw of one outcome needs no sum. Planning for a rollout of them would be quadratic.
     single = local & graph.single
     if single:
         factors = [Factor(f.data, f.axes, f.draws & ~single, f.plates) for f in factors]
     live = dict(enumerate(factors))
-    for step, (index, members) in enumerate(plan(graph, factors, local), len(factors)):
+    for step, (index, members) in enumerate(elimination_order(graph, factors, local), len(factors)):
         name = graph.names[index]
         joint = _add(graph, [live.pop(member) for member in members])
         if name in joint.axes:

@@ -15,28 +15,28 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.distributions import Distribution, Transform
 
-from treetensor import _torch
-from treetensor._distributions.nodes import independent, rank
-from treetensor._distributions.sampling import batchable
+from treetensor import _compat
+from treetensor._compat.function_mode import batchable
+from treetensor._compat.generator_mode import DrawFrom
+from treetensor._distributions.nodes import batch_rank, independent
 from treetensor._errors import PlateError
 from treetensor._inference import draw as methods
-from treetensor._inference.categories import list_categories, listable_logits
-from treetensor._inference.draw import Aux, Draw, make_draw
-from treetensor._inference.generator import DrawFrom
-from treetensor._plates.frame import Frame, check_size
-from treetensor._plates.plate import Plate, Plates, listed, name_of
-from treetensor._plates.plated import (
+from treetensor._inference.draw import Draw, DrawInfo, make_draw
+from treetensor._inference.single_categorical import list_categories, listable_logits
+from treetensor._plates.core.frame import Frame, check_size
+from treetensor._plates.core.plate import Plate, Plates, name_of, plate_list
+from treetensor._plates.core.plated import (
     Plated,
+    data_and_axes,
     flatten_parameters,
     frame_of,
     from_labels,
     is_plated,
-    lead_with,
     merged_frame,
-    parts,
+    plates_first,
 )
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import unregistered
+from treetensor._tree.leaves import unregistered_error
 from treetensor._tree.walk import tree_flatten
 from treetensor.estimators import (
     DisARM,
@@ -74,14 +74,16 @@ def sample(
     logits = listable_logits(dist, estimator)
     if logits is not None:
         frame = _within(frame_of(logits), plates)
-        return list_categories(name, logits, frame, _homes(name, frame))
+        return list_categories(name, logits, frame, _data_plates_of_draw(name, frame))
 
     leaves, rebuild = flatten_parameters(dist) or _flatten(dist)
     frame = _within(merged_frame(leaves), plates)
-    homes = _homes(name, frame)
+    homes = _data_plates_of_draw(name, frame)
     enumerated = isinstance(estimator, Enumerate)
     # Enumeration has no noise, so it can stay constant along a plate.
-    varying = [axis for leaf in leaves if isinstance(leaf, Plated) for axis in parts(leaf)[1]]
+    varying = [
+        axis for leaf in leaves if isinstance(leaf, Plated) for axis in data_and_axes(leaf)[1]
+    ]
     axes = [plate for plate in frame.axes if not enumerated or plate.name in varying]
     plain = _plain(dist, leaves, rebuild, axes)
     if estimator is None:
@@ -94,14 +96,14 @@ def sample(
     try:
         with (
             _NOTHING if generator is None else DrawFrom(generator),
-            batchable() if not enumerated and _torch.in_transform() else _NOTHING,
+            batchable() if not enumerated and _compat.in_transform() else _NOTHING,
         ):
             value, log_prob = estimator.draw(plain)
             weight = estimator.weights(plain, value, log_prob)
     except PlateError as error:
         raise PlateError(f"The draw {name!r}, in the plates {frame}: {error}") from None
     if not isinstance(log_prob, Tensor):
-        raise unregistered(dist, ())
+        raise unregistered_error(dist, ())
     _check_shapes(estimator, value, log_prob, weight, axes)
 
     plate = Plate(name, log_prob.shape[0], _sample=True, _links=tuple([p.name for p in homes]))
@@ -116,7 +118,7 @@ def sample(
     if baseline is not None and not isinstance(baseline, LeaveOneOut):
         _check_baseline(baseline, name, frame)
         children.append((1 / plate.size - children[2]) * baseline)
-    aux = Aux(plate, _method(estimator), type(estimator).__name__, over, len(children) == 4)
+    aux = DrawInfo(plate, _method(estimator), type(estimator).__name__, over, len(children) == 4)
     return make_draw(aux, children)
 
 
@@ -144,11 +146,11 @@ def _check_arguments(name: Any, dist: Any, estimator: Any, generator: Any) -> No
 def _within(frame: Frame, plates: Plates) -> Frame:
     if isinstance(plates, tuple) and len(plates) == 0:
         return frame
-    given = [frame.find(p) if isinstance(p, str) else p for p in listed(plates)]
+    given = [frame.find(p) if isinstance(p, str) else p for p in plate_list(plates)]
     return frame.merge(Frame.of(given))
 
 
-def _homes(name: str, frame: Frame) -> list[Plate]:
+def _data_plates_of_draw(name: str, frame: Frame) -> list[Plate]:
     """The data plates that a new draw lives in."""
     if frame.get(name) is not None:
         raise PlateError(
@@ -170,15 +172,15 @@ def _plain(dist: Any, leaves: list[Any], rebuild: Any, axes: list[Plate]) -> Any
     if any([isinstance(leaf, Plated) for leaf in leaves]):
         dist = rebuild(
             [
-                lead_with(leaf, axes)[0] if isinstance(leaf, (Tensor, Plated)) else leaf
+                plates_first(leaf, axes)[0] if isinstance(leaf, (Tensor, Plated)) else leaf
                 for leaf in leaves
             ]
         )
         if unknown:
-            raise unregistered(unknown[0], ())
+            raise unregistered_error(unknown[0], ())
     elif axes:
         dist = dist.expand([*[plate.size for plate in axes], *dist.batch_shape])
-    joint = (len(dist.batch_shape) if unknown or not axes else rank(dist)) - len(axes)
+    joint = (len(dist.batch_shape) if unknown or not axes else batch_rank(dist)) - len(axes)
     return independent(dist, joint) if joint else dist
 
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treetensor import _torch
+from treetensor import _compat
 from treetensor._errors import FormatError
 from treetensor._io import schema
 from treetensor._io.encode import is_plain
-from treetensor._tree.leaves import show
+from treetensor._tree.leaves import show_path
 from treetensor._tree.walk import Path
 
 Record = dict[str, Any]
@@ -61,11 +61,11 @@ def check_array(array: Any, path: Path, error: type[Exception] = FormatError) ->
         kind, fix = "quantized tensor", "Use tensor.dequantize(), or its int_repr() and scale"
     elif array.is_meta:
         kind, fix = "meta tensor", "It holds no data, so give it a real device"
-    elif _torch.physical(array) is not array:
+    elif _compat.physical(array) is not array:
         kind, fix = "tensor of a torch.func transform", "Return it from the transform first"
     else:
         return
-    raise error(f"Cannot take the bytes of the {kind} at {show(path)}. {fix}.")
+    raise error(f"Cannot take the bytes of the {kind} at {show_path(path)}. {fix}.")
 
 
 def record_of(array: Any) -> Record:

@@ -20,12 +20,12 @@ from torch.torch_version import TorchVersion
 
 from treetensor._errors import FormatError
 from treetensor._io import schema
-from treetensor._tree.leaves import hides_tensors, show, splice, unregistered
+from treetensor._tree.leaves import expand_keys, hides_tensors, show_path, unregistered_error
 from treetensor._tree.registry import NODES, Node, qualified_name
 from treetensor._tree.ties import tie_key
 from treetensor._tree.walk import Path
 
-Parts = tuple[list[Any], Iterable[tuple[Any, Any]]]
+HeadAndItems = tuple[list[Any], Iterable[tuple[Any, Any]]]
 
 _PATH_TAGS = {cls: tag for tag, cls in schema.PATHS.items()}
 
@@ -90,7 +90,7 @@ class _Encoder:
             schema.check_static(data)
         except FormatError as error:
             raise FormatError(
-                f"Cannot save the static data of the {type(node).__name__} at {show(path)}. {error}"
+                f"Cannot save the static data of the {type(node).__name__} at {show_path(path)}. {error}"
             ) from None
         return encoded
 
@@ -102,7 +102,7 @@ class _Encoder:
     def _foreign(self) -> dict[type, Node]:
         return {node.cls: node for node in schema.known_nodes().values()}
 
-    def _split(self, value: Any, path: Path) -> Parts:
+    def _split(self, value: Any, path: Path) -> HeadAndItems:
         """The start of a value's list, and the keys and values that are still to be encoded."""
         cls = type(value)
         if isinstance(value, Tensor) or cls is np.ndarray:
@@ -168,7 +168,7 @@ class _Encoder:
         key = array_key(array)
         if key not in self._positions:
             self._positions[key] = len(self.arrays)
-            self.arrays.append((splice(path), array))
+            self.arrays.append((expand_keys(path), array))
         return self._positions[key]
 
 
@@ -199,7 +199,7 @@ def _pairs(mapping: dict[Any, Any]) -> Iterable[tuple[Any, Any]]:
         yield key, value
 
 
-def _split_node(node: Node, value: Any) -> Parts:
+def _split_node(node: Node, value: Any) -> HeadAndItems:
     children, aux = node.flatten(value)
     items = enumerate(children) if node.keys is None else zip(node.keys(aux), children)
     return ["node", node.name], [(_STATIC, node.dump(aux)), *items]
@@ -207,7 +207,7 @@ def _split_node(node: Node, value: Any) -> Parts:
 
 def _refusal(value: Any, path: Path) -> FormatError:
     if hides_tensors(value):
-        return FormatError(f"Cannot save this tree. {unregistered(value, path)}")
+        return FormatError(f"Cannot save this tree. {unregistered_error(value, path)}")
     name = type(value).__name__
     if isinstance(value, torch.nn.Module):
         fix = "Save its state_dict() instead."
@@ -218,6 +218,6 @@ def _refusal(value: Any, path: Path) -> FormatError:
     else:
         fix = f"Replace it with builtin values, or call tt.register_node({name}, ...) first."
     return FormatError(
-        f"Cannot save the {qualified_name(type(value))} at {show(path)}, as its class is not "
+        f"Cannot save the {qualified_name(type(value))} at {show_path(path)}, as its class is not "
         f"registered. {fix}"
     )

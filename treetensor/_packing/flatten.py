@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from treetensor._errors import StructureError
-from treetensor._packing.graph import Graph, Place
-from treetensor._packing.layout import Layout
-from treetensor._packing.like import match
+from treetensor._packing.gradient_matching import match_gradient
+from treetensor._packing.object_graph import ObjectGraph, Place
 from treetensor._packing.plan import Plan
-from treetensor._tree.leaves import is_inexact, show
+from treetensor._packing.vector_layout import VectorLayout
+from treetensor._tree.leaves import is_inexact, show_path
 from treetensor._tree.ties import find_ties
 from treetensor._tree.walk import Path
 
@@ -40,15 +40,15 @@ def flatten_params(
     >>> unflatten(2 * flat)
     {'a': tensor([2., 4.]), 'b': tensor([2., 4.]), 'step': 7}
     """
-    graph = Graph(tree if like is None else like)
+    graph = ObjectGraph(tree if like is None else like)
     needs_paths = not unique or where is not None or like is not None
     paths = graph.by_path() if needs_paths else graph
     packed, slots = _assign_slots(paths.places, unique, where)
     tensors = [place.tensor for place in packed]
-    layout = Layout(tensors, [place.path for place in packed])
+    layout = VectorLayout(tensors, [place.path for place in packed])
     if like is not None:
-        graph = Graph(tree).by_path()
-        tensors, slots = match(graph, paths, slots, packed)
+        graph = ObjectGraph(tree).by_path()
+        tensors, slots = match_gradient(graph, paths, slots, packed)
     elif unique:  # what was shared stays shared
         by_tensor = {id(place.tensor): slot for place, slot in zip(paths.places, slots)}
         slots = [by_tensor[id(place.tensor)] for place in graph.places]
@@ -81,7 +81,7 @@ def _assign_slots(
         if bool(wanted) != (slot is not None):
             other = places[first[group]]
             raise StructureError(
-                f"The tensors at {show(other.path)} and {show(place.path)} are tied, but `where` "
+                f"The tensors at {show_path(other.path)} and {show_path(place.path)} are tied, but `where` "
                 "picks only one. Pick both or neither, or untie them with unique=False."
             )
         slots.append(slot)

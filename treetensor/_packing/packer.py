@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from treetensor._packing.graph import Graph
-from treetensor._packing.layout import Layout, SizeError
+from treetensor._packing.object_graph import ObjectGraph
 from treetensor._packing.plan import Plan
+from treetensor._packing.vector_layout import SizeError, VectorLayout
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import is_inexact, show
+from treetensor._tree.leaves import is_inexact, show_path
 from treetensor._tree.ties import find_ties
 
 
@@ -31,7 +31,7 @@ class Packer:
     __module__ = "treetensor"
 
     def __init__(self, obj: Any) -> None:
-        graph = Graph(obj, buffers=True)
+        graph = ObjectGraph(obj, buffers=True)
         self._unique = _View(graph, unique=True)
         # Shared containers can have very many paths, so those are listed only on demand.
         self._every = None if graph.shared else _View(graph, unique=False)
@@ -44,7 +44,7 @@ class Packer:
             return self._unique
         if self._every is None:
             original = self._unique.build(self._unique.tensors)
-            self._every = _View(Graph(original, buffers=True).by_path(), unique=False)
+            self._every = _View(ObjectGraph(original, buffers=True).by_path(), unique=False)
         return self._every
 
     def get_param_tensor_list(self, unique: bool = True) -> list[Tensor]:
@@ -70,7 +70,7 @@ class Packer:
         for i, (tensor, shape, path) in enumerate(zip(tensors, view.shapes, view.paths)):
             if getattr(tensor, "shape", None) != shape:
                 raise SizeError(
-                    f"Expected shape {tuple(shape)} for tensor {i}, at {show(path)}, found "
+                    f"Expected shape {tuple(shape)} for tensor {i}, at {show_path(path)}, found "
                     f"{describe(tensor)}. Keep the order and shapes that the packer gave."
                 )
         return view.build(tensors)
@@ -90,7 +90,7 @@ class Packer:
 class _View:
     """An object's tensors, with or without repeats, and the plan that puts others in."""
 
-    def __init__(self, graph: Graph, unique: bool) -> None:
+    def __init__(self, graph: ObjectGraph, unique: bool) -> None:
         self.tensors = [place.tensor for place in graph.places]
         slots = list(range(len(self.tensors)))
         if unique:
@@ -101,13 +101,13 @@ class _View:
         lone = len(self.tensors) == 1
         self.packed = [i for i, tensor in enumerate(self.tensors) if lone or is_inexact(tensor)]
         self.plan = Plan(graph, slots, len(self.tensors)).isolated()
-        self._layout: Layout | None = None
+        self._layout: VectorLayout | None = None
 
-    def layout(self) -> Layout:
+    def layout(self) -> VectorLayout:
         """Made on demand, as the list forms take sparse tensors too."""
         if self._layout is None:
             tensors = [self.tensors[i] for i in self.packed]
-            self._layout = Layout(tensors, [self.paths[i] for i in self.packed])
+            self._layout = VectorLayout(tensors, [self.paths[i] for i in self.packed])
         return self._layout
 
     def build(self, tensors: Sequence[Tensor]) -> Any:

@@ -12,13 +12,13 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from treetensor import _torch
+from treetensor import _compat
 from treetensor._errors import StructureError
-from treetensor._packing.graph import Graph, Vertex
-from treetensor._packing.parts import ATOMS
-from treetensor._tree.leaves import show
+from treetensor._packing.object_graph import ObjectGraph, Vertex
+from treetensor._packing.object_parts import ATOMS
+from treetensor._tree.leaves import show_path
 from treetensor._tree.registry import NODES
-from treetensor._tree.walk import too_deep
+from treetensor._tree.walk import too_deep_error
 
 Step = tuple[Callable[[Any, list[Any]], Any], Any, tuple[int, ...]]
 
@@ -31,7 +31,7 @@ class Plan:
     its tensor, and an object that leads to no new tensor is a constant.
     """
 
-    def __init__(self, graph: Graph, slots: Sequence[int | None], count: int) -> None:
+    def __init__(self, graph: ObjectGraph, slots: Sequence[int | None], count: int) -> None:
         replaced = _replaced(graph, slots)
         holders = _ancestors(graph, replaced)
         _check_closures(graph, holders)
@@ -43,7 +43,7 @@ class Plan:
         start = len(constants) + count
         position |= {vertex: start + i for i, vertex in enumerate(objects + containers)}
         self.constants = [vertex.value for vertex in constants]
-        buffers = {id(x) for module in graph.modules for x in module.value._buffers.values()}
+        buffers = {id(x) for module in graph.modules for x in module.value.buffers(recurse=False)}
         places: dict[int, list[int]] = {}
         for i, value in enumerate(self.constants):
             if isinstance(value, Tensor) and id(value) in buffers and not value.is_sparse:
@@ -66,7 +66,7 @@ class Plan:
     def build(self, tensors: Sequence[Any]) -> Any:
         values = [*self.constants, *tensors]
         # A transform lets no function write to a tensor that it captured, as a batch norm does.
-        for positions in self.buffers if _torch.in_transform() else ():
+        for positions in self.buffers if _compat.in_transform() else ():
             own = values[positions[0]].clone()
             for i in positions:
                 values[i] = own
@@ -89,7 +89,7 @@ class Plan:
         return plan
 
 
-def _replaced(graph: Graph, slots: Sequence[int | None]) -> dict[Vertex, int]:
+def _replaced(graph: ObjectGraph, slots: Sequence[int | None]) -> dict[Vertex, int]:
     """The slot of each tensor that is replaced: at its places, and wherever else it is held."""
     first: dict[int, int] = {}
     at_places = {}
@@ -101,7 +101,7 @@ def _replaced(graph: Graph, slots: Sequence[int | None]) -> dict[Vertex, int]:
     return {vertex: slot for vertex, slot in found.items() if slot is not None}
 
 
-def _ancestors(graph: Graph, vertices: Iterable[Vertex]) -> set[Vertex]:
+def _ancestors(graph: ObjectGraph, vertices: Iterable[Vertex]) -> set[Vertex]:
     """`vertices`, and all that leads to them."""
     found = set(vertices)
     parents: dict[Vertex, list[Vertex]] = {}
@@ -120,12 +120,12 @@ def _ancestors(graph: Graph, vertices: Iterable[Vertex]) -> set[Vertex]:
     return found
 
 
-def _check_closures(graph: Graph, holders: set[Vertex]) -> None:
+def _check_closures(graph: ObjectGraph, holders: set[Vertex]) -> None:
     originals = {id(vertex.value) for vertex in holders}
     for path, function in graph.functions:
         if any(id(getattr(x, "__self__", x)) in originals for x in _captured(function)):
             raise StructureError(
-                f"The function at {show(path)} has captured the original module or a parameter, so "
+                f"The function at {show_path(path)} has captured the original module or a parameter, so "
                 "a copy would go on using the old values. Make it a method, or, if it comes from "
                 "torch.compile, pack the module first and compile the function that uses it."
             )
@@ -168,5 +168,5 @@ def _schedule(
             for child in vertex.children:
                 visit(child)
     except RecursionError:  # a container inside itself, which no order can build
-        raise too_deep() from None
+        raise too_deep_error() from None
     return constants, objects, containers

@@ -1,13 +1,17 @@
 """Plates: named independent axes."""
 
-from treetensor._plates import methods  # noqa: F401  (gives Plated its tensor methods)
-from treetensor._plates.broadcasting import deterministic, make_left_broadcastable, reduce
-from treetensor._plates.looping import loop
-from treetensor._plates.mapping import stochastic, vmap
-from treetensor._plates.plate import Plate
-from treetensor._plates.plated import Plated, is_plated
-from treetensor._plates.tagging import plates_of, tag, untag
-from treetensor._plates.terms import MultiFrameTensor
+from treetensor._plates.core.multi_frame_tensor import MultiFrameTensor
+from treetensor._plates.core.plate import Plate
+from treetensor._plates.core.plated import Plated, is_plated
+from treetensor._plates.core.tagging import plates_of, tag, untag
+from treetensor._plates.ops import tensor_methods  # noqa: F401  (gives Plated its tensor methods)
+from treetensor._plates.transforms.broadcasting import (
+    deterministic,
+    make_left_broadcastable,
+    reduce,
+)
+from treetensor._plates.transforms.loop import loop
+from treetensor._plates.transforms.vmap import stochastic, vmap
 
 __all__ = [
     "MultiFrameTensor",

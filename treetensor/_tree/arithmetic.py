@@ -8,26 +8,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treetensor._compat.pytree import match_exactly
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import (
     NUMBERS,
     hides_tensors,
     is_inexact,
     is_lifted,
-    show,
-    unregistered,
+    show_path,
+    unregistered_error,
+)
+from treetensor._tree.pairing import (
+    children_by_key,
+    flatten_like,
+    matching_children,
+    pair_subtrees,
+    tree_map,
 )
 from treetensor._tree.registry import NODES
 from treetensor._tree.ties import map_tied, same_values, tie_key
 from treetensor._tree.walk import (
     Path,
-    check_keys,
     flatten_checked,
-    flatten_like,
     is_node,
-    match_exactly,
-    matching_children,
-    one_level,
     paths_of,
     tree_flatten,
     tree_leaves,
@@ -49,7 +52,7 @@ def _has_state(leaf: Any) -> bool:
 
 def _module_error(module: Any, path: Path) -> StructureError:
     return StructureError(
-        f"The {type(module).__name__} at {show(path)} is a module, which is no node, so its "
+        f"The {type(module).__name__} at {show_path(path)} is a module, which is no node, so its "
         "tensors would be left out. Pass tt.TensorStruct.from_module(module) or "
         "list(module.parameters()). To move or cast it, call module.to(...)."
     )
@@ -91,6 +94,22 @@ def _cast_to(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
     return tensor.dtype if exact and (dtype.is_floating_point or dtype.is_complex) else dtype
 
 
+def to_torch(tree: Any) -> Any:
+    """A copy of `tree` with tensors in place of its numeric NumPy arrays."""
+    done: dict[int, Tensor] = {}
+
+    def tensor(leaf: Any) -> Any:
+        if not (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"):
+            return leaf
+        if id(leaf) not in done:
+            # torch cannot share memory that is read-only or runs backwards.
+            shared = leaf.flags.writeable and min(leaf.strides, default=0) >= 0
+            done[id(leaf)] = torch.from_numpy(leaf if shared else leaf.copy())
+        return done[id(leaf)]
+
+    return tree_map(tensor, tree)
+
+
 def tree_detach(tree: Any) -> Any:
     """Detach each tensor from the autograd graph. Ties are kept.
 
@@ -128,7 +147,8 @@ def apply_updates(tree: Any, updates: Any, scale: float | Tensor = 1.0) -> Any:
     leaves, treedef = _flatten(tree)
     steps = match_exactly(treedef, updates)
     if steps is None:
-        steps = _steps(tree, updates, ())
+        pairs = pair_subtrees(tree, updates, _is_single_update, _update_children)[0]
+        steps = [step for _, part, step in pairs for _ in tree_leaves(part)]
     done: dict[Hashable, tuple[int, Any, Any]] = {}
     results = []
     for i, (leaf, step) in enumerate(zip(leaves, steps)):
@@ -139,11 +159,11 @@ def apply_updates(tree: Any, updates: Any, scale: float | Tensor = 1.0) -> Any:
         if key not in done:
             problem = None if step is None else _misfit(leaf, step)
             if problem:
-                raise StructureError(f"The update at {show(paths_of(treedef)[i])} {problem}.")
+                raise StructureError(f"The update at {show_path(paths_of(treedef)[i])} {problem}.")
             new = leaf if step is None else leaf + (step if _is_one(scale) else scale * step)
             if new.dtype != leaf.dtype and not (leaf.is_floating_point() or leaf.is_complex()):
                 raise StructureError(
-                    f"The update at {show(paths_of(treedef)[i])} would turn {leaf.dtype} into "
+                    f"The update at {show_path(paths_of(treedef)[i])} would turn {leaf.dtype} into "
                     f"{new.dtype}. Give None as the update of an integer or bool tensor."
                 )
             done[key] = i, step, new.to(leaf.dtype)
@@ -151,25 +171,20 @@ def apply_updates(tree: Any, updates: Any, scale: float | Tensor = 1.0) -> Any:
         if not same_values(first_step, step):
             paths = paths_of(treedef)
             raise StructureError(
-                f"The tensors at {show(paths[first])} and {show(paths[i])} are tied, but their "
+                f"The tensors at {show_path(paths[first])} and {show_path(paths[i])} are tied, but their "
                 "updates differ. Use treetensor.func.grad, which gives both the total derivative."
             )
         results.append(new)
     return treedef.unflatten(results)
 
 
-def _steps(tree: Any, updates: Any, path: Path) -> list[Any]:
-    """The update of each leaf. One None may stand for a whole subtree."""
-    if updates is None:
-        return [None] * len(tree_leaves(tree))
-    if not is_node(tree):
-        return [updates]
-    if _has_keys(tree) and _has_keys(updates):
-        ours, theirs = one_level(tree)[0], one_level(updates)[0]
-        check_keys(ours, theirs, path)
-    else:
-        ours, theirs = matching_children(tree, updates, path)
-    return [step for key in ours for step in _steps(ours[key], theirs[key], (*path, key))]
+def _is_single_update(part: Any, update: Any) -> bool:
+    return update is None or not is_node(part)  # one None may stand for a whole subtree
+
+
+def _update_children(part: Any, update: Any, path: Path) -> Any:
+    loose = _has_keys(part) and _has_keys(update)
+    return (children_by_key if loose else matching_children)(part, update, path)
 
 
 def _has_keys(value: Any) -> bool:
@@ -237,7 +252,11 @@ def tree_dot(a: Any, b: Any) -> Tensor:
     """
     tree_flatten(a)  # refuses a cycle
     terms = []
-    for path, x, y in _present(a, b, ()):
+    for path, x, y in pair_subtrees(a, b, lambda x, y: x is None or y is None or not is_node(x))[0]:
+        if x is None or y is None:
+            continue
+        if hides_tensors(x) or _has_state(x):
+            raise (_module_error if _has_state(x) else unregistered_error)(x, path)
         x, y = _widened(_tensor(x), torch.int64), _widened(_tensor(y), torch.int64)
         if isinstance(x, NUMBERS) and isinstance(y, NUMBERS):
             terms.append((x.conjugate() if isinstance(x, complex) else x) * y)
@@ -246,23 +265,9 @@ def tree_dot(a: Any, b: Any) -> Tensor:
                 x = x + torch.zeros((), dtype=getattr(y, "dtype", None))
             problem = _misfit(x, y)
             if problem:
-                raise StructureError(f"The second tree at {show(path)} {problem}.")
+                raise StructureError(f"The second tree at {show_path(path)} {problem}.")
             terms.append((x.conj() * y).sum())
     return _total(terms)
-
-
-def _present(a: Any, b: Any, path: Path) -> list[tuple[Path, Any, Any]]:
-    """The pairs of leaves of two trees, without the parts where either has None."""
-    if a is None or b is None:
-        return []
-    if not is_node(a):
-        if hides_tensors(a):
-            raise unregistered(a, path)
-        if _has_state(a):
-            raise _module_error(a, path)
-        return [(path, a, b)]
-    ours, theirs = matching_children(a, b, path)
-    return [pair for key in ours for pair in _present(ours[key], theirs[key], (*path, key))]
 
 
 def tree_norm(tree: Any) -> Tensor:

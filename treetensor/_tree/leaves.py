@@ -18,9 +18,9 @@ import numpy as np
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 
-from treetensor import _torch
+from treetensor import _compat
 from treetensor._errors import StructureError
-from treetensor._tree.registry import Keys
+from treetensor._tree.registry import NODES, Keys
 
 
 class Lifted:
@@ -54,30 +54,45 @@ def is_lifted(value: Any) -> bool:
     return isinstance(value, Lifted)
 
 
+def has_own_axes(value: Any) -> bool:
+    """Whether `value` is a node that decides itself what an axis number means."""
+    if isinstance(value, Tensor):
+        return False
+    node = NODES.get(type(value))
+    if node is None:
+        return False
+    return node.rank is not None or node.rows is not None or isinstance(value, Lifted)
+
+
+def has_roles(value: Any) -> bool:
+    """Whether `value` is a wrapper, whose fields each have their own batch and sequence axis."""
+    return type(value) in NODES and NODES[type(value)].rows is not None
+
+
 def is_inexact(value: Any) -> bool:
     """Whether `value` is a floating or complex tensor, and so has derivatives."""
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def splice(entries: Sequence[Any]) -> tuple[Any, ...]:
+def expand_keys(entries: Sequence[Any]) -> tuple[Any, ...]:
     """A path with each `Keys` entry spelled out."""
     return tuple(key for entry in entries for key in (entry if type(entry) is Keys else (entry,)))
 
 
-def show(path: Sequence[Any]) -> str:
+def show_path(path: Sequence[Any]) -> str:
     """A path as error messages print it."""
-    keys = splice(path)
+    keys = expand_keys(path)
     return f"path {keys!r}" if keys else "the root"
 
 
-def is_lazy(leaf: Any) -> bool:
+def is_iterator_or_view(leaf: Any) -> bool:
     """Whether a leaf is an iterator or a dict view, as `module.parameters()` gives. No file is."""
     return isinstance(leaf, (Iterator, MappingView)) and not isinstance(leaf, io.IOBase)
 
 
 def hides_tensors(leaf: Any) -> bool:
     """Whether a leaf is an unregistered container, which a cut or a cast would miss."""
-    return not isinstance(leaf, _OPAQUE) and (is_lazy(leaf) or refers_to_tensors(leaf))
+    return not isinstance(leaf, _OPAQUE) and (is_iterator_or_view(leaf) or refers_to_tensors(leaf))
 
 
 def refers_to_tensors(leaf: Any, depth: int = 3) -> bool:
@@ -95,17 +110,17 @@ def refers_to_tensors(leaf: Any, depth: int = 3) -> bool:
     elif callable(leaf):  # functions and modules are constants by intent
         return False
     else:
-        values = list(_torch.attributes(leaf).values()) if hasattr(leaf, "__dict__") else []
+        values = list(_compat.attributes(leaf).values()) if hasattr(leaf, "__dict__") else []
         values += [getattr(leaf, name, None) for name in getattr(type(leaf), "__slots__", ())]
     return any(
         isinstance(x, ARRAYS) or (depth > 1 and refers_to_tensors(x, depth - 1)) for x in values
     )
 
 
-def unregistered(leaf: Any, path: Sequence[Any]) -> StructureError:
+def unregistered_error(leaf: Any, path: Sequence[Any]) -> StructureError:
     """The error for a leaf for which `hides_tensors` holds."""
     name = type(leaf).__name__
-    if is_lazy(leaf):
+    if is_iterator_or_view(leaf):
         fix = "Pass list(...) of it, or tt.TensorStruct.from_module(module) for a module's tensors."
     elif isinstance(leaf, (Distribution, Transform)):
         fix = f"Call tt.register_distribution({name}) first."
@@ -114,6 +129,6 @@ def unregistered(leaf: Any, path: Sequence[Any]) -> StructureError:
     else:
         fix = f"Turn it into a dict or list, or call tt.register_node({name}, ...) first."
     return StructureError(
-        f"The {name} at {show(path)} is not a registered node, so its tensors would be "
+        f"The {name} at {show_path(path)} is not a registered node, so its tensors would be "
         f"left out. {fix}"
     )

@@ -1,4 +1,4 @@
-"""One registration for torch, optree and files. The only user of torch's private pytree.
+"""One registration for torch, optree and files.
 
 Every `unflatten` must only store. torch.func calls `requires_grad_()` after unflattening, so a
 value computed there gets gradient 0, and it unflattens with ints and whole trees as leaves.
@@ -14,10 +14,9 @@ from typing import Any, TypeVar
 
 import optree
 import torch
-import torch.utils._cxx_pytree  # mirrors torch's registry into optree
-from torch.utils import _pytree
 
-from treetensor import _torch
+from treetensor import _compat
+from treetensor._compat import pytree
 from treetensor._errors import StructureError
 
 T = TypeVar("T")
@@ -75,19 +74,15 @@ def qualified_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def is_registered(cls: type) -> bool:
-    return cls in _pytree.SUPPORTED_NODES
-
-
 def is_custom_node(value: Any) -> bool:
     """Whether `value` is a node of another class than Python's own containers."""
-    return type(value) not in _BUILTIN and is_registered(type(value))
+    return type(value) not in _BUILTIN and pytree.is_registered(type(value))
 
 
 def register(node: Node) -> None:
     """Make `node.cls` known to torch, optree, torch.load and our own files."""
     cls, flatten, unflatten, keys = node.cls, node.flatten, node.unflatten, node.keys
-    if is_registered(cls):
+    if pytree.is_registered(cls):
         raise StructureError(
             f"{qualified_name(cls)} is a pytree node already. A class can be registered once: "
             "remove this call, or define the class again."
@@ -104,12 +99,11 @@ def register(node: Node) -> None:
     def flatten_with_keys(obj: Any) -> tuple[list[tuple[Any, Any]], Any]:
         children, aux = flatten(obj)
         if keys is None:
-            return [(_ChildKey(i, flatten), child) for i, child in enumerate(children)], aux
-        entry: Any = _pytree.GetAttrKey if node.attributes else _pytree.MappingKey
+            return [(pytree.ChildKey(i, flatten), child) for i, child in enumerate(children)], aux
+        entry: Any = pytree.AttributeKey if node.attributes else pytree.SubscriptKey
         return [(entry(key), child) for key, child in zip(keys(aux), children)], aux
 
-    # torch's public call would also register with optree, but without the keys.
-    _pytree._private_register_pytree_node(
+    pytree.register_with_torch(
         cls,
         flatten_for_torch,
         lambda children, aux: unflatten(aux, children),
@@ -127,16 +121,6 @@ def register(node: Node) -> None:
     )
     torch.serialization.add_safe_globals([cls])
     NODES[cls] = NODES_BY_NAME[node.name] = node
-
-
-@dataclasses.dataclass(frozen=True)
-class _ChildKey(_pytree.SequenceKey):  # type: ignore[type-arg]
-    """The position of a child in a node that has no subscripts."""
-
-    flatten: Callable[[Any], Any] = dataclasses.field(compare=False, repr=False)
-
-    def get(self, sequence: Any) -> Any:
-        return list(self.flatten(sequence)[0])[self.idx]
 
 
 def pin_memory(tree: Any) -> Any:
@@ -229,5 +213,5 @@ def declaration(cls: type, name: str) -> Mapping[str, Any]:
 
 def attribute_names(obj: Any, fields: Sequence[str]) -> list[str]:
     """A dataclass's fields, then whatever else was set on the instance."""
-    stored = _torch.attributes(obj) if type(obj).__dictoffset__ else {}
+    stored = _compat.attributes(obj) if type(obj).__dictoffset__ else {}
     return [*fields, *(name for name in stored if name not in fields)]

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from treetensor import _torch
+from treetensor import _compat
 
 
 def tie_key(tensor: Tensor) -> Hashable:
     """A key that is equal for tied tensors, for as long as they are alive."""
     if is_compiling():
         return tensor  # id() would recompile for each new tensor
-    base, axes = _torch.beneath_constant(tensor)
+    base, axes = _compat.beneath_constant(tensor)
     plain = type(base) in (Tensor, torch.nn.Parameter) and base.layout is torch.strided
-    if not plain or _torch.is_wrapped(base) or _torch.has_tangent(base):
+    if not plain or _compat.is_wrapped(base) or _compat.has_tangent(base):
         return id(base), *axes
     address = base.data_ptr()
     if not address or not base.numel():  # meta and empty tensors have no storage to share
@@ -48,10 +48,10 @@ def map_tied(fn: Callable[[Tensor], Any], leaves: Sequence[Any]) -> list[Any]:
     """Apply `fn` to the tensors among `leaves`, once for each set of tied ones."""
     # A tensor and its detached twin share storage, but only one may pass gradients on.
     done: tuple[dict[Hashable, Any], ...] = ({}, {})
-    results, eager = [], _torch.is_eager()
+    results, eager = [], _compat.is_eager()
     for leaf in leaves:
         if isinstance(leaf, Tensor):
-            tracked = leaf.requires_grad if eager else _torch.is_differentiated(leaf)
+            tracked = leaf.requires_grad if eager else _compat.is_differentiated(leaf)
             key, seen = tie_key(leaf), done[1 if tracked else 0]
             if key not in seen:
                 seen[key] = fn(leaf)
@@ -72,6 +72,6 @@ def same_values(a: Any, b: Any) -> bool:
     if not hasattr(equal, "__torch_function__"):
         return bool(equal.all())
     if is_compiling():
-        _torch.assert_async(equal.all(), "treetensor: tensors that must be equal differ")
+        _compat.assert_async(equal.all(), "treetensor: tensors that must be equal differ")
         return True
-    return bool(_torch.all_true(equal))
+    return bool(_compat.all_true(equal))

@@ -13,16 +13,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from treetensor._axes.joining import cat
 from treetensor._errors import FormatError, PlateError, StructureError
 from treetensor._io import from_json, schema, to_json
 from treetensor._io.arrays import bytes_of, record_of, unpack
 from treetensor._io.encode import array_key
-from treetensor._plates.plated import frame_of, is_plated
-from treetensor._tree.join import cat
+from treetensor._plates.core.plated import frame_of, is_plated
 from treetensor._tree.ties import same_values
 from treetensor._tree.walk import tree_leaves
 from treetensor.distributed._channel import CALL, Channel, Offer
-from treetensor.distributed._parts import Parts, fingerprint
+from treetensor.distributed._tree_parts import TreeParts, fingerprint
 
 # The name of each in dist.ReduceOp, for numbers and for bools.
 _OPS = {
@@ -60,7 +60,7 @@ def all_reduce(tree: Any, op: str = "sum", group: Any = None) -> Any:
     def prepare() -> tuple[Offer, Any]:
         if op not in _OPS:
             raise ValueError(f"op must be one of {list(_OPS)}, not {op!r}.")
-        parts = Parts(_whole(tree, "all_reduce"))
+        parts = TreeParts(_whole(tree, "all_reduce"))
         tensors = [_reducible(array, op, place) for place, array in parts.arrays.items()]
         outline = _outline(parts, f"all_reduce(op={op!r})")
         outline |= {place: fingerprint(value) for place, value in parts.data.items()}
@@ -140,7 +140,7 @@ def broadcast(tree: Any, src: int = 0, group: Any = None) -> Any:
     def prepare() -> tuple[Offer, Any]:
         if src not in ranks:
             raise ValueError(f"src must be one of the group's ranks {ranks}, not {src!r}.")
-        return _parcel(Parts(tree), f"broadcast(src={src})", channel, shapes=True)
+        return _parcel(TreeParts(tree), f"broadcast(src={src})", channel, shapes=True)
 
     notes, (parts, flat) = channel.agree(prepare)
     theirs = notes[ranks.index(src)]
@@ -164,12 +164,14 @@ def all_gather(tree: Any, group: Any = None) -> Any:
     """
     channel = Channel(group)
     notes, (parts, flat) = channel.agree(
-        lambda: _parcel(Parts(_whole(tree, "all_gather")), "all_gather()", channel, shapes=False)
+        lambda: _parcel(
+            TreeParts(_whole(tree, "all_gather")), "all_gather()", channel, shapes=False
+        )
     )
     flats = channel.gather(flat, [sum(theirs["sizes"]) for theirs in notes])
     trees = [parts.build(_unpacked(parts, *pair)) for pair in zip(notes, flats)]
     with torch.no_grad():
-        joined = Parts(cat(trees))
+        joined = TreeParts(cat(trees))
     return joined.build(joined.data | _tied_again(joined.arrays, list(parts.arrays), notes))
 
 
@@ -187,7 +189,7 @@ def _tied_again(arrays: dict[str, Any], places: list[str], notes: list[Any]) -> 
     return results
 
 
-def _outline(parts: Parts, call: str, shapes: bool = True) -> dict[str, str]:
+def _outline(parts: TreeParts, call: str, shapes: bool = True) -> dict[str, str]:
     arrays = {place: _describe(array, shapes) for place, array in parts.arrays.items()}
     return {CALL: call} | parts.outline | arrays
 
@@ -201,13 +203,13 @@ def _describe(array: Any, shapes: bool) -> str:
     )
 
 
-def _ties(parts: Parts) -> list[int]:
+def _ties(parts: TreeParts) -> list[int]:
     """For each array, its position among the distinct ones."""
     positions: dict[Any, int] = {}
     return [positions.setdefault(array_key(x), len(positions)) for x in parts.arrays.values()]
 
 
-def _parcel(parts: Parts, call: str, channel: Channel, shapes: bool) -> tuple[Offer, Any]:
+def _parcel(parts: TreeParts, call: str, channel: Channel, shapes: bool) -> tuple[Offer, Any]:
     """A tree as notes and one buffer of bytes, from which another rank can build it."""
     outline, ties, data = _outline(parts, call, shapes), _ties(parts), {}
     for place, value in sorted(parts.data.items()):
@@ -230,7 +232,7 @@ def _parcel(parts: Parts, call: str, channel: Channel, shapes: bool) -> tuple[Of
     return Offer(outline, notes), (parts, flat)
 
 
-def _unpacked(parts: Parts, notes: Any, flat: Tensor) -> dict[str, Any]:
+def _unpacked(parts: TreeParts, notes: Any, flat: Tensor) -> dict[str, Any]:
     """The values of another rank's parcel by place, on the devices of this rank's."""
     pieces: Sequence[Tensor] = flat.split(notes["sizes"])
     arrays: dict[int, Any] = {}

@@ -3,16 +3,16 @@
 import dataclasses
 from typing import Any
 
-from treetensor._containers.fields import Fielded
+from treetensor._axes.indexing import cut
+from treetensor._axes.rows import Rows
+from treetensor._axes.slots import REVEAL, slots_along
 from treetensor._errors import PlateError
 from treetensor._plates import Plate, is_plated, plates_of, tag, untag
-from treetensor._plates.frame import Frame
-from treetensor._plates.plate import listed, name_of, unify
-from treetensor._plates.plated import attach, detach_plates, frame_of
-from treetensor._tree.cut import cut
-from treetensor._tree.rows import Rows
-from treetensor._tree.slots import REVEAL, along
+from treetensor._plates.core.frame import Frame
+from treetensor._plates.core.plate import name_of, plate_list, unify
+from treetensor._plates.core.plated import axes_to_plates, frame_of, plates_to_axes
 from treetensor._tree.walk import flatten_checked
+from treetensor._wrapper.fields import WrapperBase
 from treetensor.distributed._channel import position_in
 
 
@@ -43,7 +43,7 @@ def shard(tree: Any, plate: str | Plate, group: Any = None) -> Any:
             return _take_rows(value, part, rows)
         if not is_plated(value) or frame_of(value).get(part.name) is None:
             return value
-        return attach(detach_plates(value, [whole])[rows], [part], frame)
+        return axes_to_plates(plates_to_axes(value, [whole])[rows], [part], frame)
 
     leaves, treedef = flatten_checked(tree, lambda x: is_plated(x) or _has_hidden_lists(x))
     done = {value: take(value) for value in dict.fromkeys(filter(is_plated, leaves))}  # ties
@@ -51,7 +51,7 @@ def shard(tree: Any, plate: str | Plate, group: Any = None) -> Any:
 
 
 def _find(tree: Any, plate: str | Plate) -> Plate:
-    (plate,) = listed([plate])
+    (plate,) = plate_list([plate])
     name, found = name_of(plate), {known.name: known for known in plates_of(tree)}
     if name not in found:
         raise PlateError(
@@ -76,10 +76,10 @@ def _share(whole: Plate, size: int) -> float:
 
 def _has_hidden_lists(value: Any) -> bool:
     """Whether `value` is a tagged wrapper with lists, which `tag` left whole."""
-    frame = value._blueprint.frame if isinstance(value, Fielded) else None
+    frame = value._blueprint.frame if isinstance(value, WrapperBase) else None
     if frame is None or not frame.hidden:
         return False
-    values = [slot.values[0] for slot in along([value], 0, REVEAL)[0]]
+    values = [slot.values[0] for slot in slots_along([value], 0, REVEAL)[0]]
     return any(type(rows) is Rows and rows.depth > 0 for rows in values)
 
 

@@ -9,14 +9,9 @@ from torch import Tensor
 from torch.distributions import Binomial, Distribution
 
 from treetensor._errors import PlateError
-from treetensor._plates.frame import MAX_ELEMENTS
+from treetensor._plates.core.frame import MAX_ELEMENTS
 from treetensor.estimators._protocol import check_count
-from treetensor.estimators._variables import (
-    coordinates,
-    log_probabilities,
-    outcomes,
-    probabilities,
-)
+from treetensor.estimators._variables import coordinates, log_probabilities, outcomes, probabilities
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,7 @@ import dataclasses
 from torch import Tensor
 from torch.distributions import ContinuousBernoulli, Distribution, TransformedDistribution
 
+from treetensor._compat.samplers import correct_continuous_bernoulli
 from treetensor.estimators._protocol import check_count
 from treetensor.estimators._variables import coordinates, is_discrete
 
@@ -39,21 +40,12 @@ class Pathwise:
         value = dist.rsample((self.n,))
         base = coordinates(dist)[0]
         if isinstance(base, ContinuousBernoulli):
-            value = _tilted(base, value)
+            value = correct_continuous_bernoulli(base, value)
         return value, dist.log_prob(value)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
         """See `Estimator`."""
         return log_prob.new_full((), 1 / self.n)
-
-
-def _tilted(base: ContinuousBernoulli, value: Tensor) -> Tensor:
-    """Near logit 0 torch returns the bare uniform noise. Add the series of the inverse CDF."""
-    logits = base.logits.masked_fill(base._outside_unstable_region(), 0)
-    spread = value * (1 - value)
-    series = 1 / 2 + logits * ((1 - 2 * value) / 6 + logits * (1 - 6 * spread) / 24)
-    tilted: Tensor = value + logits * spread * series
-    return tilted
 
 
 def is_reparameterised(dist: Distribution) -> bool:

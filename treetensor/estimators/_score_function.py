@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from treetensor._errors import PlateError
-from treetensor._plates.plate import Plate
-from treetensor._plates.plated import Plated
+from treetensor._plates.core.plate import Plate
+from treetensor._plates.core.plated import Plated
 from treetensor.estimators._protocol import check_count, magic_box
 from treetensor.estimators._support import support_moves
 from treetensor.estimators._variables import coordinates, log_prob_of, sample_of

@@ -12,7 +12,7 @@ from torch.distributions import (
 )
 from torch.nn import Module
 
-from treetensor import _torch
+from treetensor import _compat
 from treetensor._tree.walk import is_node, tree_leaves
 from treetensor.estimators._variables import coordinates
 
@@ -86,4 +86,4 @@ def _bounds(constraint: Any) -> list[Any]:
 
 
 def _any_differentiated(values: list[Any]) -> bool:
-    return any([isinstance(x, Tensor) and _torch.is_differentiated(x) for x in values])
+    return any([isinstance(x, Tensor) and _compat.is_differentiated(x) for x in values])

@@ -20,8 +20,9 @@ from torch.distributions import (
 )
 from torch.nn.functional import logsigmoid
 
+from treetensor._compat.names import GIVEN
 from treetensor._distributions.nodes import flatten
-from treetensor._distributions.rebuilt import RECIPE, stored
+from treetensor._distributions.rebuilt import RECIPE, stored_arguments
 
 _ONE_HOT = (OneHotCategorical, OneHotCategoricalStraightThrough)
 
@@ -34,12 +35,12 @@ def coordinates(dist: Any) -> tuple[Any, int]:
     return dist, joint
 
 
-def arguments(dist: Any) -> dict[str, Any]:
+def given_parameters(dist: Any) -> dict[str, Any]:
     """The parameters as the user gave them. A rebuilt distribution need not be built for this."""
     state = dist.__dict__
     if RECIPE in state:
-        return stored(dist)
-    if type(dist) is Categorical and "logits" in state and state["logits"] is state["_param"]:
+        return stored_arguments(dist)
+    if type(dist) is Categorical and "logits" in state and state["logits"] is state.get(GIVEN):
         return {"logits": state["logits"]}  # what flatten would find, at each step of a chain
     children, (form, _) = flatten(dist)
     return dict(zip(form[0], children))
@@ -59,7 +60,7 @@ def is_discrete(dist: Any) -> bool:
 def outcomes(base: Any) -> Tensor:
     """The outcomes of one coordinate, shaped `(m, *event)`."""
     if type(base) is Categorical:
-        (parameter,) = arguments(base).values()
+        (parameter,) = given_parameters(base).values()
         return torch.arange(parameter.shape[-1], device=parameter.device)
     support: Tensor = base.enumerate_support(expand=False)
     return support.reshape(support.shape[0], *base.event_shape)
@@ -69,7 +70,7 @@ def probabilities(base: Any) -> Tensor | None:
     """Those of `outcomes`, shaped `(m, *batch)`, if the distribution was given by `probs`."""
     if type(base) not in (Bernoulli, Binomial, Categorical, *_ONE_HOT):
         return None
-    probs = arguments(base).get("probs")
+    probs = given_parameters(base).get("probs")
     if probs is None:
         return None
     if type(base) is Binomial:
@@ -89,7 +90,7 @@ def log_probabilities(base: Any) -> Tensor:
     probs = probabilities(base)
     if probs is not None:
         return _log(probs)
-    logits: Tensor = arguments(base)["logits"]
+    logits: Tensor = given_parameters(base)["logits"]
     if type(base) is Bernoulli:
         return logsigmoid(torch.stack([-logits, logits]))
     return logits.movedim(-1, 0).log_softmax(0)
@@ -98,7 +99,7 @@ def log_probabilities(base: Any) -> Tensor:
 def sample_of(dist: Any, count: int) -> Tensor:
     """`dist.sample((count,))`. Comparing uniforms is several times quicker than torch.bernoulli."""
     base = coordinates(dist)[0]
-    logits = arguments(base).get("logits") if type(base) is Bernoulli else None
+    logits = given_parameters(base).get("logits") if type(base) is Bernoulli else None
     if logits is None or logits.dtype != torch.float32:
         value: Tensor = dist.sample((count,))
         return value.detach()  # no_grad in sample() does not stop forward mode
@@ -120,7 +121,7 @@ def log_prob_of(dist: Any, value: Tensor) -> Tensor:
         if type(coordinates(components)[0]) is Binomial:
             each = log_prob_of(components, value.unsqueeze(-1 - len(base.event_shape)))
             return sum_last((each + base.mixture_distribution.logits).logsumexp(-1), joint)
-    logits = arguments(base).get("logits") if type(base) is Bernoulli else None
+    logits = given_parameters(base).get("logits") if type(base) is Bernoulli else None
     log_prob: Tensor = (
         dist.log_prob(value)
         if logits is None
@@ -140,7 +141,7 @@ def _log_choose(count: Tensor, hits: Tensor) -> Tensor:
 
 
 def _binomial(base: Any, hits: Tensor) -> Tensor:
-    given = arguments(base)
+    given = given_parameters(base)
     count = given.pop("total_count")
     miss, hit = log_probabilities(Bernoulli(**given, validate_args=False))
     misses = count - hits
@@ -150,7 +151,7 @@ def _binomial(base: Any, hits: Tensor) -> Tensor:
 
 def _binomial_probabilities(base: Any, probs: Tensor) -> Tensor:
     """A polynomial where `probs` is 0 or 1, whose derivatives the logarithm would lose."""
-    count, hits = arguments(base)["total_count"], base.enumerate_support(expand=False)
+    count, hits = given_parameters(base)["total_count"], base.enumerate_support(expand=False)
     never, always = probs == 0, probs == 1
     rare = torch.where(never, probs, torch.where(always, 1 - probs, 0))
     times = torch.where(never, hits, count - hits)

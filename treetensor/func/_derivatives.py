@@ -7,14 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treetensor._compat import differentiating, outside_inference
+from treetensor._compat.pytree import match_exactly
 from treetensor._errors import PlateError, StructureError
-from treetensor._torch import differentiating, outside_inference
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import NUMBERS, Lifted, is_inexact, show
+from treetensor._tree.leaves import NUMBERS, Lifted, is_inexact, show_path
+from treetensor._tree.pairing import pair_with_prefix
 from treetensor._tree.ties import same_values
-from treetensor._tree.walk import Path, match_exactly, paths_of, tree_leaves
-from treetensor.func._prefix import broadcast_prefix
-from treetensor.func._split import Argnums, Call, Result, Split, dense, named_after, or_dummy
+from treetensor._tree.walk import Path, paths_of, tree_leaves
+from treetensor.func._flat_calls import (
+    Argnums,
+    FlatCall,
+    FlatResult,
+    SplitTree,
+    dense,
+    named_after,
+    or_dummy,
+)
 
 
 def grad(
@@ -46,8 +55,8 @@ def grad_and_value(
     """
 
     def gradient_and_value(*args: Any, **kwargs: Any) -> Any:
-        call = Call(func, args, kwargs, argnums)
-        result = Result(call, has_aux)
+        call = FlatCall(func, args, kwargs, argnums)
+        result = FlatResult(call, has_aux)
 
         def flat(primals: list[Tensor], fixed: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
             value, aux = result.run(primals, fixed)
@@ -61,7 +70,7 @@ def grad_and_value(
     return named_after(func, gradient_and_value)
 
 
-def _check_scalar(value: Any, call: Call) -> None:
+def _check_scalar(value: Any, call: FlatCall) -> None:
     if not isinstance(value, Tensor) and not any(split.tensors for split in call.variables):
         raise StructureError(
             f"The argument to differentiate by holds no floating tensor, and the function returned "
@@ -101,8 +110,8 @@ def jvp(
             "jvp takes two tuples of one length, with an entry for each argument: "
             f"jvp(f, (x,), (tangent,)). Found {describe(primals)} and {describe(tangents)}."
         )
-    call = Call(func, primals, {}, tuple(range(len(primals))))
-    result = Result(call, has_aux)
+    call = FlatCall(func, primals, {}, tuple(range(len(primals))))
+    result = FlatResult(call, has_aux)
     vectors = []
     for i, split in enumerate(call.variables):
         entries = _entries(split, tangents[i], "tangents", (i,))
@@ -129,8 +138,8 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     >>> pull({"n": None, "y": torch.tensor(1.0)})
     (tensor(6.), None)
     """
-    call = Call(func, primals, {}, tuple(range(len(primals))))
-    result = Result(call, has_aux)
+    call = FlatCall(func, primals, {}, tuple(range(len(primals))))
+    result = FlatResult(call, has_aux)
     outputs, pull, kept = differentiating(torch.func.vjp)(
         lambda xs: result.flat(xs, call.fixed), call.primals, has_aux=True
     )
@@ -146,14 +155,14 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     return (output, pull_back, aux) if has_aux else (output, pull_back)
 
 
-def _check_unused(split: Split, tangents: Sequence[Any], root: Path) -> None:
+def _check_unused(split: SplitTree, tangents: Sequence[Any], root: Path) -> None:
     """Refuse to drop a tangent. An integer for an integer is none: it only fills the place."""
     for i, (primal, tangent) in enumerate(zip(split.others, tangents)):
         if primal is None or not isinstance(tangent, (Tensor, np.ndarray, np.number, *NUMBERS)):
             continue
         if (_is_continuous(primal) or _is_continuous(tangent)) and not _is_zero(tangent):
             raise StructureError(
-                f"At {show(root + paths_of(split.treedef)[i])} the tangent is not zero, but the "
+                f"At {show_path(root + paths_of(split.treedef)[i])} the tangent is not zero, but the "
                 f"primal, {describe(primal)}, has no derivative. Make the primal a floating "
                 "tensor, or give None as its tangent."
             )
@@ -172,7 +181,7 @@ def _is_zero(value: Any) -> bool:
 
 
 def _vectors(
-    split: Split, tensors: Sequence[Tensor], entries: Sequence[Any], name: str, root: Path
+    split: SplitTree, tensors: Sequence[Tensor], entries: Sequence[Any], name: str, root: Path
 ) -> list[Tensor]:
     """Those of the `entries` that belong to the `tensors` of `split`."""
     found: dict[int, Tensor] = {}
@@ -186,23 +195,23 @@ def _vectors(
         else:
             continue
         path = root + paths_of(split.treedef)[position]
-        raise StructureError(f"At {show(path)} the {name} hold {problem}.")
+        raise StructureError(f"At {show_path(path)} the {name} hold {problem}.")
     return list(found.values())
 
 
-def _entries(split: Split, given: Any, name: str, root: Path) -> Any:
+def _entries(split: SplitTree, given: Any, name: str, root: Path) -> Any:
     entries = match_exactly(split.treedef, given)
     if entries is not None:
         return entries
     # Positions as leaves, as a struct may list them in another order than its keys.
     numbered = split.treedef.unflatten(list(range(len(split.others))))
     entries = [None] * len(split.others)
-    for path, entry, subtree in broadcast_prefix(given, numbered, name, root)[0]:
+    for path, subtree, entry in pair_with_prefix(numbered, given, name, root)[0]:
         if isinstance(subtree, int):
             entries[subtree] = entry
         elif entry is not None and tree_leaves(subtree):
             raise StructureError(
-                f"At {show(path)} the {name} hold {describe(entry)}, where a "
+                f"At {show_path(path)} the {name} hold {describe(entry)}, where a "
                 f"{type(subtree).__name__} is expected. Give them the same structure, or None."
             )
     return entries

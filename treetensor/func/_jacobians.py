@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treetensor._distributions.sampling import batchable
-from treetensor._torch import differentiating
+from treetensor._compat import differentiating
+from treetensor._compat.function_mode import batchable
 from treetensor._tree.leaves import is_inexact, is_lifted
 from treetensor._tree.walk import tree_flatten
-from treetensor.func._split import (
+from treetensor.func._flat_calls import (
     Argnums,
-    Call,
-    Result,
+    FlatCall,
+    FlatResult,
     dense,
     mark_derivative,
     named_after,
@@ -39,7 +39,7 @@ def jacrev(
     {'y': {'x': tensor([[3.]]), 'n': None}}
     """
 
-    def transform(flat: Callable[..., Any], call: Call) -> Any:
+    def transform(flat: Callable[..., Any], call: FlatCall) -> Any:
         mapped = differentiating(torch.func.jacrev(flat, has_aux=True, chunk_size=chunk_size))
         return mapped(call.primals, call.fixed)
 
@@ -59,7 +59,7 @@ def jacfwd(
     (tensor([[2.]]), None)
     """
 
-    def transform(flat: Callable[..., Any], call: Call) -> Any:
+    def transform(flat: Callable[..., Any], call: FlatCall) -> Any:
         def draws(primals: list[Tensor], fixed: list[Tensor]) -> Any:
             with batchable():
                 return flat(primals, fixed)
@@ -84,8 +84,8 @@ def _jacobian(
     func: Callable[..., Any], argnums: Argnums, has_aux: bool, transform: Callable[..., Any]
 ) -> Callable[..., Any]:
     def jacobian(*args: Any, **kwargs: Any) -> Any:
-        call = Call(func, args, kwargs, argnums)
-        result = Result(call, has_aux)
+        call = FlatCall(func, args, kwargs, argnums)
+        result = FlatResult(call, has_aux)
 
         def flat(primals: list[Tensor], fixed: list[Tensor]) -> Any:
             outputs, kept = result.flat(primals, fixed)
@@ -105,7 +105,7 @@ def _jacobian(
     return named_after(func, jacobian)
 
 
-def _row(output: Any, blocks: Sequence[Tensor], call: Call) -> Any:
+def _row(output: Any, blocks: Sequence[Tensor], call: FlatCall) -> Any:
     """The derivative of one output leaf, as a tree like the arguments."""
     trees = []
     for split, part in zip(call.variables, call.per_argument(blocks)):

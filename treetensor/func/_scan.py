@@ -8,21 +8,14 @@ from typing import Any
 
 import torch
 
+from treetensor._axes.indexing import unstack
+from treetensor._axes.joining import stack
+from treetensor._axes.slots import leaf_columns
 from treetensor._errors import StructureError
-from treetensor._tree.cut import unstack
 from treetensor._tree.describe import describe
-from treetensor._tree.join import stack
-from treetensor._tree.leaves import ARRAYS, NUMBERS, is_lifted, show
-from treetensor._tree.slots import columns, has_own_axes, has_roles
-from treetensor._tree.walk import (
-    Path,
-    flatten_like,
-    is_node,
-    one_level,
-    paths_of,
-    tree_flatten,
-    tree_leaves,
-)
+from treetensor._tree.leaves import ARRAYS, NUMBERS, has_own_axes, has_roles, is_lifted, show_path
+from treetensor._tree.pairing import flatten_like
+from treetensor._tree.walk import Path, is_node, one_level, paths_of, tree_flatten, tree_leaves
 
 Outline = tuple[list[Any], Any, list[Any]]
 
@@ -62,7 +55,7 @@ def scan(
 def _stack(ys: list[Any]) -> Any:
     if not any(isinstance(leaf, NUMBERS) for leaf in tree_leaves(ys, has_own_axes)):
         return stack(ys)
-    found, _, treedef = columns(ys, has_own_axes, ())
+    found, _, treedef = leaf_columns(ys, has_own_axes, ())
     return stack([treedef.unflatten(row) for row in zip(*[_as_tensors(c) for c in found])])
 
 
@@ -114,7 +107,7 @@ def _check_carry(before: Outline, carry: Any, step: int, path: Path = ()) -> Non
             _check_carry(fields, one_level(new)[0], step, path + paths[i])
         elif fields is not None or not _same_kind(old, new):
             raise StructureError(
-                f"Step {step} of scan changed the carry at {show(path + paths_of(treedef)[i])} "
+                f"Step {step} of scan changed the carry at {show_path(path + paths_of(treedef)[i])} "
                 f"from {describe(old)} to {describe(new)}. Give init the shapes and dtypes that "
                 "the function returns."
             )

@@ -8,16 +8,25 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from treetensor import _torch
-from treetensor._distributions.sampling import batchable
+from treetensor import _compat
+from treetensor._axes.rows import Rows
+from treetensor._axes.slots import (
+    HIDE,
+    REVEAL,
+    Slot,
+    Slots,
+    common_size,
+    concat_slots,
+    first_value,
+    slots_along,
+)
+from treetensor._compat.function_mode import batchable
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import Lifted, is_inexact, show
-from treetensor._tree.rows import Rows
-from treetensor._tree.slots import HIDE, REVEAL, Slot, Slots, along, common_size, first_value, nest
+from treetensor._tree.leaves import Lifted, is_inexact, show_path
+from treetensor._tree.pairing import pair_with_prefix
 from treetensor._tree.walk import flatten_checked
-from treetensor.func._prefix import broadcast_prefix
-from treetensor.func._split import named_after, raw_of, with_raw
+from treetensor.func._flat_calls import named_after, raw_of, with_raw
 
 
 def vmap(
@@ -69,18 +78,18 @@ class _Mapped:
 
     def __init__(self, tree: Any, dims: Any, change: str) -> None:
         name = "in_dims" if change == HIDE else "out_dims"
-        parts, outer = broadcast_prefix(dims, tree, name)
+        parts, outer = pair_with_prefix(tree, dims, name)
         groups: list[Slots] = []
-        for path, dim, subtree in parts:
+        for path, subtree, dim in parts:
             if dim is None:
                 groups.append(([Slot(path, [subtree], None)], first_value))
             elif isinstance(dim, int) and not isinstance(dim, bool):
-                groups.append(along([subtree], dim, change, path))
+                groups.append(slots_along([subtree], dim, change, path))
             else:
                 raise TypeError(
-                    f"{name} holds {describe(dim)} at {show(path)}. Use an int or None."
+                    f"{name} holds {describe(dim)} at {show_path(path)}. Use an int or None."
                 )
-        self.slots, self.rebuild = nest(groups, outer)
+        self.slots, self.rebuild = concat_slots(groups, outer)
         self.tensors: list[Tensor] = []
         self.axes: list[int] = []
         self.positions: list[int | None] = []
@@ -122,7 +131,7 @@ def _check_inputs(inputs: _Mapped, in_dims: Any) -> None:
     for slot in inputs.slots:
         if slot.axis is not None and isinstance(slot.values[0], np.ndarray):
             raise StructureError(
-                f"vmap cannot map the NumPy array at {show(slot.path)}. Make it a tensor, or give "
+                f"vmap cannot map the NumPy array at {show_path(slot.path)}. Make it a tensor, or give "
                 "it None in in_dims."
             )
     if not inputs.tensors:
@@ -140,12 +149,12 @@ def _check_outputs(outputs: _Mapped) -> None:
             value = None if value.sealed else value.value
         if position is None and any(_varies(leaf) for leaf in flatten_checked(value)[0]):
             raise StructureError(
-                f"The result at {show(slot.path)} differs from row to row, but it gets no mapped "
+                f"The result at {show_path(slot.path)} differs from row to row, but it gets no mapped "
                 "axis. " + (slot.hint or "Give it an axis in out_dims.")
             )
 
 
 def _varies(leaf: Any) -> bool:
-    if not (isinstance(leaf, Tensor) and _torch.is_batched(leaf)):
+    if not (isinstance(leaf, Tensor) and _compat.is_batched(leaf)):
         return False
-    return is_compiling() or _torch.is_at_top_level(leaf)
+    return is_compiling() or _compat.is_at_top_level(leaf)

@@ -1,0 +1,217 @@
+"""Cut trees: index them, and take them apart along an axis."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treetensor._axes.rows import Rows, derive_rows, python_values
+from treetensor._axes.slots import DROP, KEEP, Slot, common_size, leaf_columns, slots_along
+from treetensor._errors import StructureError
+from treetensor._tree.leaves import ARRAYS, has_own_axes, is_lifted, show_path
+from treetensor._tree.pairing import tree_map
+from treetensor._tree.registry import NODES
+from treetensor._tree.walk import Path
+
+
+def tree_index(tree: Any, index: Any) -> Any:
+    """Index each tensor of a tree. Per-row data follows; constants and 0-D tensors stay.
+
+    The index counts the batch axes of a distribution, the element axes of a `Plated`, and the
+    batch and then the sequence of a `TensorWrapper`.
+
+    >>> tt.tree_index({"x": torch.arange(4), "name": "train"}, slice(1, 3))
+    {'x': tensor([1, 2]), 'name': 'train'}
+    """
+    found, paths, treedef = leaf_columns([tree], has_own_axes, ())
+    parts = index if isinstance(index, tuple) else (index,)
+    used = sum(axes_used(part) for part in parts)
+    return treedef.unflatten([_index(c[0], parts, used, p) for c, p in zip(found, paths)])
+
+
+def axes_used(part: Any) -> int:
+    if part is None or part is Ellipsis or isinstance(part, bool):
+        return 0
+    if isinstance(part, list):
+        part = np.asarray(part)
+    return part.ndim if _is_mask(part) else 1
+
+
+def _is_mask(index: Any) -> bool:
+    if isinstance(index, np.ndarray):
+        return bool(index.dtype == np.bool_)
+    return isinstance(index, ARRAYS) and index.dtype == torch.bool  # type: ignore[union-attr]
+
+
+def _index(leaf: Any, parts: tuple[Any, ...], used: int, path: Path) -> Any:
+    if isinstance(leaf, ARRAYS):
+        return leaf if used and not leaf.ndim else index_array(leaf, parts, path)
+    node = NODES.get(type(leaf))
+    if node is not None and node.rows is not None:
+        return _index_roles(leaf, parts, path)
+    if node is None or node.rank is None:
+        return leaf
+    rank = node.rank(leaf)
+    if used and not rank:
+        return leaf
+    if used > rank:
+        raise StructureError(
+            f"The {type(leaf).__name__} at {show_path(path)} has {rank} batch axes, but the index "
+            f"uses {used}. Index its batch axes only."
+        )
+
+    def cut_parameter(value: Any) -> Any:
+        if not isinstance(value, ARRAYS):
+            return value
+        event = (slice(None),) * (value.ndim - rank) * any(part is Ellipsis for part in parts)
+        return index_array(value, parts + event, path)
+
+    return tree_map(cut_parameter, leaf, is_leaf=is_lifted)
+
+
+def index_array(array: Any, parts: tuple[Any, ...], path: Path) -> Any:
+    try:
+        if isinstance(array, np.ndarray):
+            return np.asarray(array[tuple(_for_numpy(part) for part in parts)])
+        return array[parts]
+    except IndexError as error:
+        raise IndexError(f"At {show_path(path)}, of shape {tuple(array.shape)}: {error}") from None
+
+
+def _for_numpy(part: Any) -> Any:
+    return part.cpu().numpy() if isinstance(part, Tensor) else part
+
+
+def _index_roles(node: Any, parts: tuple[Any, ...], path: Path) -> Any:
+    if parts and parts[-1] is Ellipsis:
+        parts = parts[:-1]
+    if sum(isinstance(part, list) or getattr(part, "ndim", 0) > 0 for part in parts) > 1:
+        raise StructureError(
+            f"The {type(node).__name__} at {show_path(path)} takes one list or tensor index at a "
+            "time, as pairs of them would merge its batch and sequence. Cut it in two steps."
+        )
+    for dim in reversed(range(len(parts))):
+        node = cut(node, dim, parts[dim], path)
+    return node
+
+
+def cut(tree: Any, dim: int, index: Any, path: Path = ()) -> Any:
+    """Cut one axis by an int, a slice, a mask or a vector of positions."""
+    index = one_axis_index(index, path)
+    slots, rebuild = slots_along([tree], dim, change_by(index), path)
+    return rebuild(cut_slots(slots, index))
+
+
+def change_by(index: int | slice | Tensor) -> str:
+    """What an index does to the axis that it cuts."""
+    single = index.ndim == 0 if isinstance(index, Tensor) else not isinstance(index, slice)
+    return DROP if single else KEEP
+
+
+def one_axis_index(index: Any, path: Path) -> int | slice | Tensor:
+    if isinstance(index, (list, range, np.ndarray)):
+        entries: Any = index.tolist() if isinstance(index, np.ndarray) else list(index)
+        if entries == []:
+            index = torch.zeros(0, dtype=torch.long)
+        elif not isinstance(entries, list) or not isinstance(entries[0], str):
+            index = torch.tensor(entries)
+    if isinstance(index, slice):
+        return index
+    if isinstance(index, Tensor):
+        if index.dtype == torch.bool and index.ndim == 1:
+            return index
+        if index.ndim <= 1 and index.dtype in (torch.int32, torch.int64):
+            return index
+    elif isinstance(index, (int, np.integer)) and not isinstance(index, bool):
+        return int(index)
+    found = f"{index.ndim}-D {index.dtype} tensor" if isinstance(index, Tensor) else repr(index)
+    raise StructureError(
+        f"The rows at {show_path(path)} are cut along one axis at a time: by an int, a slice, or a 1-D "
+        f"list, array or tensor of positions or bools. Found: {found}."
+    )
+
+
+def cut_slots(slots: list[Slot], index: int | slice | Tensor) -> list[Any]:
+    """The value of each slot, cut along its axis."""
+    active = [slot for slot in slots if slot.axis is not None]
+    if not active:
+        return [slot.values[0] for slot in slots]
+    first = active[0]
+    size = common_size(active) or 0
+    _settle_doubts(slots, size)
+    if isinstance(index, Tensor) and index.dtype == torch.bool:
+        if len(index) != size:
+            raise StructureError(
+                f"The mask has {len(index)} entries, but the axis that it cuts has {size} at "
+                f"{show_path(first.path)}. Give one entry for each."
+            )
+        index, in_range = index.nonzero()[:, 0], True
+    else:
+        in_range = False
+    if isinstance(index, slice) and index.step is not None and index.step < 0:
+        # torch has no negative steps.
+        index, in_range = torch.tensor(range(size)[index], dtype=torch.long), True
+    results = []
+    for slot in slots:
+        value, axis = slot.values[0], slot.axis
+        if axis is None:
+            results.append(value)
+        elif type(value) is Rows:
+            results.append(_cut_rows(value, axis, index, slot.path))
+        elif in_range and type(value) is Tensor and isinstance(index, Tensor):
+            results.append(value.index_select(axis, index.to(value.device)))
+        else:
+            results.append(index_array(value, (slice(None),) * axis + (index,), slot.path))
+    return results
+
+
+def _settle_doubts(slots: list[Slot], size: int) -> None:
+    for slot in slots:
+        for doubt in slot.doubts:
+            doubt(slot, size)
+
+
+def _cut_rows(rows: Rows, axis: int, index: int | slice | Tensor, path: Path) -> Rows:
+    depth = rows.depth - (1 if change_by(index) == DROP else 0)
+    return derive_rows(_pick, [rows], (axis, index, path), depth)
+
+
+def _pick(lists: list[Any], axis: int, index: Any, path: Path) -> Any:
+    positions = python_values(index, path) if isinstance(index, Tensor) else index
+    rows = lists[0] if axis else lists
+    try:
+        if isinstance(positions, list):
+            picked = [[row[i] for i in positions] for row in rows]
+        else:
+            picked = [row[positions] for row in rows]
+    except IndexError:
+        raise IndexError(f"The index is out of range for the list at {show_path(path)}.") from None
+    return picked if axis else picked[0]
+
+
+def unstack(tree: Any, dim: int = 0) -> list[Any]:
+    """Take a tree apart along `dim`: the inverse of `stack`. Constants and 0-D tensors repeat.
+
+    >>> tt.unstack({"x": torch.tensor([1, 2]), "name": "a"})
+    [{'x': tensor(1), 'name': 'a'}, {'x': tensor(2), 'name': 'a'}]
+    """
+    slots, rebuild = slots_along([tree], dim, DROP)
+    size = common_size(slots)
+    if size is None:
+        raise StructureError(
+            f"The tree has no tensor with an axis {dim} to take apart. Pass a batched tree."
+        )
+    _settle_doubts(slots, size)
+    return [rebuild(row) for row in zip(*[_unbind(slot, size) for slot in slots])]
+
+
+def _unbind(slot: Slot, size: int) -> Any:
+    value, axis = slot.values[0], slot.axis
+    if axis is None:
+        return [value] * size
+    if isinstance(value, Rows):
+        return [_cut_rows(value, axis, i, slot.path) for i in range(size)]
+    if isinstance(value, np.ndarray):
+        return [np.asarray(row) for row in np.moveaxis(value, axis, 0)]
+    return value.unbind(axis)  # one backward node, where a slice for each row would be quadratic

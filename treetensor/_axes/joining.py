@@ -1,0 +1,168 @@
+"""Join trees: stack them, concatenate them, and choose rows from two."""
+
+import reprlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treetensor._axes.rows import Rows, derive_rows, python_values
+from treetensor._axes.slots import ADD, JOIN, KEEP, Slot, common_size, slots_along
+from treetensor._errors import PlateError, StructureError
+from treetensor._tree.leaves import ARRAYS, Lifted, has_roles, show_path
+from treetensor._tree.ties import same_values
+from treetensor._tree.walk import Path, tree_leaves
+
+
+def stack(trees: Iterable[Any], dim: int = 0) -> Any:
+    """Stack trees of one structure along a new axis. Constants must agree, and pass through.
+
+    >>> tt.stack([{"x": torch.tensor(1), "name": "a"}, {"x": torch.tensor(2), "name": "a"}])
+    {'x': tensor([1, 2]), 'name': 'a'}
+    """
+    return _join(trees, dim, ADD)
+
+
+def cat(trees: Iterable[Any], dim: int = 0) -> Any:
+    """Concatenate trees of one structure along `dim`. Constants and 0-D tensors must agree.
+
+    >>> tt.cat([{"x": torch.tensor([1])}, {"x": torch.tensor([2, 3])}])
+    {'x': tensor([1, 2, 3])}
+    """
+    return _join(trees, dim, JOIN)
+
+
+def _join(given: Iterable[Any], dim: int, change: str) -> Any:
+    trees = list(given)
+    if not trees:
+        raise StructureError("There is nothing to join. Pass at least one tree.")
+    shortcut = getattr(type(trees[0]), "_join_tensors", None)
+    if shortcut is not None:
+        joined = shortcut(trees, torch.stack if change == ADD else torch.cat, dim)
+        if joined is not None:
+            return joined
+    slots, rebuild = slots_along(trees, dim, change)
+    if change == JOIN:
+        _check_rows(slots, len(trees))
+    return rebuild([join_slot(slot, change == ADD) for slot in slots])
+
+
+def _check_rows(slots: Sequence[Slot], count: int) -> None:
+    """A short list in one wrapper would shift all the rows after it."""
+    wrappers: dict[Any, list[Slot]] = {}
+    for slot in slots:
+        if slot.owner is not None:
+            wrappers.setdefault(slot.owner, []).append(slot)
+    for group in wrappers.values():
+        for tree in range(count):
+            common_size(group, tree)
+
+
+def join_slot(slot: Slot, new_axis: bool) -> Any:
+    values, axis = slot.values, slot.axis
+    if axis is None:
+        return agreed_value(slot)
+    if isinstance(values[0], Rows):
+        depth = max([rows.depth for rows in values]) + (1 if new_axis else 0)
+        return derive_rows(_join_lists, values, (axis, new_axis, slot.path), depth)
+    try:
+        if isinstance(values[0], np.ndarray):
+            return np.stack(values, axis) if new_axis else np.concatenate(values, axis)
+        return (torch.stack if new_axis else torch.cat)(list(values), axis)
+    except PlateError:
+        raise
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        raise StructureError(
+            f"Cannot join the values at {show_path(slot.path)}, which are {_describe(values)}: {error}. "
+            "They must be tensors whose other axes agree; tt.pad joins rows of uneven length."
+        ) from None
+
+
+def _describe(values: Sequence[Any]) -> str:
+    kinds = [str(tuple(x.shape)) if isinstance(x, ARRAYS) else type(x).__name__ for x in values]  # type: ignore[union-attr]
+    return " and ".join(list(dict.fromkeys(kinds))[:4])
+
+
+def _join_lists(parts: list[Any], axis: int, new_axis: bool, path: Path) -> list[Any]:
+    if axis == 0:
+        return parts if new_axis else [entry for part in parts for entry in part]
+    if len({len(part) for part in parts}) > 1:
+        raise StructureError(
+            f"The lists at {show_path(path)} have {[len(part) for part in parts][:8]} rows. "
+            "To join sequences, give each the same rows."
+        )
+    if new_axis:
+        return [list(row) for row in zip(*parts)]
+    return [[entry for piece in row for entry in piece] for row in zip(*parts)]
+
+
+def agreed_value(slot: Slot) -> Any:
+    """The one value that all trees have in a slot that is not being joined."""
+    first = slot.values[0]
+    for other in slot.values[1:]:
+        if not same_values(first, other):
+            raise StructureError(
+                f"The value at {show_path(slot.path)} passes through, so it must agree in all trees, "
+                f"but found {reprlib.repr(first)} and {reprlib.repr(other)}. "
+                + (slot.hint or "To join it, make it a tensor with that axis.")
+            )
+    return first
+
+
+def tree_where(mask: Tensor | bool, a: Any, b: Any) -> Any:
+    """Take rows from `a` where `mask` holds, and from `b` elsewhere.
+
+    The mask lines up with the leading axes of each tensor, and a scalar mask picks a whole tree.
+    Per-row data follows. Constants, and 0-D tensors beside a longer mask, must agree.
+
+    >>> tt.tree_where(torch.tensor([True, False]), [torch.ones(2, 2)], [torch.zeros(2, 2)])
+    [tensor([[1., 1.],
+            [0., 0.]])]
+    """
+    choice: Any = mask if isinstance(mask, (Tensor, Lifted)) else torch.as_tensor(mask)
+    if choice.dtype != torch.bool:
+        raise StructureError(f"The mask has dtype {choice.dtype}. Pass bools, as mask.bool().")
+    if choice.ndim > 1 and any(has_roles(x) for x in tree_leaves(a, has_roles)):
+        raise StructureError(
+            f"A TensorWrapper is chosen by row, but the mask has shape {tuple(choice.shape)}. "
+            "Pass one of shape (batch,)."
+        )
+    slots, rebuild = slots_along([a, b], 0, KEEP)
+    return rebuild([_where(choice, slot) for slot in slots])
+
+
+def _where(mask: Any, slot: Slot) -> Any:
+    (a, b), axis = slot.values, slot.axis
+    if not isinstance(a, (*ARRAYS, Rows)) or (axis is None and mask.ndim):
+        return agreed_value(slot)
+    if isinstance(a, Rows):
+        if a is b and not mask.ndim:
+            return a
+        return derive_rows(_choose, [a, b], (mask, axis, slot.path), max(a.depth, b.depth))
+    start = axis or 0
+    _check_mask([tuple(getattr(x, "shape", ())) for x in (a, b)], start, mask, slot.path)
+    if mask.ndim:
+        mask = mask[(None,) * start + (..., *[None] * (a.ndim - start - mask.ndim))]
+    if isinstance(a, np.ndarray):
+        return np.where(mask.cpu().numpy(), a, b)
+    return torch.where(mask, a, b)  # type: ignore[arg-type]
+
+
+def _choose(pair: list[Any], mask: Tensor, axis: int | None, path: Path) -> Any:
+    a, b = pair
+    if not mask.ndim:
+        return a if a == b or python_values(mask, path) else b
+    if axis and len(a) == len(b):
+        return [_choose([x, y], mask, 0, path) for x, y in zip(a, b)]
+    _check_mask([(len(a),), (len(b),)], axis or 0, mask, path)
+    return [x if pick else y for pick, x, y in zip(python_values(mask, path), a, b)]
+
+
+def _check_mask(shapes: list[tuple[int, ...]], start: int, mask: Any, path: Path) -> None:
+    if shapes[0] != shapes[1] or shapes[0][start : start + mask.ndim] != tuple(mask.shape):
+        raise StructureError(
+            f"The values at {show_path(path)} have shapes {shapes[0]} and {shapes[1]}, and the "
+            f"mask {tuple(mask.shape)}. They must be equal, and begin with the mask's."
+        )

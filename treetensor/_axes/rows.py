@@ -1,0 +1,129 @@
+"""Python data in a box, so that torch.compile carries it along without reading it.
+
+The compiler guards on the length of each list that it touches and on each string that it sees,
+so new tokens would compile anew. Compiled code therefore only passes boxes on. A cut or a join
+there records a recipe, which runs when someone first asks for the value.
+"""
+
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treetensor import _compat
+from treetensor._errors import StructureError
+from treetensor._tree.leaves import show_path
+
+Recipe = tuple[Callable[..., Any], list["Rows"], tuple[Any, ...]]
+
+
+class Rows:
+    """A list with one entry for each row, or a constant.
+
+    Attributes:
+        sealed: Whether the value is known to hold no tensor, so that work on it can wait.
+        length: The length of a list when it was boxed, which shows that it grew in place.
+    """
+
+    __slots__ = ("_depth", "_recipe", "_value", "length", "sealed")
+
+    def __init__(self, value: Any, sealed: bool = False, recipe: Recipe | None = None) -> None:
+        self._value, self._recipe, self.sealed = value, recipe, sealed
+        self._depth = None if is_compiling() else _depth(value)
+        self.length = len(value) if not is_compiling() and type(value) is list else None
+
+    @property
+    def depth(self) -> int:
+        """0 for a constant, 1 for a list, and 2 or more for a list of lists."""
+        return _depth(self._value) if self._depth is None else self._depth
+
+    @property
+    def value(self) -> Any:
+        return self._value if self._recipe is None else _run_recipes(self)
+
+    def __eq__(self, other: object) -> bool:
+        if self is other or not isinstance(other, Rows):
+            return self is other
+        a, b = self.value, other.value
+        return bool(a == b or (a != a and b != b))
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rows, (self.value, self.sealed)
+
+    def __repr__(self) -> str:
+        return reprlib.repr(self.value)
+
+
+def sealed_rows(value: Any) -> Rows:
+    """A box of data that holds no tensor."""
+    if not is_compiling():
+        return Rows(value, True)
+    rows = Rows(None, True)  # the compiler reads the arguments of a class
+    rows._value = value
+    return rows
+
+
+def _depth(value: Any) -> int:
+    if type(value) is not list:
+        return 0
+    return 2 if any(isinstance(entry, list) for entry in value) else 1
+
+
+def derive_rows(
+    fn: Callable[..., Any], sources: Sequence[Rows], args: tuple[Any, ...], depth: int
+) -> Rows:
+    """A box of `fn(values of the sources, *args)`, which has `depth` levels of lists."""
+    sealed = all(source.sealed for source in sources)
+    if not (sealed and is_compiling()):
+        return Rows(fn([source.value for source in sources], *args), sealed)
+    # The caller may write to an index before the recipe runs.
+    args = tuple([arg.clone() if isinstance(arg, Tensor) else arg for arg in args])
+    rows = Rows(None, True, (fn, list(sources), args))
+    rows._depth = depth
+    return rows
+
+
+def _run_recipes(rows: Rows) -> Any:
+    if is_compiling() and rows._recipe is not None:
+        fn, sources, args = rows._recipe
+        return fn([source.value for source in sources], *args)
+    # A loop over a compiled step chains more recipes than recursion could follow.
+    pending = [rows]
+    while pending:
+        top = pending.pop()
+        recipe = top._recipe
+        if recipe is None:
+            continue
+        fn, sources, args = recipe
+        waiting = [source for source in sources if source._recipe is not None]
+        if waiting:
+            pending += [top, *waiting]
+        else:
+            top._value = fn([source._value for source in sources], *args)
+            top._recipe = None
+    return rows._value
+
+
+def lengths(entries: list[Any], axis: int) -> list[int]:
+    """The distinct sizes of a list along axis 0 or 1. A row that is no list counts as -1."""
+    if axis == 0:
+        return [len(entries)]
+    return list({len(row) if isinstance(row, list) else -1 for row in entries})
+
+
+def python_values(index: Any, path: Sequence[Any]) -> Any:
+    """An index or a mask as Python numbers, to cut the list at `path`."""
+    if not is_compiling():
+        plain = _compat.physical(index) if isinstance(index, Tensor) else None
+        if plain is None or plain.ndim != index.ndim:
+            raise StructureError(
+                f"The index varies along a mapped axis or a plate, so the list at {show_path(path)} "
+                "cannot follow it. Index the tensors alone, or set the list to None first."
+            )
+        index = plain
+    return index.tolist()

@@ -1,0 +1,51 @@
+"""Ways around the faults of torch.compile and torch.export."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling, is_exporting
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+TORCH_2_11 = torch.__version__ < "2.12"
+
+
+def run_while_tracing(fn: F) -> F:
+    """`torch.compiler.assume_constant_result`, without its slow import of the compiler."""
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn
+
+
+def tracer() -> Any:
+    """The compiler's interpreter of the function that it is compiling now."""
+    return sys.modules["torch._dynamo"].symbolic_convert.InstructionTranslator.current_tx()
+
+
+@run_while_tracing
+def name_of(fn: Callable[..., Any]) -> str:
+    """`fn.__name__`, which the compiler would not treat as a constant for a torch function."""
+    return fn.__name__
+
+
+def bind_method(function: Any, instance: Any) -> Any:
+    """`function` as a method of `instance`. The compiler of torch 2.11 cannot make one."""
+    if TORCH_2_11 and is_dynamo_compiling():
+        return functools.partial(function, instance)
+    return function.__get__(instance)
+
+
+def in_export() -> bool:
+    """Whether torch.export is tracing, in its default mode."""
+    return not is_dynamo_compiling() and is_exporting()
+
+
+def export_resumed() -> contextlib.AbstractContextManager[Any]:
+    """Turn on the mode by which torch.export records vmap. It is off in `__torch_function__`."""
+    if not in_export():
+        return contextlib.nullcontext()
+    tracing = sys.modules["torch.fx.experimental.proxy_tensor"]
+    return tracing.PreDispatchTorchFunctionMode(tracing.get_proxy_mode().tracer)

@@ -1,0 +1,214 @@
+"""Make torch's own code work under vmap, by rewriting the few calls that cannot be batched.
+
+torch's samplers fill an unmapped buffer in place, its densities write through boolean masks, and
+its checks branch on values. A `TorchFunctionMode` sees those calls without replacing anything in
+torch, and lasts only as long as the transform that opened it. It also applies `vmap_rules`.
+
+A rewrite gives what the call would give for each element, whoever makes it. The exceptions change
+a call's meaning, and so serve only the functions of torch that `callers` lists.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from treetensor._compat import callers, levels, samplers
+from treetensor._compat.callers import called_from
+from treetensor._compat.fast_paths import current_function_mode
+from treetensor._compat.names import RANDOM_CALLS, all_true, is_write
+from treetensor._compat.nested_vmap import beneath_vmaps
+from treetensor._compat.vmap_rules import RULES, apply_rule, mapped_like
+
+_NOTHING = contextlib.nullcontext()
+_UNFLATTEN = Tensor.unflatten
+_ALLOCATORS = {torch.empty, Tensor.new, Tensor.new_empty, Tensor.clone}
+
+
+def batchable() -> contextlib.AbstractContextManager[Any]:
+    """A context in which the code of torch.distributions can be mapped by vmap."""
+    if not is_compiling() and type(current_function_mode()) is _Batchable:
+        return _NOTHING
+    return _Batchable()
+
+
+class _Batchable(TorchFunctionMode):
+    # The buffers and copies made in this mode, by id: a weak reference, and the level then.
+    _made: Any = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._made and args and id(args[0]) in self._made:
+            self._prepare_write(getattr(func, "__name__", ""), args)
+        if func in _REWRITES:
+            result = _REWRITES[func](func, args, kwargs or {})
+            if result is not NotImplemented:
+                return result
+        elif func in _ALLOCATORS:
+            return self._allocate(func, args, kwargs or {})
+        elif func is _UNFLATTEN:  # under a mode, the compiler cannot trace its call to super()
+            func = torch.unflatten
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+    def _allocate(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func is Tensor.new and len(args) == 2 and isinstance(args[1], torch.Size):
+            func = Tensor.new_empty  # Tensor.new itself has no batching rule
+        tensor = func(*args, **kwargs)
+        if not is_compiling():
+            self._made = self._made or {}
+            self._made[id(tensor)] = weakref.ref(tensor), levels.current_level()
+        elif func in (torch.empty, Tensor.new_empty) and levels.draws_differ():
+            # Compiled code cannot swap a tensor later, so there a buffer gets its axes at once.
+            return _no_noise(tensor).new_empty(tensor.shape, dtype=tensor.dtype)
+        return tensor
+
+    def _prepare_write(self, name: str, args: Any) -> None:
+        """Give a new tensor the mapped axes of what is written to it. vmap would raise instead.
+
+        Swapping its contents is safe only while no view of it exists and its level is running.
+        """
+        target, *sources = [arg for arg in args if isinstance(arg, Tensor)] or [None]
+        if not is_write(name) or self._made[id(args[0])][0]() is not args[0]:
+            return
+        if name in RANDOM_CALLS and levels.draws_differ():
+            sources.append(_no_noise(target))
+        sources = [source for source in sources if levels.is_mapped(source)]
+        level = self._made[id(target)][1]
+        if sources and level == levels.current_level() and not levels.shares_memory(target):
+            wider = mapped_like(target, *sources)
+            if levels.physical(wider).ndim > levels.physical(target).ndim:
+                del self._made[id(target)]  # torch swaps no tensor that has a weak reference
+                torch.utils.swap_tensors(target, wider)
+                self._made[id(target)] = weakref.ref(target), level
+
+
+def _no_noise(like: Tensor) -> Tensor:
+    """A draw of no numbers. It has the axes along which draws differ, and uses no randomness."""
+    return torch.rand(0, device=like.device)
+
+
+def _is_mapped_mask(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dtype == torch.bool and levels.is_mapped(index)
+
+
+def _read_masked(func: Any, args: Any, kwargs: Any) -> Any:
+    """A mapped mask would give each element its own shape, so all entries are kept."""
+    keep_all = _is_mapped_mask(args[1]) and called_from(callers.READ_THROUGH_MASK)
+    return args[0] if keep_all else NotImplemented
+
+
+def _write_masked(func: Any, args: Any, kwargs: Any) -> Any:
+    """vmap cannot write through a mapped mask, but it can fill or choose by one."""
+    target, mask, value = args
+    if not _is_mapped_mask(mask) or mask.shape != target.shape[: mask.ndim]:
+        return NotImplemented
+    mask = mask.reshape(mask.shape + (1,) * (target.ndim - mask.ndim))
+    if isinstance(value, (int, float)):
+        target.masked_fill_(mask, value)
+    elif called_from(callers.READ_THROUGH_MASK):
+        target.copy_(torch.where(mask, value, target))
+    else:
+        return NotImplemented
+    return None
+
+
+def _reduce(func: Any, args: Any, kwargs: Any) -> Any:
+    """Where torch goes on to branch on the result, reduce over the mapped axes too."""
+    if len(args) > 1 or kwargs:
+        return apply_rule(func, args, kwargs) if func in RULES else NotImplemented
+    if called_from(callers.REDRAW_SINGULAR):
+        return False
+    over_all = called_from(callers.BRANCH_ON_VALUES) and levels.is_mapped(args[0])
+    return func(levels.physical(args[0])) if over_all else NotImplemented
+
+
+def _clamp(func: Any, args: Any, kwargs: Any) -> Any:
+    """`clamp_` has no batching rule, so vmap would loop and warn."""
+    if len(args) > 1 or list(kwargs) != ["min"]:
+        return NotImplemented
+    return args[0].clamp_min_(kwargs["min"])
+
+
+def _isclose(func: Any, args: Any, kwargs: Any) -> Any:
+    """`isclose` has no batching rule either."""
+    if [type(arg) for arg in args] != [Tensor, Tensor] or set(kwargs) - {"atol"}:
+        return NotImplemented
+    (a, b), atol = args, kwargs.get("atol", 1e-8)
+    if is_compiling() or a.dtype != b.dtype or not a.is_floating_point() or atol < 0:
+        return NotImplemented
+    distance = (a - b).abs()
+    return (a == b) | (distance.isfinite() & (distance <= atol + (1e-5 * b).abs()))
+
+
+def _one_hot(func: Any, args: Any, kwargs: Any) -> Any:
+    """Under vmap of grad, `one_hot` raises when it reads its indices to check their range."""
+    count = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
+    if is_compiling() or not args or type(args[0]) is not Tensor or args[0].dtype != torch.int64:
+        return NotImplemented
+    if type(count) is not int or count < 1 or not levels.is_mapped(args[0]):
+        return NotImplemented
+    hot = args[0][..., None] == torch.arange(count, device=args[0].device)
+    if hot.is_cpu and not all_true(hot.any(-1)):  # elsewhere, reading it would stall the device
+        raise RuntimeError(f"one_hot needs class values from 0 to {count - 1}.")
+    return hot.long()
+
+
+def _binomial(func: Any, args: Any, kwargs: Any) -> Any:
+    """The batching rule of `binomial` sizes the result by the count alone."""
+    if len(args) != 2 or kwargs:
+        return NotImplemented
+    return func(args[0] + torch.zeros_like(args[1]), args[1])
+
+
+def _gamma(func: Any, args: Any, kwargs: Any) -> Any:
+    """The derivative of a gamma draw has no batching rule, so vmap would loop."""
+    if is_compiling() or len(args) != 1 or not args[0].requires_grad:
+        return NotImplemented
+    return samplers.gamma(args[0], **kwargs)
+
+
+def _cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
+    """vmap would split this kernel of `Bernoulli.log_prob` into a dozen, at four times the cost."""
+    others = [value for key, value in kwargs.items() if key != "reduction"]
+    if kwargs.get("reduction") != "none" or any([x is not None for x in others]):
+        return NotImplemented
+    if [type(arg) for arg in args] != [Tensor, Tensor] or args[0].shape != args[1].shape:
+        return NotImplemented
+    if is_compiling():
+        return (1 - args[1]) * args[0] + F.softplus(-args[0], threshold=40)
+    return beneath_vmaps(functools.partial(func, reduction="none"), *args)
+
+
+def _data(func: Any, args: Any, kwargs: Any) -> Any:
+    """vmap refuses `.data`, which `Geometric` reads to word an error."""
+    return NotImplemented if is_compiling() or not levels.is_mapped(args[0]) else args[0].detach()
+
+
+def _format(func: Any, args: Any, kwargs: Any) -> Any:
+    """Show the values of all elements, so that a failed validation can finish its message."""
+    if is_compiling() or args[1] or not levels.is_mapped(args[0]):
+        return NotImplemented
+    with levels.without_transforms():
+        return str(levels.physical(args[0]).detach())
+
+
+_REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
+    **dict.fromkeys(RULES, apply_rule),
+    **dict.fromkeys([Tensor.all, Tensor.any, Tensor.max, Tensor.min], _reduce),
+    Tensor.__getitem__: _read_masked,
+    Tensor.__setitem__: _write_masked,
+    Tensor.clamp_: _clamp,
+    F.one_hot: _one_hot,
+    torch.binomial: _binomial,
+    torch._standard_gamma: _gamma,
+    torch.isclose: _isclose,
+    F.binary_cross_entropy_with_logits: _cross_entropy,
+    Tensor.data.__get__: _data,  # type: ignore[attr-defined]
+    Tensor.__format__: _format,
+}

@@ -1,0 +1,129 @@
+"""What torch.func's transforms are doing to a tensor.
+
+Each running transform is a level on a stack, and wraps the tensors that it acts on. So a tensor
+inside `vmap(grad(f))` has up to two wrappers around its plain, or physical, tensor.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from treetensor._compat.compiler import TORCH_2_11, in_export, run_while_tracing
+
+in_transform = torch._C._are_functorch_transforms_active
+without_transforms = torch._C._DisableFuncTorch
+is_batched = _functorch.is_batchedtensor
+is_wrapped = _functorch.is_functorch_wrapped_tensor
+current_level = _functorch.maybe_current_level
+VMAP, _GRAD = _functorch.TransformType.Vmap, _functorch.TransformType.Grad
+
+
+def is_eager() -> bool:
+    """Whether plain tensors are in play: no torch.func transform and no compiler."""
+    return not (is_compiling() or in_transform())
+
+
+def outside_inference(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` with inference mode off, in which torch 2.11 gives zeros as derivatives."""
+    if not TORCH_2_11 or is_compiling() or not torch.is_inference_mode_enabled():
+        return fn
+    return torch.inference_mode(False)(torch.no_grad()(fn))
+
+
+def differentiating(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Guard a call that takes a gradient. An exported program would return fake tensors for it."""
+    if in_export():
+        raise RuntimeError(
+            "torch.export cannot record a gradient or a Jacobian, and tt.marginals takes one too. "
+            "Export the forward pass alone, or use torch.compile."
+        )
+    return outside_inference(fn)
+
+
+def in_dual_level() -> bool:
+    """Whether forward-mode differentiation is running."""
+    return forward_ad._current_level >= 0
+
+
+def physical(tensor: Tensor) -> Tensor:
+    """The plain tensor beneath all torch.func wrappers, mapped axes included."""
+    while is_wrapped(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether some vmap hides an axis of `tensor`. The compiler cannot tell, and assumes so."""
+    return is_compiling() or physical(tensor).ndim > tensor.ndim
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether a derivative, forward or reverse, is being taken through `tensor`."""
+    if is_compiling():
+        return tensor.requires_grad
+    while not tensor.requires_grad:
+        if not is_batched(tensor) and forward_ad.unpack_dual(tensor).tangent is not None:
+            return True
+        if not is_wrapped(tensor):
+            return False
+        tensor = _functorch.get_unwrapped(tensor)
+    return True
+
+
+def beneath_constant(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """Unwrap as far as no transform tracks a derivative. Also gives each vmap's level and axis."""
+    axes: tuple[int, ...] = ()
+    while is_wrapped(tensor):
+        if is_batched(tensor):
+            axes += (_functorch.maybe_get_level(tensor), _functorch.maybe_get_bdim(tensor))
+        elif _functorch.is_functionaltensor(tensor) or tensor.requires_grad or has_tangent(tensor):
+            break
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor, axes
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    """Whether an unmapped tensor has a tangent at its own level, which higher ones would hide."""
+    if not in_dual_level():
+        return False
+    level, layers = _functorch.maybe_get_level(tensor), []
+    try:
+        while (top := _functorch.peek_interpreter_stack()) is not None and top.level() > level:
+            layers.append(_functorch.pop_dynamic_layer_stack())
+        return forward_ad.unpack_dual(tensor).tangent is not None
+    finally:
+        for layer in reversed(layers):
+            _functorch.push_dynamic_layer_stack(layer)
+
+
+def is_at_top_level(tensor: Tensor) -> bool:
+    """Whether the innermost running transform wraps `tensor`."""
+    return _functorch.maybe_get_level(tensor) == current_level()
+
+
+def beneath_grad(tensor: Tensor) -> Tensor:
+    """Take off the wrapper of the innermost `grad`, which fails on a leaf made as it flattens."""
+    top = _functorch.peek_interpreter_stack()
+    return _functorch._unwrap_for_grad(tensor, top.level()) if top.key() == _GRAD else tensor
+
+
+@run_while_tracing
+def draws_differ() -> bool:
+    """Whether some running vmap draws anew for each element, and none forbids drawing."""
+    stack = _functorch.get_interpreter_stack() or ()  # it must outlive the pointers into it
+    kinds = [_functorch.CVmapInterpreterPtr(x).randomness() for x in stack if x.key() == VMAP]
+    return (
+        _functorch.RandomnessType.Different in kinds
+        and _functorch.RandomnessType.Error not in kinds
+    )
+
+
+def shares_memory(tensor: Tensor) -> bool:
+    """Whether a view, or a value saved for a backward pass, uses the memory of `tensor`."""
+    storage = physical(tensor).untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2 or tensor._use_count() > 1

@@ -1,0 +1,41 @@
+"""Private names of torch that have no public equal. `fast_paths` has those that serve speed."""
+
+from typing import Any
+
+import torch
+from torch.distributions import Distribution, kl, lowrank_multivariate_normal, transforms
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+COLLATE_FUNCTIONS: dict[Any, Any] = default_collate_fn_map
+# Unlike Tensor.all, this reduces over mapped axes too, so its result can be read under vmap.
+all_true = torch._is_all_true
+assert_async = torch._assert_async
+
+# The attributes in which a module keeps its contents, and the result of `Module.compile()`.
+PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
+COMPILED_CALL = "_compiled_call_impl"
+
+# Attributes of a distribution. `GIVEN` is the one of probs and logits that its constructor got.
+VALIDATE, EVENT_SHAPE, GIVEN, LIMITS = "_validate_args", "_event_shape", "_param", "_lims"
+# Attributes of a transform. `CACHE` holds its last input and output.
+INVERSE, CACHE, CACHE_SIZE = "_inv", "_cached_x_y", "_cache_size"
+InverseTransform: Any = transforms._InverseTransform
+KL_FUNCTIONS = kl._KL_REGISTRY
+# The owner and name of each private function that we hook.
+START_OF_EXPAND = Distribution, "_get_checked_instance"
+VALIDATE_SAMPLE = Distribution, "_validate_sample"
+LOW_RANK_CAPACITANCE = lowrank_multivariate_normal, "_batch_capacitance_tril"
+
+# The names under which a function mode sees torch's random calls.
+RANDOM_CALLS = frozenset(
+    "_sample_dirichlet _standard_gamma bernoulli bernoulli_ binomial cauchy_ exponential_ "
+    "geometric_ log_normal_ multinomial normal normal_ poisson rand rand_like randint randint_like "
+    "randn randn_like random_ randperm uniform_".split()
+)
+ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
+_WRITING_OPERATORS = {"__setitem__", *[f"__i{name}__" for name in (*ARITHMETIC, "matmul", "div")]}
+
+
+def is_write(name: str) -> bool:
+    """Whether the torch function of this name writes to its first argument."""
+    return name in _WRITING_OPERATORS or (name[-1:] == "_" and name[-2:] != "__")

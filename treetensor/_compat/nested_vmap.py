@@ -1,0 +1,103 @@
+"""Open and close the levels of vmap directly, for speed.
+
+`torch.func.vmap` spends about 30 µs a level on trees and checks that our callers have dealt with
+already. It stands in if torch lacks one of the private functions used here.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.compiler import is_compiling
+
+from treetensor._compat.fast_paths import optional
+from treetensor._compat.levels import VMAP
+
+# A tensor with a label for each axis: the name of a level, or None.
+Labelled = tuple[Tensor, list[Any]]
+Body = Callable[[list[Tensor]], list[Labelled]]
+Levels = Sequence[tuple[str, int]]  # the name and size of each vmap, outermost first
+
+_open, _close, _wrap, _unwrap, _load_rules, _traced_level, _traced_wrap, _traced_unwrap = _ALL = [
+    optional("_C._functorch._vmap_increment_nesting"),
+    optional("_C._functorch._vmap_decrement_nesting"),
+    optional("_C._functorch._add_batch_dim"),
+    optional("_C._functorch._unwrap_batched"),
+    optional("_functorch.predispatch.lazy_load_decompositions"),
+    optional("_functorch.vmap.vmap_increment_nesting"),
+    optional("_functorch.predispatch._add_batch_dim"),
+    optional("_functorch.predispatch._remove_batch_dim"),
+]
+_DIRECT = None not in _ALL
+
+
+def vmap_levels(fn: Body, inputs: Sequence[Labelled], levels: Levels, randomness: str) -> Any:
+    """Run `fn` under nested vmaps. Its results may lack the axes along which they are constant."""
+    if is_compiling() or not _DIRECT:
+        return _one_by_one(fn, inputs, levels, randomness)
+    _load_rules()
+    opened: list[tuple[str, int]] = []
+    try:
+        for name, size in levels:
+            opened.append((name, _open(size, randomness)))
+        tensors = []
+        for tensor, labels in inputs:
+            for name, level in opened:
+                if name in labels:
+                    tensor = _wrap(tensor, labels.index(name), level)
+                    labels.remove(name)
+            tensors.append(tensor)
+        results = []
+        for tensor, labels in fn(tensors):
+            for name, level in reversed(opened):
+                tensor, dim = _unwrap(tensor, level)
+                if dim is not None:
+                    labels.insert(dim, name)
+            results.append((tensor, labels))
+        return results
+    finally:
+        for _ in opened:
+            _close()
+
+
+def _one_by_one(fn: Body, inputs: Sequence[Labelled], levels: Levels, randomness: str) -> Any:
+    tensors = [tensor for tensor, _ in inputs]
+    if not levels:
+        return fn(tensors)
+    (name, size), found = levels[0], []
+    dims = [labels.index(name) if name in labels else None for _, labels in inputs]
+
+    def element(tensors: list[Tensor], _: Any = None) -> list[Tensor]:
+        inner = [(x, [y for y in labels if y != name]) for x, (_, labels) in zip(tensors, inputs)]
+        found.extend(_one_by_one(fn, inner, levels[1:], randomness))
+        return [tensor for tensor, _ in found]
+
+    if _DIRECT:
+        _load_rules()
+        with _traced_level(size, randomness) as level:
+            mapped = [x if d is None else _traced_wrap(x, d, level) for x, d in zip(tensors, dims)]
+            outputs = [_traced_unwrap(x, level, size, 0) for x in element(mapped)]
+    else:
+        outputs = torch.func.vmap(element, (dims, 0), 0, randomness)(tensors, torch.empty(size))
+    return [(output, [name, *labels]) for output, (_, labels) in zip(outputs, found)]
+
+
+def beneath_vmaps(fn: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Call an elementwise `fn` with the innermost mapped axes as ordinary ones."""
+    top = _functorch.peek_interpreter_stack()
+    if top is None or top.key() != VMAP or not _DIRECT:
+        return fn(*torch.broadcast_tensors(*tensors))
+    pairs = [_unwrap(tensor, top.level()) for tensor in tensors]
+    mapped = any([dim is not None for _, dim in pairs])
+    layer = _functorch.pop_dynamic_layer_stack()
+    try:
+        if mapped:
+            tensors = tuple(
+                [x[None] if d is None else x.movedim(d, 0) if d else x for x, d in pairs]
+            )
+        result = beneath_vmaps(fn, *tensors)
+    finally:
+        _functorch.push_dynamic_layer_stack(layer)
+    return _wrap(result, 0, top.level()) if mapped else result

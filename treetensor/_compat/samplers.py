@@ -1,0 +1,91 @@
+"""Draws and formulas of torch.distributions whose derivatives are wrong or fail in torch.func."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treetensor._compat.levels import differentiating
+
+
+class _GammaSlope(torch.autograd.Function):
+    """The derivative of a gamma draw by its concentration, with the batching rule it lacks."""
+
+    @staticmethod
+    def forward(concentration: Tensor, draw: Tensor) -> Tensor:
+        return torch._standard_gamma_grad(concentration, draw)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        raise NotImplementedError("torch has no second derivative of a gamma draw.")
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, *tensors: Tensor) -> tuple[Tensor, int]:
+        leading = [x[None] if dim is None else x.movedim(dim, 0) for x, dim in zip(tensors, dims)]
+        return _GammaSlope.apply(*torch.broadcast_tensors(*leading)), 0
+
+
+class _Gamma(torch.autograd.Function):
+    """Makes a finished draw differentiable by its concentration."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(concentration: Tensor, draw: Tensor) -> Tensor:
+        return draw.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        return cotangent * _GammaSlope.apply(*ctx.saved_tensors), None
+
+
+def gamma(concentration: Tensor, **options: Any) -> Tensor:
+    """A reparameterised draw from Gamma(concentration, 1)."""
+    draw: Tensor = _Gamma.apply(
+        concentration, torch._standard_gamma(concentration.detach(), **options)
+    )
+    return draw
+
+
+def dirichlet(dist: Any, sample_shape: Any) -> Tensor:
+    """A reparameterised Dirichlet draw, as normalised gammas.
+
+    Gamma(a) underflows for small a, so its logarithm is drawn as that of Gamma(a + 1) * U ** (1/a).
+    """
+    concentration = dist.concentration.expand(dist._extended_shape(sample_shape))
+    info = torch.finfo(concentration.dtype)
+    uniform = torch.rand(
+        concentration.shape, dtype=concentration.dtype, device=concentration.device
+    )
+    logs = torch._standard_gamma(concentration + 1).log() + (-uniform).log1p() / concentration
+    draw = logs.softmax(-1)
+    # Off the boundary, as torch's draws are, so that log_prob stays finite.
+    return draw.clamp(info.tiny, 1 - info.eps / 2)
+
+
+def correct_continuous_bernoulli(dist: Any, draw: Tensor) -> Tensor:
+    """Near logit 0 torch draws bare uniform noise, with no gradient. Add the inverse CDF's series."""
+    logits = dist.logits.masked_fill(dist._outside_unstable_region(), 0)
+    spread = draw * (1 - draw)
+    series = 1 / 2 + logits * ((1 - 2 * draw) / 6 + logits * (1 - 6 * spread) / 24)
+    return draw + logits * spread * series
+
+
+def bregman_divergence(p: Any, q: Any) -> Tensor:
+    """The KL divergence within one exponential family, from the gradient of its log normaliser."""
+    ours, theirs = tuple(p._natural_params), tuple(q._natural_params)
+    normaliser, pullback = differentiating(torch.func.vjp)(p._log_normalizer, *ours)[:2]
+    result: Tensor = q._log_normalizer(*theirs) - normaliser
+    for x, y, mean in zip(ours, theirs, pullback(torch.ones_like(normaliser))):
+        term = (y - x) * mean
+        event = x.ndim - len(p.batch_shape)
+        result = result - (term.flatten(-event).sum(-1) if event > 0 else term)
+    return result

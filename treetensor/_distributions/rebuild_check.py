@@ -1,0 +1,70 @@
+"""Prove that a class from outside torch can be rebuilt from its attributes.
+
+Its signature only suggests so: a constructor may store a changed argument under the argument's
+name, and rebuilding would then change it a second time.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treetensor import _compat
+from treetensor._distributions.families import FAMILIES
+from treetensor._distributions.rebuilt import Form, construct
+from treetensor._errors import StructureError
+from treetensor._tree.leaves import Lifted
+
+
+def _refusal(obj: Any, problem: str) -> StructureError:
+    return StructureError(
+        f"{type(obj).__name__} cannot be rebuilt from its attributes: {problem}. "
+        "tt.register_distribution needs each argument of the constructor kept, unchanged, in an "
+        "attribute of its name, and the event_dim of each tensor in arg_constraints."
+    )
+
+
+def read_argument(obj: Any, name: str) -> Any:
+    for attribute in (name, f"_{name}"):
+        if hasattr(obj, attribute):
+            return getattr(obj, attribute)
+    raise _refusal(obj, f"it has no attribute {name!r}")
+
+
+def check_rebuild(obj: Any, batch: Any, form: Form, children: Sequence[Any]) -> None:
+    if is_compiling():
+        return
+    arguments = dict([*zip(form[0], children), *form[1]])
+    try:
+        twin = construct(type(obj), dict(arguments))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise _refusal(obj, f"its constructor raises {error!r}") from error
+    expected = tuple(batch), tuple(obj.event_shape)
+    found = tuple(twin.batch_shape), tuple(twin.event_shape)
+    if found != expected:
+        raise _refusal(obj, f"its batch and event shapes {expected} become {found}")
+    for name, value in arguments.items():
+        if not _is_unchanged(value, read_argument(twin, name)):
+            raise _refusal(obj, f"its constructor changes {name!r}")
+    # What was passed on through **kwargs, or set afterwards.
+    declared = FAMILIES[type(obj)].events
+    for name, value in obj.__dict__.items():
+        known = name in declared or (name[0] != "_" and isinstance(value, (int, float, str)))
+        if known and not _is_unchanged(value, twin.__dict__.get(name, value)):
+            raise _refusal(obj, f"its {name!r} does not follow from the named arguments")
+
+
+def _is_unchanged(given: Any, kept: Any) -> bool:
+    if given is kept:
+        return True
+    if not isinstance(given, (Tensor, Lifted)):
+        return not isinstance(given, (int, float, str)) or bool(given == kept)
+    if given.device.type == "meta":  # type: ignore[union-attr]
+        return True
+    same = (given == kept) | ((given != given) & (kept != kept))
+    if given.dtype.is_floating_point:  # type: ignore[union-attr]
+        # Normalising twice moves the last digits.
+        same = same | ((given - kept).abs() <= 32 * torch.finfo(kept.dtype).eps * (1 + kept.abs()))
+    return bool(_compat.all_true(same))

@@ -1,0 +1,108 @@
+"""The public calls, and the registration of torch's own classes."""
+
+import dataclasses
+import inspect
+from typing import Any, TypeVar
+
+import torch
+from torch.distributions import Distribution, Transform
+
+from treetensor._compat.function_mode import batchable
+from treetensor._compat.names import VALIDATE
+from treetensor._compat.pytree import is_registered
+from treetensor._distributions import hooks
+from treetensor._distributions.families import (
+    ATTRIBUTES,
+    FAMILIES,
+    Arguments,
+    Family,
+    from_signature,
+    parameters_of,
+    torch_classes,
+    torch_families,
+)
+from treetensor._distributions.nodes import register_family
+from treetensor._distributions.plated import PerElement
+from treetensor._distributions.transforms import register_transform
+from treetensor._tree.registry import NODES, qualified_name
+
+C = TypeVar("C", bound=type)
+
+
+def is_distribution(value: Any) -> bool:
+    """Whether `value` is a torch distribution. As `is_leaf`, it keeps distributions whole.
+
+    >>> tree = {"prior": torch.distributions.Normal(0.0, 1.0)}
+    >>> tt.tree_map(lambda d: d.mean, tree, is_leaf=tt.is_distribution)
+    {'prior': tensor(0.)}
+    """
+    return isinstance(value, Distribution)
+
+
+def register_distribution(cls: C) -> C:
+    """Make a subclass of `Distribution` or `Transform` a node. It serves as a decorator too.
+
+    A distribution must keep each argument of its constructor in an attribute of the same name,
+    with or without a leading underscore, and list its tensors in `arg_constraints`. Flattening
+    checks that the constructor gives the same distribution back. A transform is rebuilt from its
+    attributes. Registering a class again does nothing.
+
+    >>> @tt.register_distribution
+    ... class UnitNormal(torch.distributions.Normal):
+    ...     def __init__(self, loc, validate_args=None):
+    ...         super().__init__(loc, 1.0, validate_args)
+    >>> tt.tree_index(UnitNormal(torch.zeros(5)), slice(2)).batch_shape
+    torch.Size([2])
+    """
+    if not (inspect.isclass(cls) and issubclass(cls, (Distribution, Transform))):
+        raise TypeError(
+            f"register_distribution needs a subclass of Distribution or Transform, not {cls!r}. "
+            "Use tt.register_node for other classes."
+        )
+    if cls in NODES:
+        return cls
+    if issubclass(cls, torch.nn.Module):
+        raise TypeError(
+            f"{cls.__name__} is an nn.Module, which cannot be rebuilt from its attributes. "
+            "Use tt.register_node, or build it inside the function that you transform."
+        )
+    if issubclass(cls, Transform):
+        register_transform(cls, qualified_name(cls))
+    else:
+        register_family(cls, qualified_name(cls), _family_of(cls))
+    return cls
+
+
+def _family_of(cls: Any) -> Family:
+    for base in cls.__mro__[1:]:
+        if base in FAMILIES and cls.__init__ is base.__init__:
+            return FAMILIES[base]
+    parameters = parameters_of(cls)
+    for p in parameters:
+        if p.kind in (p.VAR_POSITIONAL, p.POSITIONAL_ONLY):
+            raise TypeError(
+                f"The constructor of {cls.__name__} takes {p.name!r} by position only, so it "
+                "cannot be called from attributes. Name each argument, or use tt.register_node."
+            )
+    keywords = {ATTRIBUTES.get(p.name, p.name): p.name for p in parameters}
+    validates = "validate_args" in keywords
+
+    def construct(obj: Any, arguments: Arguments) -> None:
+        setattr(obj, VALIDATE, False)
+        named = {keywords[name]: value for name, value in arguments.items()}
+        with batchable():
+            obj.__init__(**named, **({"validate_args": False} if validates else {}))
+
+    return dataclasses.replace(from_signature(cls), construct=construct, checked=True)
+
+
+def register_torch() -> None:
+    hooks.install()
+    torch.serialization.add_safe_globals([PerElement])
+    # Another library may have registered a class first.
+    for cls, family in torch_families().items():
+        if not is_registered(cls):
+            register_family(cls, f"torch.distributions.{cls.__name__}", family)
+    for cls in torch_classes(Transform):
+        if not is_registered(cls):
+            register_transform(cls, f"torch.distributions.{cls.__name__.lstrip('_')}")

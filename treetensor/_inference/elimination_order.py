@@ -1,0 +1,68 @@
+"""The order in which to sum draws out: always the one whose joint table is smallest."""
+
+import math
+
+from treetensor._inference.draw_graph import DrawGraph, Factor
+from treetensor._plates.core.size_one_plates import set_bits
+
+
+def elimination_order(
+    graph: DrawGraph, factors: list[Factor], local: int
+) -> list[tuple[int, list[int]]]:
+    """Each of the draws `local`, with the factors that hold it. A step gives the next factor."""
+    scopes = {i: factor.draws & local for i, factor in enumerate(factors)}
+    holders: dict[int, list[int]] = {}
+    neighbours: dict[int, set[str]] = {}
+    for i, factor in enumerate(factors):
+        for index in set_bits(scopes[i]):
+            holders.setdefault(index, []).append(i)
+            neighbours.setdefault(index, set()).update(factor.axes)
+    # Data plates are the same for all, and their sizes may be symbolic.
+    sizes = {name: int(graph.plates[name].size) for name in graph.names}
+    queue = _Queue()
+    for index in sorted(holders, reverse=True):
+        queue.put(index, math.prod([sizes.get(name, 1) for name in neighbours[index]]))
+
+    steps: list[tuple[int, list[int]]] = []
+    while len(queue.costs):
+        index = queue.pop()
+        name, axes = graph.names[index], neighbours.pop(index)
+        graph.check_size(sorted(axes))
+        members, draws = [i for i in holders.pop(index) if i in scopes], 0
+        for i in members:
+            draws |= scopes.pop(i)
+        result = len(factors) + len(steps)
+        scopes[result] = draws & ~(1 << index)
+        for other in set_bits(scopes[result]):
+            holders[other].append(result)
+            added = math.prod([sizes.get(axis, 1) for axis in axes - neighbours[other]])
+            queue.put(other, queue.costs[other] * added // sizes[name])
+            neighbours[other].update(axes)
+            neighbours[other].discard(name)
+        steps.append((index, members))
+    return steps
+
+
+class _Queue:
+    """Draws by cost. Few costs are distinct, and torch.compile cannot trace heapq."""
+
+    def __init__(self) -> None:
+        self.costs: dict[int, int] = {}
+        self.by_cost: dict[int, dict[int, None]] = {}
+
+    def put(self, index: int, cost: int) -> None:
+        if index in self.costs:
+            self._remove(index)
+        self.costs[index] = cost
+        self.by_cost.setdefault(cost, {})[index] = None
+
+    def pop(self) -> int:
+        index = next(reversed(self.by_cost[min(self.by_cost)]))
+        self._remove(index)
+        return index
+
+    def _remove(self, index: int) -> None:
+        cost = self.costs.pop(index)
+        del self.by_cost[cost][index]
+        if len(self.by_cost[cost]) == 0:
+            del self.by_cost[cost]

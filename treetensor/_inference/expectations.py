@@ -1,0 +1,185 @@
+"""Expected costs, after DiCE (Foerster et al., 2018) and Pyro's use of it.
+
+Every estimator reduces its plate linearly, so each term is reduced on its own, by the draws that
+it depends on. Terms are added up only once they have the same plates.
+"""
+
+from __future__ import annotations
+
+import reprlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treetensor._errors import PlateError
+from treetensor._inference.draw import CORRECTED, ENUMERATED, SUBSET, Draw
+from treetensor._inference.draw_graph import DrawGraph, Factor
+from treetensor._plates.core.frame import Frame
+from treetensor._plates.core.plate import Plate, Plates, plate_list
+from treetensor._plates.core.plated import make_plated
+
+
+def expectation(cost: Any, *draws: Draw) -> Tensor:
+    """An estimate of the expected cost, whose derivatives estimate the true derivatives.
+
+    `cost` is a scalar for each element, a list or tree of them, or a `MultiFrameTensor`. Data
+    plates are summed, times `total / size`. The draws may be given in any order.
+
+    >>> from treetensor.estimators import Enumerate
+    >>> row = tt.Plate("data", 1, total=10)
+    >>> def loss(p):
+    ...     z = tt.sample("z", torch.distributions.Bernoulli(p), Enumerate(), plates=[row])
+    ...     return tt.expectation(3 * z.value, z)
+    >>> func.grad(loss)(torch.tensor(0.25))
+    tensor(30.)
+    """
+    graph = DrawGraph(draws)
+    terms = graph.terms(cost)
+    weights = [graph.factor(draw._weight, "A draw") for draw in graph.draws]
+    offsets = [
+        None if draw._offset is None else graph.factor(draw._offset, "A baseline")
+        for draw in graph.draws
+    ]
+    graph.check_given()
+    guard = any([draw._aux.method in (ENUMERATED, SUBSET) for draw in draws])
+
+    # Bucket i + 1 holds the terms whose last draw is number i, and bucket 0 those with none.
+    buckets: list[list[Factor]] = [[] for _ in range(len(draws) + 1)]
+    for term in terms:
+        buckets[term.draws.bit_length()].append(term)
+    for i in reversed(range(len(draws))):
+        draw, bucket = graph.draws[i], buckets.pop()
+        if len(bucket) == 0:
+            raise PlateError(
+                f"Nothing in the cost depends on the draw {draw.plate.name!r}. Leave it out; or, "
+                "if its value was taken through tt.untag, keep its plate on the cost."
+            )
+        reduced = [_reduce(graph, t, draw, weights[i], guard) for t in _merged(graph, bucket)]
+        offset = offsets[i]
+        if offset is not None:
+            _check_ancestors(graph, weights, i, offset)
+            reduced.append(graph.sum(offset, draw.plate.name))
+        for term in reduced:
+            buckets[term.draws.bit_length()].append(term)
+
+    total = None
+    for term in _merged(graph, buckets[0]):
+        for name in term.plates:
+            term = graph.scaled_sum(term, name)
+        total = term.data if total is None else total + term.data
+    if total is None:
+        return torch.tensor(0.0)
+    # The guard keeps infinite costs out of the gradient, which must not look sound if one counts.
+    return total * torch.where(total.isfinite(), 1, total.detach().abs()) if guard else total
+
+
+def _check_ancestors(graph: DrawGraph, weights: list[Factor], index: int, baseline: Factor) -> None:
+    """`sample` cannot see the ancestors that lie behind an enumerated parent."""
+    known = weights[index].draws
+    while baseline.draws & ~known:
+        index -= 1
+        if index < 0:
+            raise PlateError(
+                f"The baseline of {graph.last(known)!r} depends on the draw "
+                f"{graph.last(baseline.draws & ~known)!r}, which is not one of its ancestors. "
+                "Compute the baseline from the draw's data and ancestors alone."
+            )
+        if known >> index & 1:
+            known |= weights[index].draws
+
+
+def _merged(graph: DrawGraph, terms: list[Factor]) -> list[Factor]:
+    sums: dict[Any, Factor] = {}
+    for term in terms:
+        key = term.draws, term.plates
+        sums[key] = graph.combine(torch.add, sums[key], term) if key in sums else term
+    return list(sums.values())
+
+
+def _reduce(graph: DrawGraph, term: Factor, draw: Draw, weight: Factor, guard: bool) -> Factor:
+    """Sum a term over a draw's outcomes. With `guard`, a weight of 0 silences an infinite cost."""
+    lost = weight.draws & ~term.draws
+    if lost and draw._aux.method != ENUMERATED:
+        raise PlateError(
+            f"A term has the plate of the draw {draw.plate.name!r}, which was sampled for each "
+            f"outcome of {graph.last(lost)!r}, but has lost that plate. Reduce children before "
+            "their parents: marginalize both draws, or neither."
+        )
+    finite = term.like(torch.where(term.data.isfinite(), term.data, 0)) if guard else term
+    product = graph.combine(torch.mul, weight, finite)
+    if draw._aux.over is not None:
+        others = _mean_of_others(graph, finite, draw._aux.over)
+        baseline = graph.combine(torch.mul, weight.like(1 / draw.plate.size - weight.data), others)
+        product = graph.combine(torch.add, product, baseline)
+    if guard:
+        # The infinite part travels apart, with no gradient, so that no 0 * inf arises going back.
+        infinite = term.like((term.data - finite.data).detach())
+        reached = graph.combine(lambda w, f: torch.where(w != 0, f, 0), weight, infinite)
+        product = graph.combine(torch.add, product, reached)
+    return graph.sum(product, draw.plate.name)
+
+
+def _mean_of_others(graph: DrawGraph, term: Factor, name: str) -> Factor:
+    if name not in term.axes:
+        return term
+    total = term.data.sum(term.axes.index(name), keepdim=True)
+    return term.like((total - term.data) / (graph.plates[name].size - 1))
+
+
+class Dice:
+    """The DiCE weights of some draws, as in Pyro's class of this name.
+
+    >>> from treetensor.estimators import Enumerate
+    >>> z = tt.sample("z", torch.distributions.Bernoulli(0.25), Enumerate())
+    >>> tt.untag(tt.Dice(z).in_context(z.value.plates))
+    tensor([0.7500, 0.2500])
+    """
+
+    __module__ = "treetensor"
+
+    def __init__(self, *draws: Draw) -> None:
+        self._draws = tuple(DrawGraph(draws).draws)
+
+    def in_context(self, plates: Plates) -> Any:
+        """The weight that a cost with these plates gets from its ancestors, summed down to them.
+
+        No total is applied.
+        """
+        graph = DrawGraph(self._draws)
+        weights = [graph.factor(draw._weight, "A draw") for draw in graph.draws]
+        result = _context(graph, plate_list(plates))
+        wanted = result.draws
+        for i in reversed(range(len(weights))):
+            aux = graph.draws[i]._aux
+            if not result.draws >> i & 1:
+                continue
+            if aux.method == CORRECTED:
+                raise PlateError(
+                    f"The draw {aux.plate.name!r} uses {aux.estimator} with a baseline or pairing, "
+                    "which is not a plain weight. Use tt.expectation, or drop the baseline."
+                )
+            result = graph.combine(torch.mul, result, weights[i])
+            if not wanted >> i & 1:
+                result = graph.sum(result, aux.plate.name)
+        if result.draws >> len(weights):
+            graph.check_given()
+        return graph.value(result)
+
+    def expectation(self, cost: Any) -> Tensor:
+        """`tt.expectation(cost, *draws)`."""
+        return expectation(cost, *self._draws)
+
+    def __repr__(self) -> str:
+        return f"Dice({reprlib.repr([draw.plate.name for draw in self._draws])[1:-1]})"
+
+
+def _context(graph: DrawGraph, plates: list[str | Plate]) -> Factor:
+    """A factor of 1 in these plates."""
+    for plate in plates:
+        if isinstance(plate, str) and plate not in graph.plates:
+            raise PlateError(
+                f"No draw has or lives in a plate {plate!r}. Check the name, or pass cost.plates."
+            )
+    frame = Frame.of([graph.plates[p] if isinstance(p, str) else p for p in plates])
+    return graph.factor(make_plated(torch.tensor(1.0), frame, ()), "The context")

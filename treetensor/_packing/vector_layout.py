@@ -1,0 +1,117 @@
+"""Where each tensor lies in the vector, and the way there and back."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treetensor import _compat
+from treetensor._compat import fast_paths
+from treetensor._errors import StructureError
+from treetensor._tree.describe import describe
+from treetensor._tree.leaves import Lifted, show_path
+from treetensor._tree.walk import Path
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class SizeError(StructureError, RuntimeError):
+    """A wrong length or shape. Programs written for xitorch catch a RuntimeError."""
+
+
+class VectorLayout:
+    """The shapes, dtypes and devices of some tensors. Complex ones are real pairs."""
+
+    def __init__(self, tensors: Sequence[Tensor], paths: Sequence[Path]) -> None:
+        for tensor, path in zip(tensors, paths):
+            if tensor.layout is not torch.strided or tensor.is_nested:
+                raise StructureError(
+                    f"The tensor at {show_path(path)} is sparse or nested, so it has no place in "
+                    "a vector. Make it dense, or leave it out with flatten_params(where=...)."
+                )
+        shapes = ((*x.shape, 2) if x.is_complex() else tuple(x.shape) for x in tensors)
+        distinct: dict[Any, Any] = {}  # equal shapes are one object, to spare the garbage collector
+        self.shapes = (
+            [distinct.setdefault(x, x) for x in shapes] if _compat.is_eager() else [*shapes]
+        )
+        self.sizes = [x.numel() * (2 if x.is_complex() else 1) for x in tensors]
+        self.size = sum(self.sizes)
+        dtypes = [x.real.dtype if x.is_complex() else x.dtype for x in tensors]
+        self.dtype = _common_dtype(dtypes)
+        self.device = tensors[0].device if tensors else torch.device("cpu")
+        one_device = all(x.device == self.device for x in tensors)
+        self.conversions = [
+            (i, dtype, None if one_device else x.device, x.is_complex())
+            for i, (x, dtype) in enumerate(zip(tensors, dtypes))
+            if dtype != self.dtype or x.is_complex() or not one_device
+        ]
+        # split_like does all the cutting in one call, but loses the shape of an empty tensor.
+        self.models = None
+        if tensors and all(self.sizes) and _compat.is_eager():
+            models = {shape: torch.empty(shape, device="meta") for shape in distinct}
+            self.models = [models[shape] for shape in self.shapes]
+
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        if not tensors:
+            return torch.empty(0, dtype=self.dtype)
+        kind = self.dtype, self.device
+        alike = all(type(x) in _PLAIN and (x.dtype, x.device) == kind for x in tensors)
+        if alike and len(tensors) > 1 and self.models and _compat.is_eager():
+            return fast_paths.join_flat(
+                list(tensors)
+            )  # with no Python object for each reshaped tensor
+        real = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in tensors]
+        return torch.cat([x.reshape(-1).to(self.device, self.dtype) for x in real])
+
+    def unpack(self, flat: Any) -> list[Tensor]:
+        """Views of `flat`, of shape (..., size), wherever the dtype allows."""
+        flat = self._checked(flat)
+        lead = tuple(flat.shape[:-1])
+        plain = type(flat) in _PLAIN
+        if not lead and plain and _compat.is_eager() and self.models and not _records(flat):
+            tensors = fast_paths.split_like(flat, self.models)
+        else:
+            # One split, since the backward pass of a slice for each tensor is quadratic.
+            pieces = flat.split_with_sizes(self.sizes, -1)
+            tensors = [
+                piece if len(shape) == 1 else piece.view(lead + shape)
+                for piece, shape in zip(pieces, self.shapes)
+            ]
+        tensors = list(tensors)
+        for i, dtype, device, is_complex in self.conversions:
+            tensor = tensors[i].to(device=device, dtype=dtype)
+            # view_as_complex would need an even offset in the vector.
+            tensors[i] = torch.complex(tensor[..., 0], tensor[..., 1]) if is_complex else tensor
+        return tensors
+
+    def _checked(self, flat: Any) -> Any:
+        if isinstance(flat, np.ndarray):
+            flat = torch.from_numpy(flat.copy()).to(self.device)  # SciPy reuses its arrays
+        if not isinstance(flat, (Tensor, Lifted)):
+            raise TypeError(f"Expected a tensor or NumPy vector, found {describe(flat)}.")
+        vector: Any = flat
+        if not vector.ndim or vector.shape[-1] != self.size:
+            found = f"length {vector.shape[-1]}" if vector.ndim else "no axis"
+            raise SizeError(
+                f"Expected a vector of length {self.size}, found {found} in {describe(vector)}. "
+                "Pass one that is laid out like the packed vector."
+            )
+        if vector.dtype.is_complex:
+            raise SizeError(
+                f"Expected a real vector, found {describe(vector)}. A complex tensor is packed as "
+                "pairs of its real and imaginary parts."
+            )
+        return vector if vector.dtype == self.dtype else vector.to(self.dtype)
+
+
+def _records(flat: Tensor) -> bool:
+    return flat.requires_grad and torch.is_grad_enabled()
+
+
+def _common_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
+    # torch promotes no 8-bit float.
+    wide = [torch.float32 if dtype.itemsize == 1 else dtype for dtype in dict.fromkeys(dtypes)]
+    return functools.reduce(torch.promote_types, wide) if wide else torch.get_default_dtype()

@@ -1,0 +1,1 @@
+"""What a plate is, and the values that carry plates."""

@@ -1,0 +1,181 @@
+"""The set of plates that one value carries, and the rules for joining and removing them."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch.compiler import is_compiling
+
+from treetensor._errors import PlateError
+from treetensor._plates.core.plate import Plate, dump_plate, load_plate, unify
+from treetensor._plates.core.size_one_plates import NO_SIZE_ONE, SizeOnePlates
+
+# The most elements that a value may have over its plates once it depends on several draws.
+MAX_ELEMENTS = 2**28
+_MAX_AXES = 48  # torch's kernels take 64, and the elements need some
+
+
+class Frame:
+    """`axes` are the plates that take an axis, sorted by name, and `units` those of size 1."""
+
+    __slots__ = ("axes", "names", "units")
+
+    def __init__(self, axes: tuple[Plate, ...], units: SizeOnePlates) -> None:
+        self.axes, self.units = axes, units
+        self.names = tuple([plate.name for plate in axes])
+
+    @staticmethod
+    def of(plates: Iterable[Plate]) -> "Frame":
+        """The frame of plates that have distinct names."""
+        ordered = sorted(plates, key=lambda plate: plate.name)
+        units = [plate for plate in ordered if plate.size == 1]
+        axes = tuple([plate for plate in ordered if plate.size != 1])
+        return Frame(axes, SizeOnePlates.of(units) if units else NO_SIZE_ONE)
+
+    @staticmethod
+    def of_one(plate: Plate) -> "Frame":
+        return (
+            Frame((), SizeOnePlates.of([plate]))
+            if plate.size == 1
+            else Frame((plate,), NO_SIZE_ONE)
+        )
+
+    @property
+    def plates(self) -> tuple[Plate, ...]:
+        if not self.units.mask:
+            return self.axes
+        return tuple(sorted([*self.axes, *self.units.plates()], key=lambda plate: plate.name))
+
+    @property
+    def is_empty(self) -> bool:
+        return len(self.axes) == 0 and self.units.mask == 0
+
+    def get(self, name: str) -> Plate | None:
+        return self.axes[self.names.index(name)] if name in self.names else self.units.get(name)
+
+    def find(self, plate: str | Plate) -> Plate:
+        """The plate of this name, which must be here."""
+        name = plate if isinstance(plate, str) else plate.name
+        found = self.get(name)
+        if found is None:
+            raise PlateError(
+                f"There is no plate {name!r} here: the plates are {self}. Check the name, or "
+                f"add it with tt.tag(value, {name!r})."
+            )
+        return found if isinstance(plate, str) else unify(found, plate)
+
+    def without(self, names: Sequence[str]) -> "Frame":
+        axes = tuple([plate for plate in self.axes if plate.name not in names])
+        return Frame(axes, self.units.without(names))
+
+    def beyond(self, other: "Frame") -> list[Plate]:
+        """The plates whose names `other` lacks."""
+        units = self.units.plates(~other.units.mask if self.units.log is other.units.log else -1)
+        return [plate for plate in [*self.axes, *units] if other.get(plate.name) is None]
+
+    def merge(self, other: "Frame") -> "Frame":
+        if other is self or other is EMPTY:
+            return self
+        if self is EMPTY:
+            return other
+        merged = (_merge_axes if is_compiling() else _merge_axes_cached)(self.axes, other.axes)
+        if not (self.units.mask or other.units.mask):
+            return merged
+        units = self.units.union(other.units)
+        for plate in merged.axes:
+            unify(plate, units.get(plate.name) or plate)
+        return Frame(merged.axes, units)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Frame) or self.axes != other.axes:
+            return False
+        if self.units.log is other.units.log:
+            return self.units.mask == other.units.mask
+        return self.plates == other.plates
+
+    def __hash__(self) -> int:
+        return hash(self.names)
+
+    def __repr__(self) -> str:
+        return show_plates(self.plates)
+
+
+EMPTY = Frame((), NO_SIZE_ONE)
+
+
+def _merge_axes(first: tuple[Plate, ...], second: tuple[Plate, ...]) -> Frame:
+    plates = {plate.name: plate for plate in first}
+    for plate in second:
+        plates[plate.name] = unify(plates.get(plate.name, plate), plate)
+    axes = tuple([plates[name] for name in sorted(plates)])
+    if len([plate for plate in axes if plate._sample]) > 1:
+        check_size(axes)
+    return Frame(axes, NO_SIZE_ONE)
+
+
+_merge_axes_cached = functools.lru_cache(maxsize=1024)(_merge_axes)
+
+
+def check_size(plates: Sequence[Plate]) -> None:
+    count = math.prod([plate.size for plate in plates])
+    if count > MAX_ELEMENTS:
+        raise PlateError(
+            f"A value over the plates {show_plates(plates, 40)} would have {count:,} elements, and "
+            f"the limit is {MAX_ELEMENTS:,}. Split the cost into terms that each depend on few "
+            "draws, or take fewer outcomes for each draw."
+        )
+
+
+def check_rank(plates: Sequence[Plate], fix: str) -> None:
+    if len(plates) > _MAX_AXES:
+        raise PlateError(
+            f"The {len(plates)} plates {show_plates(plates)} are too many to take an axis each: "
+            f"the limit is {_MAX_AXES}. {fix}"
+        )
+
+
+def show_plates(plates: Sequence[Plate], limit: int = 8) -> str:
+    shown = [f"{plate.name!r}: {plate.size}" for plate in plates[:limit]]
+    more = [f"and {len(plates) - limit} more"] if len(plates) > limit else []
+    return "{" + ", ".join(shown + more) + "}"
+
+
+def check_mixable(frame: Frame, names: Sequence[str], what: str) -> None:
+    """Refuse to mix elements along a plate where that would make the draws' weights wrong."""
+    homes = draws_by_plate(frame) if names else {}
+    for name in names:
+        if frame.find(name)._sample:
+            raise PlateError(
+                f"{what} would mix the outcomes of the draw {name!r} without their weights. Reduce "
+                "it with tt.expectation or tt.marginalize, or inspect it with "
+                f"tt.untag(x, {name!r})."
+            )
+        inside = homes.get(name)
+        if inside:
+            raise PlateError(
+                f"{what} would mix the rows of plate {name!r}, in each of which the draw "
+                f"{inside[0]!r} is an independent variable, so its weights would be wrong. Leave "
+                "the sum to tt.expectation; to couple rows, draw them as one joint variable."
+            )
+
+
+def draws_by_plate(frame: Frame) -> dict[str, list[str]]:
+    """The sample plates that live in each data plate, those hidden by tt.vmap included."""
+    homes: dict[str, list[str]] = {}
+    for plate in frame.plates:
+        for link in plate._links:
+            home, draw = (link, plate.name) if plate._sample else (plate.name, link)
+            homes.setdefault(home, []).append(draw)
+    return homes
+
+
+def dump_frame(frame: Frame) -> tuple[Any, ...]:
+    return tuple(dump_plate(plate) for plate in frame.plates)
+
+
+def load_frame(state: Any) -> Frame:
+    plates = [load_plate(entry) for entry in state]
+    if not plates or len({plate.name for plate in plates}) != len(plates):
+        raise PlateError("A plated value needs at least one plate, and each name only once.")
+    return Frame.of(plates)

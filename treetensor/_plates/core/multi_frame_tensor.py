@@ -1,0 +1,121 @@
+"""A sum of terms that live in different plates, after Pyro's class of the same name."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treetensor._errors import PlateError
+from treetensor._plates.core.frame import check_mixable
+from treetensor._plates.core.plate import Plate, Plates, name_of, plate_list, unify
+from treetensor._plates.core.plated import Plated, frame_of
+from treetensor._tree.describe import describe
+from treetensor._tree.registry import Node, register
+
+_ARRAYS = (Tensor, Plated)
+
+
+class MultiFrameTensor:
+    """A sum of terms that live in different plates, and are never broadcast together.
+
+    Terms are tensors, `Plated` values, numbers or other such sums.
+
+    >>> rows = tt.tag(torch.tensor([1.0, 2.0, 3.0]), "data")
+    >>> (tt.MultiFrameTensor(rows) + 5.0).sum_to([])
+    tensor(11.)
+    """
+
+    __module__ = "treetensor"
+    __slots__ = ("_terms",)
+    __array_ufunc__ = None
+
+    def __init__(self, *terms: Any) -> None:
+        found = [part for term in terms for part in _parts(term)]
+        # A number beside float64 terms must not be rounded to float32.
+        wide = any([isinstance(x, _ARRAYS) and x.dtype == torch.float64 for x in found])
+        dtype = torch.float64 if wide else None
+        self._terms: tuple[Any, ...] = tuple(
+            [x if isinstance(x, _ARRAYS) else torch.tensor(float(x), dtype=dtype) for x in found]
+        )
+
+    def add(self, *terms: Any) -> "MultiFrameTensor":
+        """A new sum with these terms too."""
+        # The last term is there to give numbers their dtype.
+        added = MultiFrameTensor(*self._terms[-1:], *terms)._terms
+        return _from_terms(None, self._terms[:-1] + added)
+
+    def __add__(self, term: Any) -> "MultiFrameTensor":
+        return self.add(term)
+
+    def __radd__(self, term: Any) -> "MultiFrameTensor":
+        return self if type(term) is int and term == 0 else MultiFrameTensor(term, self)
+
+    def items(self) -> list[tuple[tuple[Plate, ...], Any]]:
+        """For each set of plates, the plates and the sum of the terms that have just those."""
+        sums: dict[tuple[str, ...], Any] = {}
+        for term in self._terms:
+            key = tuple([plate.name for plate in frame_of(term).plates])
+            sums[key] = sums[key] + term if key in sums else term
+        return [(frame_of(term).plates, term) for term in sums.values()]
+
+    def sum_to(self, plates: Plates) -> Any:
+        """Sum each term over its other plates, and add them up. No total is applied."""
+        given = plate_list(plates)
+        kept = {name_of(plate) for plate in given}
+        # The terms are not broadcast, but each name must still stand for one plate.
+        known = {plate.name: plate for plate in given if isinstance(plate, Plate)}
+        total = None
+        for term in self._terms:
+            frame = frame_of(term)
+            for plate in frame.plates:
+                known[plate.name] = unify(known.get(plate.name, plate), plate)
+            others = [plate.name for plate in frame.plates if plate.name not in kept]
+            if others:
+                check_mixable(frame, others, "sum_to")
+                term = term.sum(others)
+            total = term if total is None else total + term
+        if total is None:
+            return torch.tensor(0.0)
+        unknown = sorted(kept - set(known))
+        if unknown:
+            raise PlateError(
+                f"No term has a plate {unknown[0]!r}: their plates are {sorted(known)[:8]}. Check "
+                "the name, or pass a tt.Plate, which the terms need not have."
+            )
+        return total
+
+    def __repr__(self) -> str:
+        shown = [describe(term) for term in self._terms[:8]]
+        more = [f"and {len(self._terms) - 8} more"] if len(self._terms) > 8 else []
+        return f"MultiFrameTensor({', '.join(shown + more)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"terms": self._terms}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._terms = state["terms"]
+
+
+def _parts(term: Any) -> tuple[Any, ...]:
+    if isinstance(term, MultiFrameTensor):
+        return term._terms
+    if isinstance(term, (int, float)):
+        return (term,)
+    if not isinstance(term, _ARRAYS):
+        raise TypeError(
+            f"A term is a tensor, a Plated or a number, not a {type(term).__name__}. Pass several "
+            "as MultiFrameTensor(*terms)."
+        )
+    return (term.long() if term.dtype == torch.bool else term,)
+
+
+def _from_terms(aux: None, terms: Iterable[Any]) -> MultiFrameTensor:
+    total = object.__new__(MultiFrameTensor)
+    total._terms = tuple(terms)
+    return total
+
+
+register(
+    Node(MultiFrameTensor, "treetensor.MultiFrameTensor", lambda x: (x._terms, None), _from_terms)
+)

@@ -1,0 +1,127 @@
+"""The record of one named axis, and the rule for two records of one name."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from treetensor._errors import PlateError
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plate:
+    """A named axis whose elements are independent: rows of data, models, or samples.
+
+    `total` is the size of the set that was subsampled. `expectation` and `marginalize` scale
+    their sum over the plate by `total / size`, so `total=1` makes it a mean.
+
+    >>> batch = tt.Plate("data", 32, total=1797)
+    >>> batch.size, batch.kind
+    (32, 'data')
+    """
+
+    __module__ = "treetensor"
+
+    name: str
+    size: int
+    total: float | None = None
+    _sample: bool = dataclasses.field(default=False, kw_only=True)
+    # For a sample plate, the data plates that it lives in. For a data plate, the sample plates
+    # in it that an enclosing tt.vmap hides.
+    _links: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
+
+    def __post_init__(self) -> None:
+        name, size, total = self.name, self.size, self.total
+        if not (isinstance(name, str) and name):
+            raise PlateError(f"A plate's name must be a non-empty str, not {name!r}.")
+        if isinstance(size, bool) or not isinstance(size, (int, torch.SymInt)):
+            if not isinstance(size, np.integer):
+                raise PlateError(f"The size of plate {name!r} must be an int, not {size!r}.")
+            object.__setattr__(self, "size", int(size))
+        if size < 0:
+            raise PlateError(f"The size of plate {name!r} must be 0 or more, not {size}.")
+        if total is None:
+            return
+        if hasattr(total, "item") and not isinstance(total, torch.Tensor):
+            object.__setattr__(self, "total", total := total.item())
+        if not isinstance(total, (int, float, torch.SymInt)) or not (
+            0 < total < math.inf or total == size
+        ):
+            raise PlateError(
+                f"The total of plate {name!r} must be a positive number or None, not {total!r}."
+            )
+
+    @property
+    def kind(self) -> str:
+        """`"data"`, or `"sample"` for a plate that a draw made."""
+        return "sample" if self._sample else "data"
+
+    def __hash__(self) -> int:
+        return hash(self.name)  # the size may be symbolic
+
+    def __repr__(self) -> str:
+        total = "" if self.total is None else f", total={self.total}"
+        kind = ", kind='sample'" if self._sample else ""
+        return f"Plate({self.name!r}, {self.size}{total}{kind})"
+
+
+torch.serialization.add_safe_globals([Plate])
+
+Plates = str | Plate | Iterable[str | Plate]
+
+
+def plate_list(plates: Plates) -> list[str | Plate]:
+    """One plate or name, or several, as a list with no name twice."""
+    if isinstance(plates, (str, Plate)):
+        return [plates]
+    several = isinstance(plates, (list, tuple, Iterable))  # the abstract check is slow
+    given: list[Any] = list(plates) if several else [plates]
+    for plate in given:
+        if not isinstance(plate, (str, Plate)):
+            raise PlateError(f"Expected a Plate or its name, but found {plate!r}.")
+    names = [name_of(plate) for plate in given]
+    if len(set(names)) != len(names):
+        raise PlateError(f"A plate is named twice in {names}. Name each once.")
+    return given
+
+
+def name_of(plate: str | Plate) -> str:
+    return plate if isinstance(plate, str) else plate.name
+
+
+def with_links(plate: Plate, links: Iterable[str]) -> Plate:
+    return Plate(plate.name, plate.size, plate.total, _links=tuple(sorted(set(links))))
+
+
+def unify(a: Plate, b: Plate) -> Plate:
+    """The one plate that two namesakes stand for."""
+    if a is b:
+        return a
+    totals_differ = a.total is not None and b.total is not None and a.total != b.total
+    if a.size != b.size or a._sample != b._sample or totals_differ:
+        raise PlateError(
+            f"The name {a.name!r} stands for two plates: {a!r} and {b!r}. Within one call a name "
+            "has one size, kind and total: make them agree, or rename one."
+        )
+    if a._links == b._links:
+        return b if a.total is None and b.total is not None else a
+    if a._sample:
+        raise PlateError(
+            f"Two draws are named {a.name!r}: one lives in the plates {list(a._links)} and one in "
+            f"{list(b._links)}. Give each draw its own name."
+        )
+    return with_links(b if a.total is None else a, a._links + b._links)
+
+
+def dump_plate(plate: Plate) -> tuple[Any, ...]:
+    return plate.name, plate.size, plate.total, plate.kind, plate._links
+
+
+def load_plate(state: Any) -> Plate:
+    name, size, total, kind, links = state
+    if kind not in ("data", "sample") or not all(isinstance(link, str) for link in links):
+        raise PlateError(f"The record of plate {name!r} is malformed.")
+    return Plate(name, size, total, _sample=kind == "sample", _links=tuple(links))

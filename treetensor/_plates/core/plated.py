@@ -1,0 +1,274 @@
+"""The node that holds one tensor with plates, and the moves between plates and plain axes.
+
+The leaf has the element axes first and the plates last, sorted by name, so an outer stack, vmap
+or scan adds and removes positional axes while the names stay true. Inside, a plate along which
+the value is constant takes no axis: that keeps enumerated chains small. `methods` adds the
+tensor methods.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.distributions import Distribution
+
+from treetensor import _compat
+from treetensor._errors import PlateError
+from treetensor._plates.core.frame import EMPTY, Frame, dump_frame, load_frame
+from treetensor._plates.core.plate import Plate
+from treetensor._tree.describe import describe
+from treetensor._tree.leaves import Lifted
+from treetensor._tree.registry import NODES, Node, register
+
+Names = tuple[str, ...]
+
+
+# A dataclass, because that is where DDP and FSDP look for a module's output tensors.
+@dataclasses.dataclass(eq=False, repr=False, slots=True)
+class Plated(Lifted):
+    """A tensor with named plates, which acts like one element of them. `tag` makes one.
+
+    Operators, methods, indexing, torch functions and modules act on each element, with plates
+    matched by name. A `dim` may name plates.
+
+    >>> x = tt.tag(torch.ones(3, 2), "data")
+    >>> y = tt.tag(torch.arange(4.0), "model")
+    >>> x * y
+    Plated(float32[2], plates={'data': 3, 'model': 4})
+    >>> (x * y).sum(("data", "model"))
+    tensor([18., 18.])
+    """
+
+    __module__ = "treetensor"
+
+    _data: Any
+    _frame: Frame
+    # The plates that have an axis in _data. None after unflatten, where nothing may be checked.
+    _axes: Names | None
+
+    @property
+    def plates(self) -> tuple[Plate, ...]:
+        """The plates, sorted by name."""
+        return self._frame.plates
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of one element."""
+        data, axes = data_and_axes(self)
+        return data.shape[: data.ndim - len(axes)]
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes of one element."""
+        data, axes = data_and_axes(self)
+        return data.ndim - len(axes)
+
+    def _jacobian(self, block: Tensor, argument: Any) -> Any:
+        frame = self._frame
+        labels: list[Any] = [None] * self.ndim + list(frame.names) + [None] * argument.ndim
+        if isinstance(argument, Plated):
+            shared = [plate.name for plate in argument.plates if frame.get(plate.name)]
+            for plate in argument.plates:
+                if plate.name in shared and plate.size == 1:
+                    block = block.unsqueeze(len(labels))
+                if plate.name in shared or plate.size != 1:
+                    labels.append(None if plate.name in shared else plate.name)
+            frame = frame.merge(argument._frame.without(shared))
+        return from_labels(block, labels, frame)
+
+    def __repr__(self) -> str:
+        data = self._data
+        try:
+            shape = str(list(self.shape))
+            element = describe(data).replace(str(list(data.shape)), shape, 1)
+        except PlateError:
+            element = f"leaf={describe(data)}"
+        return f"Plated({element}, plates={self._frame})"
+
+    def __getstate__(self) -> tuple[Any, Any]:
+        return raw_leaf(self), dump_frame(self._frame)
+
+    def __setstate__(self, state: tuple[Any, Any]) -> None:
+        self._data, self._frame, self._axes = state[0], load_frame(state[1]), None
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, index: Any) -> "Plated": ...
+        def __neg__(self) -> "Plated": ...
+        def __add__(self, other: Any) -> "Plated": ...
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __add__
+        __rtruediv__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __add__
+        __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = __add__
+
+
+class Unmappable:
+    """The base of `Draw`, whose sample plate would not know the plates that tt.vmap adds."""
+
+    __slots__ = ()
+
+
+def is_plated(value: Any) -> bool:
+    """Whether `value` is a `Plated`. As `is_leaf`, it hands a function the whole plated value.
+
+    >>> x = tt.tag(torch.ones(3, 2), "data")
+    >>> tt.tree_map(lambda x: x.shape, [x], is_leaf=tt.is_plated)
+    [torch.Size([2])]
+    """
+    return isinstance(value, Plated)
+
+
+def data_and_axes(value: Plated | Tensor) -> tuple[Tensor, Names]:
+    """The tensor, and the names of its last axes."""
+    if not isinstance(value, Plated):
+        return value, ()
+    data, axes = value._data, value._axes
+    if axes is not None:
+        return data, axes
+    frame = value._frame
+    sizes = [plate.size for plate in frame.axes]
+    if not isinstance(data, Tensor) or list(data.shape[max(data.ndim - len(sizes), 0) :]) != sizes:
+        raise PlateError(
+            f"The leaf of a Plated must be a tensor that ends in the axes of its plates {frame}, "
+            f"but it is {describe(data)}. tree_map and stock torch see that raw leaf: pass "
+            "is_leaf=tt.is_plated to act on elements, or tt.untag to change a plate."
+        )
+    return data, frame.names
+
+
+def flatten_parameters(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """The parameters of a distribution that holds nothing else, and a way to rebuild it.
+
+    Beside its time, a walk by optree leaves compiled code hundreds of guards to check at each call.
+    """
+    node = NODES.get(type(tree)) if isinstance(tree, Distribution) else None
+    if node is None:
+        return None
+    children, aux = node.flatten(tree)
+    if not all([isinstance(child, (Tensor, Plated)) for child in children]):
+        return None
+    return list(children), functools.partial(node.unflatten, aux)
+
+
+def frame_of(value: Any) -> Frame:
+    return value._frame if isinstance(value, Plated) else EMPTY
+
+
+def merged_frame(values: Sequence[Any]) -> Frame:
+    frame = EMPTY
+    for value in values:
+        if isinstance(value, Plated):
+            frame = frame.merge(value._frame)
+    return frame
+
+
+def make_plated(data: Tensor, frame: Frame, axes: Names) -> Any:
+    return data if frame.is_empty else Plated(data, frame, axes)
+
+
+def from_labels(data: Tensor, labels: Sequence[str | None], frame: Frame) -> Any:
+    """A value from a tensor whose axes are labelled with plate names, or None for the element."""
+    axes = tuple(sorted([label for label in labels if label is not None]))
+    if tuple(labels[len(labels) - len(axes) :]) == axes:
+        return make_plated(data, frame, axes)
+    order = [i for i, label in enumerate(labels) if label is None]
+    order += [labels.index(name) for name in axes]
+    return Plated(data.permute(order), frame, axes)
+
+
+def labelled(value: Plated | Tensor) -> tuple[Tensor, list[Any]]:
+    data, axes = data_and_axes(value)
+    return data, [None] * (data.ndim - len(axes)) + list(axes)
+
+
+def merge_names(first: Names, second: Names) -> Names:
+    if first == second or len(second) == 0:
+        return first
+    return tuple(sorted({*first, *second})) if first else second
+
+
+def align(data: Tensor, have: Names, want: Names) -> Tensor:
+    """Make a tensor whose last axes are `have` broadcast against one that ends in `want`."""
+    if have == want:
+        return data
+    # Broadcasting adds the leading axes by itself, except that a 0-D tensor promotes weakly.
+    start = want.index(have[0]) if have and data.ndim == len(have) else 0
+    for i in range(len(want) - 1, start - 1, -1):
+        if want[i] not in have:
+            data = data.unsqueeze(i - len(want))
+    return data
+
+
+def expand_along(value: Plated | Tensor, plates: Sequence[Plate]) -> tuple[Tensor, Names]:
+    """`parts`, with an axis of full size for each of `plates`."""
+    data, have = data_and_axes(value)
+    sizes = {plate.name: plate.size for plate in plates if plate.name not in have}
+    if not sizes:
+        return data, have
+    want = tuple(sorted([*have, *sizes]))
+    shape = [-1] * (data.ndim - len(have)) + [sizes.get(name, -1) for name in want]
+    return align(data, have, want).expand(shape), want
+
+
+def raw_leaf(value: Plated) -> Any:
+    if value._axes is None or len(value._axes) == len(value._frame.axes):
+        return value._data
+    leaf = expand_along(value, value._frame.axes)[0]
+    if _compat.in_transform() and not is_compiling() and not _compat.is_at_top_level(value._data):
+        return _compat.beneath_grad(leaf)
+    return leaf
+
+
+def axes_to_plates(value: Any, plates: Sequence[Plate], frame: Frame, axis: int = 0) -> Any:
+    """Turn the element axes from `axis` on into `plates`, whose frame is `frame`.
+
+    An axis of size 1 is broadcast along its plate.
+    """
+    data, labels = labelled(value)
+    for i in reversed(range(len(plates))):
+        if data.shape[axis + i] == 1:
+            data = data.squeeze(axis + i)
+            del labels[axis + i]
+        else:
+            labels[axis + i] = plates[i].name
+    return from_labels(data, labels, frame_of(value).merge(frame))
+
+
+def plates_to_axes(value: Any, plates: Sequence[Plate], axis: int = 0) -> Any:
+    """Turn `plates` into element axes from `axis` on. Those that `value` lacks are expanded."""
+    data, axes = plates_first(value, plates, axis)
+    return make_plated(data, frame_of(value).without([plate.name for plate in plates]), axes)
+
+
+def plates_first(value: Any, plates: Sequence[Plate], axis: int = 0) -> tuple[Tensor, Names]:
+    """The `parts` of `detach_plates`."""
+    names = [plate.name for plate in plates]
+    data, axes = data_and_axes(value)
+    if list(axes) != names:
+        data, axes = expand_along(value, plates)
+    rank = data.ndim - len(axes)
+    rest = tuple([name for name in axes if name not in names])
+    order = [*range(axis), *[rank + axes.index(name) for name in names], *range(axis, rank)]
+    order += [rank + axes.index(name) for name in rest]
+    return data if order == list(range(len(order))) else data.permute(order), rest
+
+
+def _flatten(value: Plated) -> tuple[list[Any], Frame]:
+    return [raw_leaf(value)], value._frame
+
+
+def _unflatten(frame: Frame, children: Any) -> Plated:
+    (data,) = children
+    return Plated(data, frame, None)
+
+
+def install(name: str, method: Callable[..., Any] | property | classmethod | None) -> None:  # type: ignore[type-arg]
+    setattr(Plated, name, method)
+
+
+register(Node(Plated, "treetensor.Plated", _flatten, _unflatten, dump=dump_frame, load=load_frame))

@@ -1,0 +1,1 @@
+"""Lifted calls: single torch functions, methods and operators on plated values."""

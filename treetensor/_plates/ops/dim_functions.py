@@ -1,0 +1,126 @@
+"""Functions that take a `dim`, which may name plates. They run once, on the raw tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from treetensor._errors import PlateError
+from treetensor._plates.core.frame import check_mixable
+from treetensor._plates.core.plate import Plate, name_of, plate_list
+from treetensor._plates.core.plated import Plated, data_and_axes, expand_along, make_plated
+
+# For each function, where its dim stands among the positional arguments.
+REDUCTIONS = {
+    **dict.fromkeys(
+        "all amax amin aminmax any argmax argmin count_nonzero logsumexp max mean median min mode "
+        "nanmean nanmedian nansum prod special_logsumexp std std_mean sum var var_mean".split(),
+        1,
+    ),
+    **dict.fromkeys("kthvalue linalg_vector_norm nanquantile norm quantile".split(), 2),
+}
+SCANS = {
+    **dict.fromkeys(
+        "argsort cummax cummin cumprod cumsum flip log_softmax logcumsumexp softmax softmin "
+        "sort special_log_softmax special_softmax".split(),
+        1,
+    ),
+    **dict.fromkeys(["normalize", "roll"], 2),
+}
+# With no dim, these reduce all the element's axes.
+_OVER_ALL = ("amax", "amin", "count_nonzero", "mean", "sum")
+DIM_KEYWORDS = ("dim", "dims", "axis")
+
+
+def _entries(dim: Any) -> list[Any]:
+    return list(dim) if isinstance(dim, (tuple, list)) else [dim]
+
+
+def names_plates(dim: Any) -> bool:
+    return any([isinstance(entry, (str, Plate)) for entry in _entries(dim)])
+
+
+def _along_one_axis(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """The commonest calls, `f(x, 0)` and `f(x, dim=0, keepdim=True)`, which leave the plates be."""
+    value, dim = args[0], args[1] if len(args) == 2 else kwargs.get("dim")
+    data, axes = data_and_axes(value)
+    rank = data.ndim - len(axes)
+    if len(args) > 2 or type(dim) is not int or not -rank <= dim < rank:
+        return None
+    if not kwargs.keys() <= {"dim", "keepdim"}:
+        return None
+    if len(args) == 2:
+        result = fn(data, dim % rank, **kwargs)
+    else:
+        result = fn(data, **{**kwargs, "dim": dim % rank})
+    return _each(result, lambda output: Plated(output, value._frame, axes))
+
+
+def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a function of `REDUCTIONS` or `SCANS`. None means that it must be mapped instead."""
+    position = REDUCTIONS.get(name) or SCANS[name]
+    if position == 1 and isinstance(args[0] if args else None, Plated):
+        result = _along_one_axis(fn, args, kwargs)
+        if result is not None:
+            return result
+    if name == "flip" and len(args) > 1 and not isinstance(args[1], (tuple, list)):
+        args = (args[0], args[1:])  # x.flip(0, -1)
+    keywords = [key for key in DIM_KEYWORDS if key in kwargs]
+    dim = kwargs[keywords[0]] if keywords else args[position] if len(args) > position else None
+    if dim is None and name in _OVER_ALL and len(args) == 1 and not kwargs and args[0].ndim:
+        dim = tuple(range(args[0].ndim))
+    entries = _entries(dim)
+    others = [*args[1:], *kwargs.values()]
+    if not (args and isinstance(args[0], Plated)) or any(
+        [isinstance(other, (Tensor, Plated)) for other in others]
+    ):
+        if names_plates(dim):
+            raise PlateError(
+                f"{name} over the plates {entries} takes the plated value as its first argument, "
+                "and no other tensor. Use tt.reduce for anything else."
+            )
+        return None
+    value, rank = args[0], args[0].ndim
+
+    def call(data: Tensor, dim: Any) -> Any:
+        if keywords:
+            return fn(data, *args[1:], **{**kwargs, keywords[0]: dim})
+        return fn(data, *args[1:position], dim, *args[position + 1 :], **kwargs)
+
+    named = plate_list([entry for entry in entries if isinstance(entry, (str, Plate))])
+    axes = [entry for entry in entries if not isinstance(entry, (str, Plate))]
+    if not entries or not all([type(axis) is int and -rank <= axis < rank for axis in axes]):
+        if named:
+            raise IndexError(f"dim={dim!r} is out of range for elements of shape {value.shape}.")
+        return None
+    names = [name_of(plate) for plate in named]
+    check_mixable(value._frame, names, name)
+    plates = [value._frame.find(plate) for plate in named]
+    # One axis stands for all size-1 plates, of which there may be more than torch has axes.
+    spare = {plate.name for plate in plates if plate.size == 1} if name != "roll" else set()
+    spare.discard(min(spare, default=""))
+    data, have = expand_along(value, [plate for plate in plates if plate.name not in spare])
+    raw = [
+        entry % rank if isinstance(entry, int) else rank + have.index(name_of(entry))
+        for entry in entries
+        if isinstance(entry, int) or name_of(entry) not in spare
+    ]
+    raw_dim = tuple(raw) if isinstance(dim, (tuple, list)) else raw[0]
+    result = call(data, raw_dim)
+
+    def relabel(output: Tensor) -> Any:
+        # A plate that was reduced, or has size 1, takes no axis.
+        kept = () if name in REDUCTIONS else value._frame.names
+        gone = [n for n in have if n in names and n not in kept]
+        if gone and output.ndim == data.ndim:
+            output = output.squeeze([rank + have.index(n) for n in gone])
+        frame = value._frame.without(names) if names and name in REDUCTIONS else value._frame
+        return make_plated(output, frame, tuple([n for n in have if n not in gone]))
+
+    return _each(result, relabel)
+
+
+def _each(result: Any, fn: Callable[[Tensor], Any]) -> Any:
+    return fn(result) if isinstance(result, Tensor) else type(result)([fn(x) for x in result])

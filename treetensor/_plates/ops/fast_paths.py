@@ -1,0 +1,146 @@
+"""Functions that can run once on the raw tensors, at a fraction of the cost of a vmap.
+
+Each returns None where the result could differ from a loop over the elements, or where torch
+raises. The caller then maps the function, which also gives errors in the elements' own shapes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treetensor._plates.core.frame import EMPTY, Frame
+from treetensor._plates.core.plated import (
+    Names,
+    Plated,
+    align,
+    data_and_axes,
+    from_labels,
+    merge_names,
+)
+
+TorchFunction = Callable[..., Any]
+_NUMBERS = (int, float, bool)
+
+
+def _aligned(args: Any, promoting: bool) -> tuple[list[Any], Frame, Names] | None:
+    """Tensors that all end in the same plate axes, so that torch broadcasts their elements."""
+    frame, mixed, scalar = EMPTY, False, False
+    dtype: torch.dtype | None = None
+    axes: Names = ()
+    operands: list[tuple[Any, Names | None]] = []
+    for arg in args:
+        if isinstance(arg, Plated):
+            frame = frame.merge(arg._frame)
+            arg, have = data_and_axes(arg)
+            axes = merge_names(axes, have)
+        elif isinstance(arg, _NUMBERS):
+            operands.append((arg, None))
+            continue
+        elif isinstance(arg, Tensor):
+            have = ()
+        else:
+            return None
+        rank, before, dtype = arg.ndim, dtype, arg.dtype
+        mixed, scalar = (
+            mixed or (before is not None and before != dtype),
+            scalar or rank == len(have),
+        )
+        operands.append((arg, have if rank else None))
+    # A 0-D element promotes dtypes more weakly than its raw tensor does.
+    if frame is EMPTY or (promoting and mixed and scalar):
+        return None
+    return [x if have is None else align(x, have, axes) for x, have in operands], frame, axes
+
+
+def _has_tensors(kwargs: dict[str, Any]) -> bool:
+    return any([isinstance(value, (Tensor, Plated)) for value in kwargs.values()])
+
+
+def pointwise(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | None:
+    found = None if kwargs and _has_tensors(kwargs) else _aligned(args, promoting=True)
+    if found is None:
+        return None
+    try:
+        return Plated(fn(*found[0], **kwargs), found[1], found[2])
+    except RuntimeError:
+        return None
+
+
+def binary(name: str, left: Plated, right: Any) -> Plated | None:
+    """The commonest cases of `pointwise`: an operator with a number, or within one dtype."""
+    (data, axes), frame = data_and_axes(left), left._frame
+    if type(right) is Plated:
+        frame = frame.merge(right._frame)
+        right, have = data_and_axes(right)
+        if right.dtype != data.dtype:
+            return None
+        if have != axes:
+            want = merge_names(axes, have)
+            data, right, axes = align(data, axes, want), align(right, have, want), want
+    elif type(right) not in _NUMBERS:
+        return None
+    try:
+        return Plated(getattr(data, name)(right), frame, axes)
+    except RuntimeError:
+        return None
+
+
+def _broadcast(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> tuple[Plated, ...] | None:
+    found = _aligned(args, promoting=False)
+    if found is None:
+        return None
+    try:
+        return tuple([Plated(tensor, found[1], found[2]) for tensor in fn(*found[0])])
+    except RuntimeError:
+        return None
+
+
+def _cross_entropy(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | None:
+    if kwargs.get("reduction") != "none" or len(args) != 2 or args[0].shape != args[1].shape:
+        return None
+    if kwargs.get("size_average") is not None or kwargs.get("reduce") is not None:
+        return None
+    return pointwise(lambda *xs, **kw: fn(*torch.broadcast_tensors(*xs), **kw), args, kwargs)
+
+
+def _look_up(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A plain table, indexed by integer tensors."""
+    table, index = args
+    indices = index if isinstance(index, tuple) else (index,)
+    if not isinstance(table, Tensor) or not all(
+        [isinstance(x, (Tensor, Plated)) and x.dtype == torch.int64 for x in indices]
+    ):
+        return None
+    found = _aligned(indices, promoting=False)
+    if found is None or len(found[2]) == 0:
+        return None
+    try:
+        rows = table[tuple(found[0])]
+    except (IndexError, RuntimeError):
+        return None
+    frame, axes, rest = found[1], found[2], table.ndim - len(indices)
+    return from_labels(
+        rows, [*[None] * (rows.ndim - len(axes) - rest), *axes, *[None] * rest], frame
+    )
+
+
+def _reshape(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | None:
+    shape = args[1] if len(args) == 2 and isinstance(args[1], (tuple, list)) else args[1:]
+    if kwargs or len(args) < 2 or not isinstance(args[0], Plated):
+        return None
+    data, axes = data_and_axes(args[0])
+    try:
+        result = data.reshape([*shape, *data.shape[data.ndim - len(axes) :]])
+    except (RuntimeError, TypeError):
+        return None
+    return Plated(result, args[0]._frame, axes) if data.numel() else None
+
+
+FAST_PATHS = {
+    "__getitem__": _look_up,
+    "binary_cross_entropy_with_logits": _cross_entropy,
+    "broadcast_tensors": _broadcast,
+    "reshape": _reshape,
+}

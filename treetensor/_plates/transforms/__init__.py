@@ -1,0 +1,1 @@
+"""Run a whole function over plates: mapped, looped or on broadcast tensors."""

@@ -1,0 +1,230 @@
+"""Call a function once on plain tensors whose leading axes are the plates.
+
+These are for code that handles batch axes itself. The ideas and the names come from Storchastic's
+wrappers. Unlike `vmap`, they cannot tell whether the function keeps the elements apart.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.distributions import Distribution
+
+from treetensor._errors import PlateError
+from treetensor._plates.core.frame import Frame, check_mixable, check_rank, show_plates
+from treetensor._plates.core.plate import Plate, Plates, name_of, plate_list
+from treetensor._plates.core.plated import (
+    Plated,
+    axes_to_plates,
+    is_plated,
+    merged_frame,
+    plates_first,
+)
+from treetensor._plates.transforms.vmap import flatten_result, named_like
+from treetensor._tree.leaves import show_path
+from treetensor._tree.pairing import tree_map
+from treetensor._tree.walk import paths_of, tree_flatten, tree_leaves
+
+
+def _is_operand(value: Any) -> bool:
+    return isinstance(value, (Plated, Distribution))
+
+
+class _Operand:
+    """A plated tensor, or a distribution, whose parameters must all get the same batch axes."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.frame = merged_frame(tree_leaves(value, is_plated))
+        self.batch_rank = self.rank = 0
+        if isinstance(value, Plated):
+            self.batch_rank = self.rank = value.ndim
+        elif not self.frame.is_empty:
+            self.batch_rank = len(value.batch_shape)
+            self.rank = self.batch_rank + len(value.event_shape)
+
+    def unwrap(
+        self, plates: Sequence[Plate], expand: bool, merge: bool, pad: int, left: bool
+    ) -> Any:
+        if self.frame.is_empty:
+            return self.value
+        own = [plate for plate in plates if self.frame.get(plate.name) is not None]
+        sizes = [p.size if expand or self.frame.get(p.name) is not None else 1 for p in plates]
+
+        def convert(leaf: Any) -> Any:
+            if not isinstance(leaf, (Tensor, Plated)):
+                return leaf
+            data = plates_first(leaf, plates if expand else own)[0]
+            element, at = list(leaf.shape), self.batch_rank if left else 0
+            element[at:at] = [1] * pad
+            return data.reshape([math.prod(sizes), *element] if merge else [*sizes, *element])
+
+        return tree_map(convert, self.value, is_leaf=is_plated)
+
+
+def _operands(args: Any, kwargs: Any) -> tuple[list[_Operand], Frame, Any]:
+    leaves, treedef = tree_flatten((args, kwargs), _is_operand)
+    operands = [_Operand(leaf) for leaf in leaves]
+    return operands, merged_frame(tree_leaves(leaves, is_plated)), treedef
+
+
+def _rewrap(result: Any, plates: Sequence[Plate], merged: bool, keep_plated: bool = False) -> Any:
+    frame = Frame.of(plates)
+    leaves, treedef = (
+        tree_flatten(result, is_plated) if keep_plated else flatten_result(result, frame)
+    )
+    expected = [math.prod([p.size for p in plates])] if merged else [p.size for p in plates]
+    for i, leaf in enumerate(leaves):
+        if not isinstance(leaf, Tensor if keep_plated else (Tensor, Plated)):
+            continue
+        found = list(leaf.shape[: len(expected)])
+        if len(found) < len(expected) or any(
+            [size != want and (merged or size != 1) for size, want in zip(found, expected)]
+        ):
+            raise PlateError(
+                f"The result at {show_path(paths_of(treedef)[i])} has shape {tuple(leaf.shape)}, but "
+                f"must begin with {tuple(expected)} for the plates {show_plates(plates)}. Keep "
+                "those axes in the function, or name the plates that it removes with tt.reduce."
+            )
+        if merged:
+            leaf = leaf.reshape([*[plate.size for plate in frame.axes], *leaf.shape[1:]])
+        leaves[i] = axes_to_plates(leaf, frame.axes if merged else plates, frame)
+    return treedef.unflatten(leaves)
+
+
+def deterministic(
+    fn: Callable[..., Any] | None = None,
+    *,
+    unwrap: bool = True,
+    align_tensors: bool = True,
+    l_broadcast: bool = True,
+    expand_plates: bool = False,
+    flatten_plates: bool = False,
+    dim: str | Plate | None = None,
+    dims: Plates | None = None,
+    wrap: bool = True,
+) -> Callable[..., Any]:
+    """Call `fn` once, with the plates as leading axes in name order, and put them back after.
+
+    An argument has size 1 along a plate that it lacks. With no plates, `fn` is just called.
+
+    Args:
+        unwrap: If false, the arguments stay `Plated`.
+        align_tensors: If false, each argument has only its own plates as leading axes.
+        l_broadcast: Plated arguments of lower element rank get trailing axes of size 1. If
+            false, elements broadcast by torch's rule.
+        expand_plates: Expand each plated argument along the plates that it lacks.
+        flatten_plates: Merge all plates into one batch axis, and split it again after.
+        dim, dims: Plates whose axis numbers `fn` gets under the same keyword. It must keep
+            these axes, at their size or at 1.
+        wrap: If false, the results stay plain.
+
+    >>> @tt.deterministic(dim="data")
+    ... def centre(x, dim):
+    ...     return x - x.mean(dim, keepdim=True)
+    >>> tt.untag(centre(tt.tag(torch.tensor([1.0, 3.0]), "data")))
+    tensor([-1.,  1.])
+    """
+    if fn is None:
+        return functools.partial(
+            deterministic,
+            unwrap=unwrap,
+            align_tensors=align_tensors,
+            l_broadcast=l_broadcast,
+            expand_plates=expand_plates,
+            flatten_plates=flatten_plates,
+            dim=dim,
+            dims=dims,
+            wrap=wrap,
+        )
+    named = {
+        key: plate_list(given) for key, given in (("dim", dim), ("dims", dims)) if given is not None
+    }
+    if not (dim is None or isinstance(dim, (str, Plate))):
+        raise PlateError(f"dim names one plate, not {dim!r}. Pass several as dims.")
+    if named and flatten_plates:
+        raise PlateError("flatten_plates merges the axes that dim or dims would name. Drop one.")
+    expand = expand_plates or flatten_plates
+    shared = align_tensors or expand  # all arguments get the same leading axes
+
+    def lifted(*args: Any, **kwargs: Any) -> Any:
+        operands, frame, treedef = _operands(args, kwargs)
+        plates = frame.plates
+        if not plates and not named:
+            return fn(*args, **kwargs)
+        if not flatten_plates:
+            check_rank(plates, "Use tt.vmap, or flatten_plates=True.")
+        if unwrap:
+            rank = max([operand.rank for operand in operands], default=0)
+            leading = frame.axes if flatten_plates else plates
+            values = []
+            for x in operands:
+                pad = rank - x.rank if align_tensors else 0
+                axes = leading if shared else x.frame.plates
+                values.append(x.unwrap(axes, expand, flatten_plates, pad, l_broadcast))
+            args, kwargs = treedef.unflatten(values)
+        frames = [frame] if shared else [x.frame for x in operands]
+        numbers = {key: _axis_numbers(names, frame, frames) for key, names in named.items()}
+        result = fn(*args, **kwargs, **{k: v[0] if k == "dim" else v for k, v in numbers.items()})
+        return _rewrap(result, plates, flatten_plates, keep_plated=not unwrap) if wrap else result
+
+    return named_like(fn, lifted)
+
+
+def _axis_numbers(
+    plates: Sequence[str | Plate], frame: Frame, layouts: Sequence[Frame]
+) -> tuple[int, ...]:
+    names = [frame.find(plate).name for plate in plates]
+    check_mixable(frame, names, "dim=")
+    numbers = []
+    for name in names:
+        orders = [[plate.name for plate in layout.plates] for layout in layouts]
+        found = sorted({order.index(name) for order in orders if name in order})
+        if len(found) > 1:
+            raise PlateError(
+                f"The plate {name!r} is axis {found[0]} of one argument and axis {found[1]} of "
+                "another. Leave align_tensors on."
+            )
+        numbers.append(found[0])
+    return tuple(numbers)
+
+
+def make_left_broadcastable(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Lift a function that takes exactly one batch axis, such as a `Conv2d`.
+
+    >>> images = tt.tag(torch.ones(5, 2, 1, 8, 8), "data", "view")
+    >>> tt.make_left_broadcastable(torch.nn.Conv2d(1, 4, 3))(images)
+    Plated(float32[4, 6, 6], plates={'data': 5, 'view': 2})
+    """
+    return deterministic(fn, flatten_plates=True)
+
+
+def reduce(fn: Callable[..., Any], plates: Plates) -> Callable[..., Any]:
+    """Lift a function that removes `plates`. It gets them as its first axes, in the order given.
+
+    The other plates follow in name order, and `fn` must keep them.
+
+    >>> x = tt.tag(torch.ones(3, 4, 2), "data", "model")
+    >>> tt.reduce(lambda x: x.sum(0), "model")(x)
+    Plated(float32[2], plates={'data': 3})
+    """
+    given = plate_list(plates)
+    names = [name_of(plate) for plate in given]
+
+    def lifted(*args: Any, **kwargs: Any) -> Any:
+        operands, frame, treedef = _operands(args, kwargs)
+        check_mixable(frame, names, "reduce")
+        kept = frame.without(names).plates
+        order = [*[frame.find(plate) for plate in given], *kept]
+        check_rank(order, "Use a method such as x.sum(names).")
+        rank = max([operand.rank for operand in operands])
+        args, kwargs = treedef.unflatten(
+            [x.unwrap(order, False, False, rank - x.rank, True) for x in operands]
+        )
+        return _rewrap(fn(*args, **kwargs), kept, merged=False)
+
+    return named_like(fn, lifted)

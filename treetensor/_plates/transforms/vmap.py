@@ -1,0 +1,295 @@
+"""Run a function that is written for one element over plates, all elements at once."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treetensor._axes.slots import first_value
+from treetensor._compat.function_mode import batchable
+from treetensor._compat.nested_vmap import Labelled, vmap_levels
+from treetensor._errors import PlateError
+from treetensor._plates.core.frame import EMPTY, Frame
+from treetensor._plates.core.plate import Plate, Plates, plate_list, with_links
+from treetensor._plates.core.plated import (
+    Plated,
+    Unmappable,
+    expand_along,
+    flatten_parameters,
+    frame_of,
+    from_labels,
+    is_plated,
+    labelled,
+    make_plated,
+    merged_frame,
+)
+from treetensor._plates.transforms.empty_plates import StandIns
+from treetensor._tree.leaves import show_path
+from treetensor._tree.walk import flatten_checked, paths_of, tree_flatten
+
+LeafCall = Callable[[list[Any]], Any]
+
+
+def flatten_call(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Any
+) -> tuple[list[Any], LeafCall]:
+    """The leaves of a call's arguments, and a function that makes the call with new ones."""
+    if not kwargs and all([isinstance(arg, (Plated, Tensor)) for arg in args]):
+        return list(args), lambda leaves: fn(*leaves)
+    leaves, treedef = tree_flatten((args, kwargs), is_plated)
+
+    def call(leaves: list[Any]) -> Any:
+        new_args, new_kwargs = treedef.unflatten(leaves)
+        return fn(*new_args, **new_kwargs)
+
+    return leaves, call
+
+
+def plates_to_map(leaves: Sequence[Any], plates: Sequence[str | Plate] | None) -> Frame:
+    """The plates to map over."""
+    frame = merged_frame(leaves)
+    if plates is not None:
+        frame = Frame.of([frame.find(plate) for plate in plates])
+    if frame.is_empty:
+        raise PlateError(
+            "There is no plate to map over. Tag the arguments, as in tt.tag(x, 'data'), or use "
+            "treetensor.func.vmap to map over a positional axis."
+        )
+    return frame
+
+
+def inner_frame(frame: Frame, mapped: Frame) -> Frame:
+    """What is left of `frame` for one element. A data plate remembers the draws hidden in it."""
+    left: list[Plate] = []
+    hidden: list[Plate] = []
+    for plate in frame.plates:
+        (left if mapped.get(plate.name) is None else hidden).append(plate)
+    for i, plate in enumerate(left):
+        draws = [draw.name for draw in hidden if draw._sample and plate.name in draw._links]
+        if draws:
+            left[i] = with_links(plate, [*plate._links, *draws])
+    return Frame.of(left)
+
+
+def outer_frame(frame: Frame, mapped: Frame) -> Frame:
+    """Undo `inner_frame`."""
+    if frame is EMPTY:
+        return mapped
+    plates = [
+        with_links(plate, [name for name in plate._links if mapped.get(name) is None])
+        if plate._links and not plate._sample
+        else plate
+        for plate in frame.plates
+    ]
+    return Frame.of(plates).merge(mapped)
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, (Plated, Unmappable))
+
+
+def flatten_result(result: Any, mapped: Frame) -> tuple[list[Any], Any]:
+    """The leaves of what one element gave, and their structure."""
+    leaves, treedef = flatten_checked(result, _is_whole)
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, Unmappable):
+            raise PlateError(
+                f"The result at {show_path(paths_of(treedef)[i])} is a Draw, whose plate would not know "
+                f"that it lives in {mapped}. Return the distribution, and call tt.sample on that."
+            )
+        for plate in frame_of(leaf).plates:
+            if mapped.get(plate.name) is not None:
+                raise PlateError(
+                    f"The result at {show_path(paths_of(treedef)[i])} carries the mapped plate "
+                    f"{plate.name!r} already, so each element has met all the others. It came from "
+                    "a closure or an unregistered object: pass that value as an argument."
+                )
+    return leaves, treedef
+
+
+def map_leaves(
+    call: LeafCall, leaves: list[Any], mapped: Frame, randomness: str, whole: bool
+) -> Any:
+    """Vectorise `call` over `mapped`. `whole` says that these are all the plates of `leaves`."""
+    positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Plated)]
+    if randomness == "different":
+        # In-place random fills, as in dropout, need their input batched.
+        for i in positions:
+            data, axes = expand_along(leaves[i], leaves[i]._frame.axes)
+            leaves[i] = Plated(data, leaves[i]._frame, axes)
+    inputs = [labelled(leaves[i]) for i in positions]
+    levels = [(plate.name, plate.size) for plate in mapped.axes]
+    if randomness == "error":
+        # One level is enough to catch a random call, and each one slows every operation.
+        levels = [level for level in levels if any([level[0] in x[1] for x in inputs])]
+        levels = _in_memory_order(levels, inputs) if len(levels) > 1 else levels or [("", 1)]
+    found: list[Any] = []
+    empty = not all([size for _, size in levels])
+    if empty and not is_compiling():
+        call = functools.partial(_with_stand_ins, call)
+
+    def run(tensors: list[Tensor]) -> list[Labelled]:
+        inner = list(leaves)
+        for i, tensor in zip(positions, tensors):
+            inner[i] = tensor if whole else _element(leaves[i], tensor, mapped)
+        outputs, rebuild = _take_apart(call(inner), mapped)
+        found.extend([outputs, rebuild])
+        return [labelled(x) for x in outputs if isinstance(x, (Tensor, Plated))]
+
+    try:
+        results = vmap_levels(run, inputs, levels, randomness)
+    except IndexError as error:
+        if "tensor of size [0" not in str(error) or not empty:
+            raise
+        raise PlateError(
+            f"One of the plates {mapped} is empty, and there torch's vmap cannot combine a 0-D "
+            "value with a larger one. Keep an axis on it, as with keepdim=True or x[None]."
+        ) from error
+    outputs, rebuild = found
+    arrays = [i for i, x in enumerate(outputs) if isinstance(x, (Tensor, Plated))]
+    for i, (data, labels) in zip(arrays, results):
+        if "" in labels:
+            data = data.squeeze(labels.index(""))
+            labels.remove("")
+        outputs[i] = from_labels(data, labels, outer_frame(frame_of(outputs[i]), mapped))
+    return rebuild(outputs)
+
+
+def _with_stand_ins(call: LeafCall, leaves: list[Any]) -> Any:
+    with StandIns():
+        return call(leaves)
+
+
+def _take_apart(result: Any, mapped: Frame) -> tuple[list[Any], LeafCall]:
+    if isinstance(result, Tensor):
+        return [result], first_value
+    found = flatten_parameters(result)
+    if found is not None and all([isinstance(leaf, Tensor) for leaf in found[0]]):
+        return found
+    leaves, treedef = flatten_result(result, mapped)
+    return leaves, treedef.unflatten
+
+
+def _in_memory_order(levels: list[Any], inputs: list[Labelled]) -> list[Any]:
+    """vmap puts the outer level first, and copies an input that lies the other way round."""
+    for data, labels in inputs:
+        if all([name in labels for name, _ in levels]):
+            first = levels[0]
+            for level in levels[1:]:
+                if data.stride(labels.index(level[0])) > data.stride(labels.index(first[0])):
+                    first = level
+            return [first, *[level for level in levels if level[0] != first[0]]]
+    return levels
+
+
+def _element(value: Plated, tensor: Tensor, mapped: Frame) -> Any:
+    axes = value._frame.names if value._axes is None else value._axes
+    left = tuple([name for name in axes if name not in mapped.names])
+    return make_plated(tensor, inner_frame(value._frame, mapped), left)
+
+
+def _map_chunks(
+    call: LeafCall, leaves: list[Any], mapped: Frame, randomness: str, size: int
+) -> Any:
+    plate = next((plate for plate in mapped.axes if plate.size > size), None)
+    if plate is None:
+        return map_leaves(call, leaves, mapped, randomness, whole=False)
+    starts = range(0, plate.size, size)
+    pieces = [_split(leaf, plate, size) or [leaf] * len(starts) for leaf in leaves]
+    columns = []
+    for start, part in zip(starts, zip(*pieces)):
+        frame = _resized(mapped, plate, min(size, plate.size - start))
+        rewind = randomness == "same" and start != starts[-1]
+        with torch.random.fork_rng() if rewind else contextlib.nullcontext():
+            outputs, treedef = tree_flatten(
+                _map_chunks(call, list(part), frame, randomness, size), is_plated
+            )
+        columns.append(outputs)
+    return treedef.unflatten([_concatenate(column, plate) for column in zip(*columns)])
+
+
+def _resized(frame: Frame, plate: Plate, size: int) -> Frame:
+    return frame.without([plate.name]).merge(Frame.of([dataclasses.replace(plate, size=size)]))
+
+
+def _split(leaf: Any, plate: Plate, size: int) -> list[Any]:
+    if frame_of(leaf).get(plate.name) is None:
+        return []
+    data, axes = expand_along(leaf, [plate])
+    dim = axes.index(plate.name) - len(axes)
+    others = tuple([name for name in axes if name != plate.name])
+    return [
+        Plated(chunk.squeeze(dim), _resized(leaf._frame, plate, 1), others)
+        if chunk.shape[dim] == 1
+        else Plated(chunk, _resized(leaf._frame, plate, chunk.shape[dim]), axes)
+        for chunk in data.split(size, dim)
+    ]
+
+
+def _concatenate(chunks: Sequence[Any], plate: Plate) -> Any:
+    if not isinstance(chunks[0], Plated):
+        return chunks[0]
+    frame = _resized(chunks[0]._frame, plate, plate.size)
+    others = [other for other in frame.axes if other.name != plate.name]
+    tensors = [expand_along(chunk, [*others, chunk._frame.find(plate.name)])[0] for chunk in chunks]
+    dim = frame.names.index(plate.name) - len(frame.names)
+    return Plated(torch.cat(tensors, dim), frame, frame.names)
+
+
+def vmap(
+    fn: Callable[..., Any],
+    plates: Plates | None = None,
+    *,
+    randomness: str = "error",
+    chunk_size: int | None = None,
+) -> Callable[..., Any]:
+    """Lift `fn`, written for one element, over the named plates of its arguments (default: all).
+
+    The plates are put on every tensor of the result. `randomness` is as in `torch.func.vmap`, and
+    `chunk_size` bounds how many elements of each plate are in work at once.
+
+    >>> weights, x = tt.tag(torch.ones(4, 2), "model"), tt.tag(torch.ones(3, 2), "data")
+    >>> tt.vmap(torch.dot)(weights, x)
+    Plated(float32[], plates={'data': 3, 'model': 4})
+    """
+    if randomness not in ("error", "different", "same"):
+        raise ValueError(f"randomness is 'error', 'different' or 'same', not {randomness!r}.")
+    if chunk_size is not None and not (isinstance(chunk_size, int) and chunk_size > 0):
+        raise ValueError(f"chunk_size must be a positive int or None, not {chunk_size!r}.")
+    names = None if plates is None else plate_list(plates)
+
+    def lifted(*args: Any, **kwargs: Any) -> Any:
+        leaves, call = flatten_call(fn, args, kwargs)
+        mapped = plates_to_map(leaves, names)
+
+        def run(leaves: list[Any]) -> Any:
+            with batchable():
+                return call(leaves)
+
+        if chunk_size is None:
+            return map_leaves(run, leaves, mapped, randomness, whole=names is None)
+        return _map_chunks(run, leaves, mapped, randomness, chunk_size)
+
+    return named_like(fn, lifted)
+
+
+def named_like(fn: Callable[..., Any], lifted: Callable[..., Any]) -> Callable[..., Any]:
+    # A module's __dict__ must not be copied, and the compiler cannot trace the copying.
+    return lifted if is_compiling() else functools.update_wrapper(lifted, fn, updated=())
+
+
+def stochastic(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`vmap` over all plates, with independent randomness for each element.
+
+    >>> noisy = tt.stochastic(lambda x: torch.distributions.Normal(x, 1.0).rsample())
+    >>> len(tt.untag(noisy(tt.tag(torch.zeros(3), "data"))).unique())
+    3
+    """
+    return vmap(fn, randomness="different")

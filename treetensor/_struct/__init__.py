@@ -1,0 +1,1 @@
+"""TensorStruct: a nested dict that acts like one tensor."""

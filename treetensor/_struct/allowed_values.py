@@ -1,0 +1,73 @@
+"""The values that a struct may hold: tensors, and nodes of tensors.
+
+A distribution caches what it derives from its parameters, and a write to their rows would leave
+that stale. So a struct keeps the parameters alone, and builds the distribution anew when asked.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from treetensor._tree.leaves import (
+    Lifted,
+    has_own_axes,
+    hides_tensors,
+    show_path,
+    unregistered_error,
+)
+from treetensor._tree.pairing import tree_map
+from treetensor._tree.walk import Path, is_node, tree_flatten, tree_leaves
+
+TENSORS = (Tensor, Lifted)
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+
+
+def all_plain(values: Sequence[Any]) -> bool:
+    """Whether all values are ordinary tensors, as the fast paths need."""
+    return set(map(type, values)) <= _PLAIN
+
+
+def admit(value: Any, path: Path) -> Any:
+    """`value` as a struct stores it, or a `TypeError`."""
+    if isinstance(value, TENSORS):
+        return value
+    for leaf in [None] if value is None else tree_leaves(value, has_own_axes):
+        if isinstance(leaf, Tensor) or has_own_axes(leaf):
+            continue
+        if hides_tensors(leaf):
+            raise TypeError(str(unregistered_error(leaf, path)))
+        raise TypeError(
+            f"A TensorStruct holds tensors and nodes of tensors, but found {type(leaf).__name__} "
+            f"at {show_path(path)}. Convert it with torch.as_tensor, or use a tt.TensorWrapper."
+        )
+    return _rebuild_distributions(value, _dense)
+
+
+def fresh(value: Any) -> Any:
+    """`value`, without what its distributions have derived from their parameters."""
+    return value if isinstance(value, TENSORS) else _rebuild_distributions(value, lambda x: x)
+
+
+def _is_distribution(value: Any) -> bool:
+    return isinstance(value, Distribution) and is_node(value)
+
+
+def _rebuild_distributions(value: Any, fn: Any) -> Any:
+    leaves, treedef = tree_flatten(value, _is_distribution)
+    if not any(_is_distribution(leaf) for leaf in leaves):
+        return value
+    return treedef.unflatten([tree_map(fn, x) if _is_distribution(x) else x for x in leaves])
+
+
+def is_expanded(tensor: Tensor) -> bool:
+    """Whether several entries of `tensor` are one place in memory."""
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return False
+    return any(step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape))
+
+
+def _dense(leaf: Any) -> Any:
+    return leaf.contiguous() if isinstance(leaf, Tensor) and is_expanded(leaf) else leaf

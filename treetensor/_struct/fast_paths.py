@@ -1,0 +1,152 @@
+"""Short cuts for structs of ordinary tensors, outside transforms and the compiler.
+
+Each declines whatever is unusual or wrong, before it has changed anything. The general code then
+does the job, or raises the error that names the key.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from treetensor import _compat
+from treetensor._compat.fast_paths import any_requires_grad, below_autograd, foreach
+from treetensor._struct.allowed_values import all_plain
+from treetensor._struct.store import Store
+
+FUSED: dict[str, Any] = {
+    "__add__": foreach("add"),
+    "__sub__": foreach("sub"),
+    "__mul__": foreach("mul"),
+    "__truediv__": foreach("div"),
+}
+_NOWHERE = 0  # the address of a meta tensor, which has nothing to copy
+_copy_all: Any = foreach("copy_")
+_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
+
+
+def _has_derivatives(tensors: list[Tensor]) -> bool:
+    return _compat.in_dual_level() or (torch.is_grad_enabled() and any_requires_grad(tensors))
+
+
+def _as_tensor(index: Any) -> Any:
+    """Positions as a tensor, converted once rather than for each leaf."""
+    if isinstance(index, np.ndarray) or (type(index) is list and set(map(type, index)) == {int}):
+        return torch.tensor(np.array(index))
+    return (index,) if type(index) is list else index  # torch may take a nested list for a tuple
+
+
+def _is_positions(index: Any) -> bool:
+    # Off the CPU, index_select would not raise for a negative position, but stop the device.
+    return type(index) is Tensor and index.ndim == 1 and index.is_cpu and index.dtype == torch.int64
+
+
+def index_plain(tensors: list[Any], index: Any) -> list[Tensor] | None:
+    if not all_plain(tensors):
+        return None
+    try:
+        index = _as_tensor(index)
+        if _is_positions(index) and len(index) > 1:  # a 0-D tensor would accept one position
+            return [tensor.index_select(0, index) for tensor in tensors]
+        return list(map(operator.itemgetter(index), tensors))
+    except (IndexError, RuntimeError):
+        return None
+
+
+def join_plain(structs: list[Any], join: Callable[..., Tensor], dim: int) -> Any:
+    first = structs[0]
+    if set(map(type, structs)) != {type(first)} or len({s._layout.text for s in structs}) > 1:
+        return None
+    rows = [struct._values() for struct in structs]
+    if not all_plain(rows[0]):
+        return None
+    try:
+        joined = [join(column, dim) for column in zip(*rows)]
+    except (IndexError, RuntimeError, TypeError):
+        return None
+    return first._new(first._layout, joined) if all_plain(joined) else None
+
+
+def fused(name: str, struct: Store, other: Any) -> Any:
+    """An operator on a struct and a number or another struct, as one call."""
+    layout, values = struct._layout, struct._values()
+    if isinstance(other, Store) and other._layout.text == layout.text:
+        other = other._values()
+        tensors = values + other
+    elif type(other) in (int, float):
+        tensors = values
+    else:
+        return None
+    # The results of a fused call would all require grad if one did.
+    if not values or layout.outline is None or not all_plain(tensors) or _has_derivatives(tensors):
+        return None
+    try:
+        with below_autograd():
+            return struct._new(layout, list(FUSED[name](values, other)))
+    except RuntimeError:
+        return None
+
+
+def write_plain(targets: list[Any], index: Any, rows: list[Any]) -> bool:
+    """Write rows of just the right shapes and dtypes to dense, separate tensors."""
+    tensors = targets + rows
+    if not (targets and all_plain(tensors)) or _has_derivatives(tensors):
+        return False
+    try:
+        if not all(map(Tensor.is_contiguous, targets)):
+            return False
+        # There is nothing to record, and tracking the views would take a third of the time.
+        with below_autograd():
+            if type(index) is int:
+                done = _write_row(targets, index, rows)
+            else:
+                done = _write_rows(targets, _as_tensor(index), rows)
+    except (IndexError, RuntimeError):
+        return False
+    if done:
+        increment_version(targets)  # so that a backward pass which saved them still objects
+    return done
+
+
+def _write_row(targets: list[Tensor], index: int, rows: list[Tensor]) -> bool:
+    views = list(map(operator.itemgetter(index), targets))
+    places = {_NOWHERE, *map(Tensor.data_ptr, views)}
+    if len(places) <= len(views) or not places.isdisjoint(map(Tensor.data_ptr, rows)):
+        return False
+    return _copy_if_alike(views, rows)
+
+
+def _write_rows(targets: list[Tensor], index: Any, rows: list[Tensor]) -> bool:
+    gathers = _is_positions(index) and len(index) > 0
+    if not (gathers or type(index) is slice) or len(set(map(Tensor.data_ptr, targets))) < len(rows):
+        return False
+    sources = [*rows, index] if gathers else rows
+    if not {_NOWHERE, *_storages(targets)}.isdisjoint(_storages(sources)):
+        return False
+    if not gathers:
+        return _copy_if_alike([target[index] for target in targets], rows)
+    low, high = (int(end) for end in index.aminmax())
+    for target, row in zip(targets, rows):
+        size, *shape = target.shape or (0,)
+        expected = (len(index), *shape), target.dtype, target.device
+        if low < -size or high >= size or (row.shape, row.dtype, row.device) != expected:
+            return False
+    for target, row in zip(targets, rows):
+        target.index_put_((index,), row)
+    return True
+
+
+def _copy_if_alike(views: list[Tensor], rows: list[Tensor]) -> bool:
+    for read in (_shape, _dtype):
+        if any(map(operator.ne, map(read, views), map(read, rows))):
+            return False
+    _copy_all(views, rows)
+    return True
+
+
+def _storages(tensors: list[Tensor]) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}

@@ -1,0 +1,133 @@
+"""The nested keys of a struct, kept apart from its flat list of values.
+
+An operation passes its argument's layout on to its result, so it never walks the nesting. Layouts
+compare by value, because torch.compile sees neither caches nor identity.
+"""
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from treetensor._errors import StructureError
+from treetensor._tree.leaves import show_path
+from treetensor._tree.pairing import check_keys
+from treetensor._tree.registry import Keys
+from treetensor._tree.walk import Path
+
+MAX_DEPTH = 100
+
+
+class KeyLayout:
+    """Where each key of a nested dict lies in the flat list of its values.
+
+    Attributes:
+        outline: None for one value, or a (key, outline) pair for each key. Files store this.
+        children: The start, stop and layout of each key.
+        paths: The keys that lead to each value.
+        text: The outline as one string, which is quick to compare.
+    """
+
+    __slots__ = ("children", "outline", "paths", "size", "text")
+
+    paths: tuple[Keys, ...]
+    size: int
+    text: str
+
+    def __init__(self, parts: "dict[str, KeyLayout] | None") -> None:
+        self.children: dict[str, tuple[int, int, KeyLayout]] = {}
+        paths = [Keys(())] if parts is None else []
+        outline, texts = [], []
+        for key, part in () if parts is None else parts.items():
+            self.children[key] = len(paths), len(paths) + part.size, part
+            paths += [Keys((key, *path)) for path in part.paths]
+            outline.append((key, part.outline))
+            texts.append(f"{key!r}: {part.text}")
+        self.outline: Any = None if parts is None else tuple(outline)
+        self.paths = tuple(paths)
+        self.size = len(paths)
+        self.text = "*" if parts is None else "{" + ", ".join(texts) + "}"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, KeyLayout) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_layout, (self.outline,)
+
+    def nest(self, values: Sequence[Any], offset: int = 0) -> Any:
+        """The nested dict of `values`."""
+        if self.outline is None:
+            return values[offset]
+        return {
+            key: part.nest(values, offset + start)
+            for key, (start, _, part) in self.children.items()
+        }
+
+    def pick(self, data: dict[str, Any], values: list[Any]) -> bool:
+        """Append the tensors of a plain nested dict to `values`, if it has just these keys."""
+        if data.keys() != self.children.keys() or self.outline is None:
+            return False
+        for key, (_, _, part) in self.children.items():
+            value = data[key]
+            if part.outline is None and type(value) is Tensor:
+                values.append(value)
+            elif type(value) is not dict or not part.pick(value, values):
+                return False
+        return True
+
+    def arrange(self, layout: "KeyLayout", values: list[Any], path: Path = ()) -> list[Any]:
+        """`values`, which follow `layout`, in the order of this one. The keys must agree."""
+        if self.text == layout.text:
+            return values
+        if self.outline is None or layout.outline is None:
+            raise StructureError(
+                f"The structs differ at {show_path(path)}: expected {self._kind()}, found "
+                f"{layout._kind()}. Give them the same keys."
+            )
+        check_keys(self.children, layout.children, path)
+        arranged = []
+        for key, (_, _, ours) in self.children.items():
+            start, stop, theirs = layout.children[key]
+            arranged += ours.arrange(theirs, values[start:stop], (*path, key))
+        return arranged
+
+    def _kind(self) -> str:
+        keys = reprlib.repr(list(self.children))
+        return "one value" if self.outline is None else f"a dict with the keys {keys}"
+
+
+BARE = KeyLayout(None)
+
+
+def check_depth(depth: int) -> None:
+    if depth >= MAX_DEPTH:
+        raise StructureError(
+            f"The dict contains itself, or is nested too deeply (the limit for a TensorStruct is "
+            f"{MAX_DEPTH} levels). Break the cycle, or use fewer levels."
+        )
+
+
+def load_layout(outline: Any, depth: int = 0) -> KeyLayout:
+    """The layout of an outline, which may come from a damaged file."""
+    if outline is None:
+        return BARE
+    check_depth(depth)
+    if not (isinstance(outline, tuple) and all(map(_is_entry, outline))):
+        raise StructureError(
+            f"Expected the (key, outline) pairs of a TensorStruct, found {reprlib.repr(outline)}."
+        )
+    parts = {key: load_layout(part, depth + 1) for key, part in outline}
+    if len(parts) != len(outline):
+        raise StructureError(f"A key of a TensorStruct is repeated in {reprlib.repr(outline)}.")
+    return KeyLayout(parts)
+
+
+def _is_entry(entry: Any) -> bool:
+    return isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[0], str)

@@ -1,0 +1,297 @@
+"""Writes to the rows of a struct: in place and all or nothing, or pure.
+
+`_plan` turns one index into an index for each tensor, as `tree_index` counts axes, so that both
+kinds of write meet plain tensors only. A wrapper's lists and NumPy arrays are replaced, not
+changed, because its clones share them.
+"""
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treetensor import _compat
+from treetensor._axes.indexing import axes_used, one_axis_index
+from treetensor._axes.joining import agreed_value, stack
+from treetensor._axes.rows import Rows, derive_rows, python_values
+from treetensor._axes.slots import KEEP, Slot, Slots, concat_slots, leaf_columns, slots_along
+from treetensor._errors import PlateError, StructureError
+from treetensor._struct.allowed_values import TENSORS, all_plain, fresh, is_expanded
+from treetensor._struct.fast_paths import write_plain
+from treetensor._struct.leafwise import constant
+from treetensor._struct.store import Store, take_apart
+from treetensor._tree.leaves import Lifted, has_own_axes, is_lifted, show_path
+from treetensor._tree.registry import NODES
+from treetensor._tree.ties import same_values, tie_key
+from treetensor._tree.walk import Path, is_node, tree_leaves, tree_structure
+
+Index = tuple[Any, ...]
+
+
+class OutOfRangeError(StructureError, IndexError):
+    """A refused write is a `ValueError`, and torch's callers expect an `IndexError`."""
+
+
+def write(struct: Store, index: Any, rows: Any) -> None:
+    """`struct[index] = rows`."""
+    if not (isinstance(rows, (dict, Store)) or struct._is_bare()):
+        raise StructureError(
+            f"Rows are written from a dict or a TensorStruct, not a {type(rows).__name__}. "
+            "Use s[key][index] = value for one tensor, or s.at[index].set(value) for all."
+        )
+    targets, sources = struct._values(), _sources(struct, rows)
+    if _compat.is_eager() and write_plain(targets, index, sources):
+        return
+    slots, rebuild = _plan_all(struct, index, sources)
+    steps = [_prepare(slot.path, *slot.values) for slot in slots]
+    paths = [slot.path for slot in slots]
+    _check_ties(steps, paths)
+    _check_whole(slots)
+    _commit(steps, paths)
+    if not all_plain(targets):
+        struct._replace([fresh(value) for value in rebuild([slot.values[0] for slot in slots])])
+
+
+def updated(struct: Store, index: Any, rows: Any, add: bool) -> Any:
+    """A new struct, in which `rows` replace those at `index` or are added to them."""
+    whole = isinstance(rows, (dict, Store))
+    sources = _sources(struct, rows) if whole else [rows] * struct._layout.size
+    slots, rebuild = _plan_all(struct, index, sources, add)
+    return struct._new(struct._layout, rebuild([_put(s.path, add, *s.values) for s in slots]))
+
+
+def _sources(struct: Store, rows: Any) -> list[Any]:
+    if type(rows) is dict and not is_compiling():
+        values: list[Any] = []
+        if struct._layout.pick(rows, values):
+            return values
+    try:
+        return struct._layout.arrange(*take_apart(rows))
+    except TypeError as error:
+        raise StructureError(str(error)) from None
+
+
+def _plan_all(struct: Store, index: Any, sources: list[Any], add: bool = False) -> Slots:
+    parts = index if isinstance(index, tuple) else (index,)
+    pairs = zip(struct._values(), sources, struct._layout.paths)
+    return concat_slots([_plan(target, parts, row, path, add) for target, row, path in pairs], list)
+
+
+def _plan(target: Any, index: Index, row: Any, path: Path, add: bool) -> Slots:
+    """A (target, index, row) slot for each tensor in `target`, and how to rebuild it."""
+    if isinstance(target, np.ndarray):
+        return constant(_put(path, add, torch.tensor(target.copy()), index, row).numpy())
+    if isinstance(target, TENSORS):
+        return [Slot(path, (target, index, row), None)], lambda values: values[0]
+    if target is None or not is_node(target):
+        return constant(agreed_value(Slot(path, (target, row), None)))
+    node = NODES[type(target)] if has_own_axes(target) else None
+    if node is not None and node.rows is not None:
+        return _plan_roles(target, index, row, path, add)
+    found, paths, treedef = leaf_columns([target, row], is_lifted if node else has_own_axes, path)
+    indices = [index] * len(found)
+    if node is not None and node.rank is not None:
+        rank = node.rank(target)
+        if sum(axes_used(part) for part in index) > rank:
+            raise OutOfRangeError(
+                f"The {type(target).__name__} at {show_path(path)} has {rank} batch axes, but the "
+                "index uses more. Index its batch axes only."
+            )
+        indices = [_leading(index, getattr(x, "ndim", rank) - rank) for x, _ in found]
+        _check_events(found, paths, rank)
+    parts = [_plan(x, i, y, p, add) for (x, y), i, p in zip(found, indices, paths)]
+    return concat_slots(parts, treedef.unflatten)
+
+
+def _leading(index: Index, trailing: int) -> Index:
+    """`index` for a tensor with some more axes at its end, which it must leave whole."""
+    return index + (slice(None),) * trailing if any(part is ... for part in index) else index
+
+
+def _check_events(found: Sequence[Any], paths: Sequence[Path], rank: int) -> None:
+    """Broadcasting must not stretch an event, or take a batch axis for one."""
+    for (target, row), path in zip(found, paths):
+        event = tuple(getattr(target, "shape", ())[rank:])
+        if event and tuple(row.shape[-len(event) :]) != event:
+            raise StructureError(
+                f"The parameter at {show_path(path)} has event axes {event}, but the new one has "
+                f"shape {tuple(row.shape)}. Write a distribution over the same events."
+            )
+
+
+def _plan_roles(target: Any, index: Index, row: Any, path: Path, add: bool) -> Slots:
+    if len(index) != 1 or type(row) is not type(target):
+        raise StructureError(
+            f"The {type(target).__name__} at {show_path(path)} is written by whole rows: give one "
+            f"index and a {type(target).__name__}, not {len(index)} and a {type(row).__name__}."
+        )
+    where: Any = slice(None) if index[0] is ... else one_axis_index(index[0], path)
+    if isinstance(where, int) or (isinstance(where, Tensor) and not where.ndim):
+        where, row = [where] if isinstance(where, int) else where[None], stack([row])
+    slots, rebuild = slots_along([target, row], 0, KEEP, path)
+    parts: list[Slots] = []
+    for slot in slots:
+        old, new = slot.values
+        if slot.axis is not None and not isinstance(old, Rows):
+            parts.append(_plan(old, (*[slice(None)] * slot.axis, where), new, slot.path, add))
+        else:
+            value = agreed_value(slot) if slot.axis is None else _put_list(slot, where, add)
+            parts.append(constant(value))
+    found, rebuild = concat_slots(parts, rebuild)
+    if any(slot.axis is not None and not isinstance(slot.values[0], TENSORS) for slot in slots):
+        for slot in found:
+            slot.owner = path
+    return found, rebuild
+
+
+def _put_list(slot: Slot, index: Any, add: bool) -> Rows:
+    if add or slot.axis != 0:
+        raise StructureError(
+            f"The list at {show_path(slot.path)} can only have whole rows set. Use .set, not .add, "
+            "on a list whose first axis is the batch."
+        )
+    return derive_rows(_set_entries, slot.values, (index, slot.path), slot.values[0].depth)
+
+
+def _set_entries(lists: list[Any], index: Any, path: Path) -> list[Any]:
+    entries, new = list(lists[0]), lists[1]
+    index = python_values(index, path) if isinstance(index, Tensor) else index
+    positions = _read(np.arange(len(entries)), (index,), path).tolist()
+    if len(new) != len(positions) or len(set(positions)) != len(positions):
+        raise StructureError(
+            f"The list at {show_path(path)} takes one new entry for each row, and each row once, but "
+            f"got {len(new)} entries for the rows {reprlib.repr(positions)}."
+        )
+    for position, entry in zip(positions, new):
+        entries[position] = entry
+    return entries
+
+
+def _read(target: Any, index: Index, path: Path) -> Any:
+    try:
+        return target[index]
+    except IndexError as error:
+        raise OutOfRangeError(
+            f"At {show_path(path)}, of shape {tuple(target.shape)}: {error}"
+        ) from None
+
+
+@_compat.run_while_tracing
+def _can_cast(source: torch.dtype, target: torch.dtype) -> bool:
+    return torch.can_cast(source, target)
+
+
+def _fit(row: Any, old: Tensor, path: Path) -> Tensor:
+    """`row` with the shape, dtype and device of the entries `old` that it replaces."""
+    if isinstance(row, (np.ndarray, np.generic)):
+        row = torch.tensor(row.copy())
+    if not isinstance(row, (Tensor, int, float, complex)):
+        raise StructureError(
+            f"Expected a tensor or a number for {show_path(path)}, found a {type(row).__name__}."
+        )
+    dtype = row.dtype if isinstance(row, Tensor) else torch.as_tensor(row).dtype
+    if not _can_cast(dtype, old.dtype):
+        raise StructureError(
+            f"The tensor at {show_path(path)} has dtype {old.dtype}, which cannot hold the {dtype} of "
+            "the new rows. Cast them first."
+        )
+    try:
+        row = row.to(old.device, old.dtype) if isinstance(row, Tensor) else old.new_full((), row)
+    except RuntimeError as error:
+        raise StructureError(f"The new rows do not fit {show_path(path)}: {error}") from None
+    shape = tuple(row.shape)
+    while row.ndim > old.ndim and row.shape[0] == 1:  # as torch's own assignment does
+        row = row[0]
+    sizes = zip(reversed(row.shape), reversed(old.shape))
+    if row.ndim > old.ndim or any(size != 1 and size != wanted for size, wanted in sizes):
+        raise StructureError(
+            f"The rows at {show_path(path)} have shape {tuple(old.shape)}, but the new ones have "
+            f"{shape}. Give that shape, or one that broadcasts to it."
+        )
+    return row.expand(old.shape)
+
+
+def _put(path: Path, add: bool, target: Any, index: Index, row: Any) -> Any:
+    for value in (target, row, *index):
+        if isinstance(value, Lifted):
+            return value._call_per_element(lambda *xs: _put(path, add, *xs), target, index, row)
+    # Unlike a write into a copy, index_put works under vmap whichever argument is mapped, and
+    # adds once for each time that a position is named.
+    positions = torch.arange(target.numel(), device=target.device).view(target.shape)
+    positions = _read(positions, index, path)
+    row = _fit(row, target.new_empty(()).expand(positions.shape), path)
+    flat = target.reshape(-1).index_put((positions.reshape(-1),), row.reshape(-1), add)
+    return flat.view(target.shape)
+
+
+def _prepare(path: Path, target: Any, index: Index, row: Any) -> tuple[Tensor, Index, Tensor]:
+    """A write of plain tensors that has passed all checks."""
+    if any(map(is_lifted, index)) or (is_lifted(row) and not is_lifted(target)):
+        raise _new_plates(path)
+    old = _read(target, index, path)
+    if isinstance(target, Lifted):
+        row = old._call_per_element(lambda new, old: _fit(new, old, path), row, old)
+        if tree_structure(row) != tree_structure(old):
+            raise _new_plates(path)
+        (raw,), (row,) = tree_leaves(target), tree_leaves(row)
+        return _prepare(path, raw, _leading(index, raw.ndim - target.ndim), row)
+    if is_expanded(target):
+        raise StructureError(
+            f"The tensor at {show_path(path)} is expanded, so its rows share memory. Write to s.clone()."
+        )
+    if torch.is_grad_enabled() and target.requires_grad and target.is_leaf:
+        raise StructureError(
+            f"The tensor at {show_path(path)} requires grad, so it cannot be written in place. Use "
+            "s.at[index].set(rows), or write under torch.no_grad()."
+        )
+    # Another step may write to what this one reads, as in s[s["done"]] = rows or s[1:] = s[:-1].
+    index = tuple([part.clone() if isinstance(part, Tensor) else part for part in index])
+    return target, index, _fit(row, old, path).clone()
+
+
+def _new_plates(path: Path) -> PlateError:
+    return PlateError(
+        f"A write in place cannot give the tensor at {show_path(path)} new plates, nor take a plated "
+        "index. Use s.at[index].set(rows)."
+    )
+
+
+def _check_ties(steps: list[Any], paths: list[Path]) -> None:
+    seen: dict[Any, int] = {}
+    for i, (target, _, row) in enumerate(steps):
+        first = seen.setdefault(tie_key(target), i)
+        if not same_values(steps[first][2], row):
+            raise StructureError(
+                f"The tensors at {show_path(paths[first])} and {show_path(paths[i])} are tied, but their new "
+                "rows differ. Write to s.clone(), whose tensors are separate."
+            )
+
+
+def _check_whole(slots: list[Slot]) -> None:
+    """A write through a slice would reach the tensors of its source, but not the lists."""
+    for slot in slots if _compat.is_eager() else ():
+        target = slot.values[0]
+        owned = slot.owner is not None and type(target) is Tensor
+        if owned and target.numel() and target.untyped_storage().nbytes() > target.nbytes:
+            raise StructureError(
+                f"The tensor at {show_path(slot.path)} is part of a larger one, whose lists would not "
+                "follow this write. Write to the whole struct, or to s.clone()."
+            )
+
+
+def _commit(steps: list[Any], paths: list[Path]) -> None:
+    """Write all. If torch refuses one for a reason of its own, put the earlier ones back."""
+    done: list[tuple[Tensor, Index, Tensor]] = []
+    try:
+        for target, index, row in steps:
+            old = target.detach()[index].clone()
+            target[index] = row
+            done.append((target, index, old))
+    except RuntimeError as error:
+        for target, index, old in reversed(done):
+            target[index] = old
+        raise StructureError(f"Cannot write to {show_path(paths[len(done)])}: {error}") from error

@@ -1,0 +1,175 @@
+"""How a struct holds its values, and reaches them by key.
+
+The struct under a key is a span of its parent's list, so a change to either shows in both. As with
+nested dicts, that lasts until the parent's key is bound to something else.
+"""
+
+import difflib
+from collections.abc import Callable
+from typing import Any, Self
+
+from torch.compiler import is_compiling
+
+from treetensor._axes.slots import leaf_columns
+from treetensor._errors import StructureError
+from treetensor._struct.allowed_values import TENSORS, admit, fresh
+from treetensor._struct.key_layout import BARE, KeyLayout, check_depth
+from treetensor._tree.leaves import has_own_axes, show_path
+from treetensor._tree.registry import Keys, is_custom_node
+from treetensor._tree.walk import Path
+
+
+class Store:
+    """A span of a flat list of values, and its layout: the base of `TensorStruct`."""
+
+    __slots__ = ("__weakref__", "_layout", "_start", "_store", "_views")
+
+    _layout: KeyLayout
+    _start: int
+    _store: list[Any]
+    _views: dict[str, Any]
+
+    def _hold(self, layout: KeyLayout, store: list[Any], start: int = 0) -> Self:
+        self._layout, self._store, self._start, self._views = layout, store, start, {}
+        return self
+
+    @classmethod
+    def _new(cls, layout: KeyLayout, store: list[Any], start: int = 0) -> Self:
+        return object.__new__(cls)._hold(layout, store, start)
+
+    def _values(self) -> list[Any]:
+        return self._store[self._start : self._start + self._layout.size]
+
+    def _replace(self, values: list[Any], start: int = 0) -> None:
+        for position, value in enumerate(values, self._start + start):
+            self._store[position] = value
+
+    def _is_bare(self) -> bool:
+        return self._layout.outline is None
+
+    def _child(self, key: str) -> Any:
+        start, _, layout = self._layout.children[key]
+        if layout.outline is None:
+            return fresh(self._store[self._start + start])
+        if is_compiling():  # noting the view would change the input, and so recompile
+            return self._new(layout, self._store, self._start + start)
+        if key not in self._views:
+            self._views.setdefault(key, self._new(layout, self._store, self._start + start))
+        return self._views[key]
+
+    def _level(self) -> tuple[dict[Any, Any], Callable[[list[Any]], Self]]:
+        """The children one key deep, and a function that rebuilds from new ones."""
+        if self._is_bare():
+            return {Keys(()): self._values()[0]}, lambda new: self._new(BARE, list(new))
+        children = {key: self._child(key) for key in self._layout.children}
+
+        def rebuild(new: list[Any]) -> Any:
+            parts, values = {}, []
+            for (key, old), child in zip(children.items(), new):
+                # A struct or dict that is held as one value, as in a Jacobian, stays one.
+                whole = self._layout.children[key][2].outline is None
+                whole = whole and not isinstance(old, TENSORS)
+                parts[key], found = (BARE, [child]) if whole else take_apart(child)
+                values += found
+            return self._new(KeyLayout(parts), values)
+
+        return children, rebuild
+
+    def _rebind(self, key: str, value: Any, path: Path) -> None:
+        start, _, layout = self._layout.children[key]
+        if layout.outline is not None and is_compiling():
+            raise StructureError(
+                f"Under torch.compile, the dict at {show_path(path)} cannot be rebound in place. "
+                "Use s = s.at[key].set(value), or rebind its tensors one by one."
+            )
+        values = self._conform(key, value, path)
+        if layout.outline is not None and key in self._views and self._views[key] is not value:
+            view = self._views.pop(key)
+            view._move(view._values(), view._start)
+        self._replace(values, start)
+
+    def _conform(self, key: str, data: Any, path: Path) -> list[Any]:
+        """The values of `data`, which must have the structure of what `key` holds now."""
+        start, stop, layout = self._layout.children[key]
+        try:
+            values = layout.arrange(*take_apart(data, admit, path), path)
+        except TypeError as error:
+            raise StructureError(str(error)) from None
+        old = self._store[self._start + start : self._start + stop]
+        for keys, before, after in zip(layout.paths, old, values):
+            if before is not None and after is not None:
+                _check_kinds(before, after, (*path, keys))
+        return values
+
+    def _move(self, store: list[Any], offset: int) -> None:
+        self._store, self._start = store, self._start - offset
+        for view in self._views.values():
+            view._move(store, offset)
+
+
+def take_apart(
+    data: Any, check: Callable[[Any, Path], Any] | None = None, path: Path = ()
+) -> tuple[KeyLayout, list[Any]]:
+    """The layout and values of a nested dict, in which structs count as dicts."""
+    if isinstance(data, Store):
+        if path:
+            check_depth(len(path) + max([0, *map(len, data._layout.paths)]) - 1)
+        return data._layout, data._values()
+    if not _is_dict(data):
+        return BARE, [data if check is None else check(data, path)]
+    check_depth(len(path))
+    parts, values = {}, []
+    for key, value in data.items():
+        if not isinstance(key, str):
+            raise TypeError(
+                f"The keys of a TensorStruct are strings, but found {key!r} at {show_path(path)}. "
+                "Convert it with str, or use a plain dict with tt.tree_map."
+            )
+        parts[key], found = take_apart(value, check, (*path, key))
+        values += found
+    return KeyLayout(parts), values
+
+
+def _is_dict(value: Any) -> bool:
+    # A subclass that is a node of its own, as a transformers output is, keeps its class.
+    return isinstance(value, dict) and not is_custom_node(value)
+
+
+def _check_kinds(before: Any, after: Any, path: Path) -> None:
+    found, paths, _ = leaf_columns([before, after], has_own_axes, path)
+    for (x, y), inner in zip(found, paths):
+        if type(x) is not type(y) and not (isinstance(x, TENSORS) and isinstance(y, TENSORS)):
+            raise StructureError(
+                f"Expected a {type(x).__name__} at {show_path(inner)}, found a {type(y).__name__}. "
+                "A key keeps its structure: build a new TensorStruct to change it."
+            )
+
+
+def as_keys(index: Any) -> tuple[str, ...] | None:
+    """The keys that an index spells, or None if it is an index for tensors."""
+    if isinstance(index, str):
+        return (index,)
+    if not isinstance(index, tuple):
+        return None
+    strings = [isinstance(part, str) for part in index]
+    if any(strings) and not all(strings):
+        raise TypeError("An index holds keys or positions, not both. Write s[keys][positions].")
+    return tuple(index) if any(strings) else None
+
+
+def has_key(value: Any, key: str) -> bool:
+    # A Jacobian holds whole structs as its values, and their keys go on from there.
+    return isinstance(value, Store) and key in value._layout.children
+
+
+def owner_of(struct: Store, keys: tuple[str, ...]) -> Store:
+    """The struct that holds the last of `keys`."""
+    for depth, key in enumerate(keys):
+        if not has_key(struct, key):
+            known = list(struct._layout.children) if isinstance(struct, Store) else []
+            near = difflib.get_close_matches(key, known)
+            hint = f"Near ones: {near}." if near else f"The keys there: {known[:20]}."
+            raise KeyError(f"There is no key {key!r} at {show_path(keys[:depth])}. {hint}")
+        if depth < len(keys) - 1:
+            struct = struct._child(key)
+    return struct

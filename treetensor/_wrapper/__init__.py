@@ -1,0 +1,1 @@
+"""TensorWrapper: a dataclass of tensors and Python data whose rows stay together."""

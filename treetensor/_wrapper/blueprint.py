@@ -1,0 +1,149 @@
+"""The static data of a TensorWrapper, and its form in files.
+
+`dump` gives `(fields, frame)`, which files and exported programs store, so it must stay as it is:
+
+    fields   {name: outline}
+    outline  None for a child, ("data", value), ("dict", {key: outline}) or ("tuple", [outline])
+    frame    None, "batch" if `batched`, or ([(path, batch, sequence, rank)], gone, hidden, flat)
+"""
+
+import dataclasses
+import reprlib
+from typing import Any
+
+from treetensor._axes.rows import Rows, sealed_rows
+from treetensor._errors import FormatError
+from treetensor._wrapper.boxes import CHILD, has_child, holds_tensors
+from treetensor._wrapper.dataclass_setup import schema_of
+from treetensor._wrapper.roles import BATCH, SEQUENCE, LostAxes
+
+_BATCH = "batch"
+
+
+class Blueprint:
+    """The outline of each field, and what the wrapper remembers about its axes.
+
+    Only the outlines count for equality, so rows built by hand pair with rows cut from a batch.
+
+    Attributes:
+        keys: The fields that have a child.
+        ranks: The number of axes in each child when it was flattened. Stock vmap lowers them.
+        batched: Whether a join made the wrapper. If not, `pad` takes it for one row.
+    """
+
+    __slots__ = ("batched", "frame", "keys", "outlines", "ranks")
+
+    def __init__(
+        self, outlines: dict[str, Any], frame: LostAxes | None, old: "Blueprint | None" = None
+    ) -> None:
+        self.outlines, self.frame = outlines, frame
+        self.ranks: dict[str, int] | None = None if old is None else old.ranks
+        self.batched: bool = False if old is None else old.batched
+        self.keys = tuple([name for name in outlines if has_child(outlines[name])])
+
+    def __eq__(self, other: object) -> bool:
+        if self is other or not isinstance(other, Blueprint):
+            return self is other
+        return self.keys == other.keys and self.outlines == other.outlines
+
+    def __hash__(self) -> int:
+        return hash(self.keys)
+
+    def __repr__(self) -> str:
+        parts = [
+            name if part is CHILD else f"{name}={part!r}" for name, part in self.outlines.items()
+        ]
+        return f"({', '.join(parts)})"
+
+
+def dump(blueprint: Blueprint) -> tuple[Any, Any]:
+    fields = {name: _dump_outline(outline) for name, outline in blueprint.outlines.items()}
+    whole = blueprint.batched and blueprint.frame is None
+    return fields, _BATCH if whole else _dump_frame(blueprint.frame)
+
+
+def _dump_outline(outline: Any) -> Any:
+    if outline is CHILD:
+        return None
+    if type(outline) is Rows:
+        return "data", outline.value
+    if type(outline) is dict:
+        return "dict", {key: _dump_outline(part) for key, part in outline.items()}
+    return "tuple", [_dump_outline(part) for part in outline]
+
+
+def _dump_frame(frame: LostAxes | None) -> Any:
+    if frame is None:
+        return None
+    roles = [(path, *role) for path, role in frame.roles.items()]
+    return roles, frame.gone, frame.hidden, frame.flat
+
+
+def load(cls: Any, data: Any) -> Blueprint:
+    """Undo `dump`, and check the result against the class."""
+    match data:
+        case (dict(fields), frame) if all(type(name) is str for name in fields):
+            pass
+        case _:
+            raise _malformed("fields and a frame", data)
+    declared = schema_of(cls).axes
+    lacking = [f.name for f in dataclasses.fields(cls) if f.init and f.name not in fields]
+    # Another attribute must have a place on the instance, and must not shadow a method.
+    surplus = [
+        name
+        for name in fields
+        if name not in declared
+        and (not cls.__dictoffset__ or _is_behaviour(getattr(cls, name, None)) or name[:2] == "__")
+    ]
+    if lacking or surplus:
+        raise FormatError(
+            f"The saved {cls.__name__} has the fields {reprlib.repr(list(fields))}, but the class "
+            f"has {list(declared)}. Load it with the class as it was defined when it was saved."
+        )
+    whole = type(frame) is str and frame == _BATCH
+    outlines = {name: _load_outline(fields[name]) for name in fields}
+    blueprint = Blueprint(outlines, None if whole else _load_frame(frame))
+    blueprint.batched = whole
+    return blueprint
+
+
+def _is_behaviour(attribute: Any) -> bool:
+    return callable(attribute) or hasattr(attribute, "__get__")
+
+
+def _load_outline(data: Any) -> Any:
+    match data:
+        case None:
+            return CHILD
+        case ("data", value) if not holds_tensors(value):
+            return sealed_rows(value)
+        case ("dict", dict(parts)):
+            return {key: _load_outline(part) for key, part in parts.items()}
+        case ("tuple", list(parts)):
+            return tuple(_load_outline(part) for part in parts)
+    raise _malformed("the outline of a field", data)
+
+
+def _load_frame(data: Any) -> LostAxes | None:
+    match data:
+        case None:
+            return None
+        case (list(roles), tuple(gone), tuple(hidden), bool(flat)) if (
+            gone + hidden in ((BATCH,), (SEQUENCE,), (BATCH, SEQUENCE), (SEQUENCE, BATCH))
+            and all(type(axis) is int for axis in gone + hidden)
+            and all(_is_role(role) for role in roles)
+        ):
+            return LostAxes({role[0]: role[1:] for role in roles}, gone, hidden, flat)
+    raise _malformed("the roles of a row", data)
+
+
+def _is_role(data: Any) -> bool:
+    if not (type(data) is tuple and len(data) == 4 and type(data[0]) is tuple):
+        return False
+    return all(n is None or (type(n) is int and n >= 0) for n in data[1:])
+
+
+def _malformed(expected: str, found: Any) -> FormatError:
+    return FormatError(
+        f"The data of a TensorWrapper is damaged: expected {expected}, found {reprlib.repr(found)}."
+    )

@@ -1,0 +1,64 @@
+"""Copies of a tree with other arrays in it: NumPy's, torch's, or fresh ones."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treetensor._axes.rows import Rows, derive_rows
+from treetensor._tree.leaves import has_own_axes
+from treetensor._tree.pairing import tree_map
+from treetensor._tree.ties import map_tied
+from treetensor._tree.walk import flatten_checked
+from treetensor._wrapper import boxes, fields
+from treetensor._wrapper.fields import WrapperBase
+
+T = TypeVar("T")
+
+
+def to_numpy(tree: T) -> T:
+    def array(tensor: Tensor) -> Any:
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+    leaves, treedef = flatten_checked(tree, _needs_tensors)
+    return treedef.unflatten(map_tied(array, leaves))  # type: ignore[return-value]
+
+
+def _needs_tensors(value: Any) -> bool:
+    # A TensorStruct holds nothing but tensors too.
+    takes_torch_calls = not isinstance(value, Tensor) and hasattr(type(value), "__torch_function__")
+    return takes_torch_calls or (has_own_axes(value) and not isinstance(value, WrapperBase))
+
+
+def clone(tree: T) -> T:
+    leaves, treedef = flatten_checked(tree)
+    leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+    result: T = _copy_data(treedef.unflatten(map_tied(lambda x: x.clone(), leaves)))
+    return result
+
+
+def _copy_data(value: Any) -> Any:
+    if type(value) is Rows:
+        return derive_rows(_copy_first, [value], (), value.depth)
+    if not isinstance(value, WrapperBase):
+        return tree_map(_copy_leaf, value, is_leaf=lambda x: isinstance(x, WrapperBase))
+    boxed, old = {k: _copy_data(v) for k, v in fields.boxed_fields(value).items()}, value._blueprint
+    return fields.build(type(value), boxed, fields.blueprint_of(boxed, old.frame, old))
+
+
+def _copy_leaf(leaf: Any) -> Any:
+    return _copy_data(leaf) if isinstance(leaf, (Rows, WrapperBase)) else leaf
+
+
+def _copy_first(values: list[Any]) -> Any:
+    return _copy_containers(values[0])
+
+
+def _copy_containers(value: Any) -> Any:
+    """Unlike deepcopy, this shares other objects, such as a tokenizer."""
+    if type(value) is list:
+        return [x if type(x) is str else _copy_containers(x) for x in value]
+    if boxes.is_branch(value):
+        return boxes.like(value, [_copy_containers(x) for x in boxes.entries(value).values()])
+    return value

@@ -1,0 +1,47 @@
+"""Equality of wrappers. It goes by values, since a blueprint depends on a wrapper's history."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from treetensor._errors import StructureError
+from treetensor._tree.arithmetic import is_close
+from treetensor._tree.pairing import pair_subtrees
+from treetensor._tree.walk import is_node
+from treetensor._wrapper.fields import WrapperBase, values_of
+
+TOLERANCE = 1e-5
+
+
+def equal(a: Any, b: Any) -> bool:
+    try:
+        return _equal(a, b)
+    except (StructureError, RuntimeError, TypeError, ValueError):
+        # Structures that differ, and values that cannot be read or compared, as under vmap.
+        return False
+
+
+def _is_whole(a: Any, b: Any) -> bool:
+    return a is b or isinstance(a, WrapperBase) or not (is_node(a) or is_node(b))
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if type(a) is str:
+        return type(b) is str and a == b
+    if isinstance(a, WrapperBase):
+        pairs = (
+            pair_subtrees(values_of(a), values_of(b), _is_whole)[0] if type(a) is type(b) else None
+        )
+        return pairs is not None and all(_equal(x, y) for _, x, y in pairs)
+    if isinstance(a, Tensor) != isinstance(b, Tensor):
+        return False
+    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+        if type(a) is not type(b) or a.shape != b.shape:
+            return False
+        if a.dtype.kind not in "fc" and b.dtype.kind not in "fc":
+            return bool(np.array_equal(a, b))
+        return bool(np.allclose(a, b, 0.0, TOLERANCE, equal_nan=True))
+    return is_close(a, b, 0.0, TOLERANCE, True)

@@ -1,0 +1,188 @@
+"""Read a wrapper's fields in boxed form, and build a wrapper without running its __init__.
+
+Each wrapper keeps its last `Blueprint` in `_blueprint`, so lists are scanned once and compiled code
+finds their boxes without touching them. One that is built in compiled code leaves the attributes
+with Python data unset, and keeps them boxed in `_held` until they are read.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treetensor import _compat
+from treetensor._axes.rows import Rows, sealed_rows
+from treetensor._errors import StructureError
+from treetensor._tree.leaves import ARRAYS, is_lifted
+from treetensor._tree.walk import too_deep_error, tree_leaves
+from treetensor._wrapper import boxes
+from treetensor._wrapper.blueprint import Blueprint
+from treetensor._wrapper.boxes import CHILD, UNKNOWN
+from treetensor._wrapper.dataclass_setup import schema_of
+from treetensor._wrapper.roles import LostAxes
+
+BLANK = Blueprint({}, None)
+
+
+class WrapperBase:
+    """The storage of `TensorWrapper`, for the modules that it is built from."""
+
+    __slots__ = ("_blueprint", "_held")
+
+    _held: dict[str, Any]
+    _blueprint: Blueprint
+
+
+def blank(cls: Any, blueprint: Blueprint = BLANK) -> Any:
+    wrapper = object.__new__(cls)
+    object.__setattr__(wrapper, "_blueprint", blueprint)
+    object.__setattr__(wrapper, "_held", {})
+    return wrapper
+
+
+def names_of(wrapper: Any) -> list[str]:
+    """The fields, then the other attributes by name."""
+    schema, known = schema_of(type(wrapper)), wrapper._blueprint.outlines
+    if is_compiling() and len(known) > 0:
+        return list(known)
+    names = [name for name in schema.axes if name in known or hasattr(wrapper, name)]
+    stored = _compat.attributes(wrapper) if type(wrapper).__dictoffset__ else {}
+    others = [name for name in {**known, **stored} if name not in schema.axes]
+    return names + sorted([name for name in others if is_state(type(wrapper), name)])
+
+
+def is_state(cls: type, name: str) -> bool:
+    """Whether an attribute holds data. A cache does not, nor does typing's `__orig_class__`."""
+    return not name.startswith("__") and name not in schema_of(cls).computed
+
+
+def values_of(wrapper: Any) -> dict[str, Any]:
+    return {name: getattr(wrapper, name) for name in names_of(wrapper)}
+
+
+def box_field(cls: type, name: str, value: Any, known: Any = UNKNOWN) -> Any:
+    schema = schema_of(cls)
+    if is_compiling() and known is UNKNOWN and name in schema.text:
+        return sealed_rows(value)
+    try:
+        if name not in schema.static:
+            return boxes.box(value, known)
+        if boxes.is_current(known, value):
+            return known
+        if not boxes.holds_tensors(value):
+            return sealed_rows(value)
+    except RecursionError:
+        raise too_deep_error() from None
+    raise StructureError(
+        f"The static field {name!r} of {cls.__name__} holds a tensor, which no transform would "
+        f"see. To keep it out of cuts, declare `{name} = tt.field(batch=None)` instead."
+    )
+
+
+def boxed_fields(wrapper: Any) -> dict[str, Any]:
+    """Each field in boxed form."""
+    known, found = wrapper._blueprint.outlines, {}
+    for name in names_of(wrapper):
+        outline = known.get(name, UNKNOWN)
+        if is_compiling() and type(outline) is Rows:
+            found[name] = outline
+        elif is_compiling() and boxes.is_branch(outline) and name in wrapper._held:
+            found[name] = wrapper._held[name]
+        else:
+            found[name] = box_field(type(wrapper), name, getattr(wrapper, name), outline)
+    return found
+
+
+def blueprint_of(
+    boxed: dict[str, Any], frame: LostAxes | None, old: Blueprint | None = None
+) -> Blueprint:
+    """The blueprint of boxed fields, which keeps what `old` remembers beside its frame."""
+    return Blueprint({name: boxes.outline_of(boxed[name]) for name in boxed}, frame, old)
+
+
+def build(cls: type, boxed: dict[str, Any], blueprint: Blueprint) -> Any:
+    wrapper = blank(cls, blueprint)
+    held = {}
+    for name, value in boxed.items():
+        if blueprint.outlines[name] is CHILD:
+            object.__setattr__(wrapper, name, value)
+        elif is_compiling():
+            held[name] = value
+        else:
+            object.__setattr__(wrapper, name, boxes.unbox(value))
+    object.__setattr__(wrapper, "_held", held)
+    return wrapper
+
+
+def record_fields(wrapper: Any) -> None:
+    """Box the fields of a wrapper that its own __init__ has filled."""
+    object.__setattr__(wrapper, "_blueprint", BLANK)
+    object.__setattr__(wrapper, "_blueprint", blueprint_of(boxed_fields(wrapper), None))
+
+
+def record_change(wrapper: Any, name: str, outline: Any) -> None:
+    """Record that one attribute was set, or with `UNKNOWN` that it was deleted."""
+    old, declared = wrapper._blueprint, schema_of(type(wrapper)).axes
+    outlines = {**old.outlines, name: outline}
+    names = [key for key in declared if key in outlines]
+    names += sorted([key for key in outlines if key not in declared])
+    outlines = {key: outlines[key] for key in names if outlines[key] is not UNKNOWN}
+    object.__setattr__(wrapper, "_blueprint", Blueprint(outlines, old.frame, old))
+    object.__setattr__(wrapper, "_held", {k: v for k, v in wrapper._held.items() if k != name})
+
+
+def flatten(wrapper: Any) -> tuple[list[Any], Blueprint]:
+    boxed, old = boxed_fields(wrapper), wrapper._blueprint
+    blueprint = blueprint_of(boxed, old.frame, old)
+    children = [boxes.child_of(blueprint.outlines[name], boxed[name]) for name in blueprint.keys]
+    if not under_stock_vmap(wrapper, boxed):
+        blueprint.ranks = {name: _rank(_arrays(x)) for name, x in zip(blueprint.keys, children)}
+    return children, blueprint
+
+
+def unflatten(cls: type, blueprint: Blueprint, children: Sequence[Any]) -> Any:
+    schema_of(cls)
+    children = list(children)
+    if len(children) != len(blueprint.keys):
+        raise StructureError(
+            f"{cls.__name__} has children for {list(blueprint.keys)}, but got {len(children)}."
+        )
+    boxed, mixed = dict(blueprint.outlines), False
+    for name, child in zip(blueprint.keys, children):
+        mixed = mixed or boxed[name] is not CHILD
+        boxed[name] = boxes.fill(boxed[name], child)
+    return build(
+        cls, boxed, blueprint_of(boxed, blueprint.frame, blueprint) if mixed else blueprint
+    )
+
+
+def _is_opaque(value: Any) -> bool:
+    return is_lifted(value) or isinstance(value, WrapperBase)
+
+
+def _arrays(value: Any) -> list[Any]:
+    """The arrays of a field, apart from those of nested wrappers, which keep their own count."""
+    if isinstance(value, Tensor):
+        return [value]
+    return [leaf for leaf in tree_leaves(value, _is_opaque) if isinstance(leaf, ARRAYS)]
+
+
+def _rank(arrays: list[Any]) -> int:
+    return sum([array.ndim for array in arrays])
+
+
+def under_stock_vmap(wrapper: Any, boxed: dict[str, Any]) -> bool:
+    """Whether torch.func.vmap has taken an axis from the tensors, without telling us which."""
+    if not _compat.in_transform() or wrapper._blueprint.ranks is None:
+        return False
+    for name, rank in wrapper._blueprint.ranks.items():
+        arrays = _arrays(boxed.get(name))
+        if _rank(arrays) < rank and any(_is_mapped(array) for array in arrays):
+            return True
+    return False
+
+
+def _is_mapped(array: Any) -> bool:
+    leaves = tree_leaves(array) if is_lifted(array) else [array]
+    return any(isinstance(leaf, Tensor) and _compat.is_mapped(leaf) for leaf in leaves)
