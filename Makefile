@@ -3,10 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH ?= 2.11.0
 
-.PHONY: test lint demo bench notebooks reference test-torch
+.PHONY: test quick lint demo bench notebooks reference test-torch
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+# A part of the tests, which takes about a minute.
+quick: $(VENV)/.test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --quick
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -27,11 +31,11 @@ notebooks: $(VENV)/.test
 reference: $(VENV)/.test
 	$(BIN)/python docs/make_reference.py
 
-# The tests on another torch, in an environment of its own: make test-torch TORCH=2.14.1
+# The tests on another torch, in an environment of its own: make test-torch TORCH=2.14.1, or newest
 # The compiler of torch 2.11 cannot trace optree 0.20.
 test-torch:
 	$(PYTHON) -m venv .venv-$(TORCH)
-	.venv-$(TORCH)/bin/pip install -q "torch==$(TORCH)" $(if $(filter 2.11%,$(TORCH)),"optree<0.20") -e ".[test]"
+	.venv-$(TORCH)/bin/pip install -q -U "torch$(if $(filter-out newest,$(TORCH)),==$(TORCH))" $(if $(filter 2.11%,$(TORCH)),"optree<0.20") -e ".[test]"
 	.venv-$(TORCH)/bin/pytest -q -n auto --maxprocesses 4
 
 # One stamp for each extra, so that the demo does not wait for the test tools.

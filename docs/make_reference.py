@@ -39,19 +39,24 @@ def signature(obj):
 
 def markdown(obj):
     text = re.sub(r"^>>> .*(\n.+)*", r"```pycon\n\g<0>\n```", inspect.getdoc(obj), flags=re.M)
-    # Google-style argument lists become Markdown lists.
-    return re.sub(r"^Args:((\n .+)+)", lambda m: arguments(m[1]), text, flags=re.M)
+    # Google-style sections become paragraphs and Markdown lists.
+    return re.sub(r"^(Args|Returns|Raises):((\n .+)+)", section, text, flags=re.M)
 
 
-def arguments(text):
-    text = re.sub(r"\n {8}", " ", text).lstrip("\n")
-    return re.sub(r"^    (\w[\w, ]*):", r"- `\1`:", text, flags=re.M)
+def section(match):
+    title, text = match[1], match[2]
+    if title == "Returns":
+        return f"**Returns:** {' '.join(text.split())}"
+    entries = re.sub(r"\n {8}", " ", text).lstrip("\n")
+    entries = re.sub(r"^    ([\w*][\w*, ]*):", r"- `\1`:", entries, flags=re.M)
+    return f"**{'Arguments' if title == 'Args' else title}:**\n\n{entries}"
 
 
 def members(cls):
     for name, member in vars(cls).items():
         member = getattr(member, "__func__", member)
         text = " ".join((member.__doc__ or "").split(">>>")[0].split())
+        text = re.sub(r"\b(Args|Returns|Raises):", r"*\1:*", text)
         lifted = text.startswith("`Tensor.")
         if name.startswith("_") or lifted or not text:
             continue
@@ -62,11 +67,11 @@ def members(cls):
 
 
 def reference():
-    parts, section = [INTRODUCTION.strip()], None
+    parts, current = [INTRODUCTION.strip()], None
     for path, obj in public_objects():
         module, name = path.rsplit(".", 1)
-        if module != section:
-            parts.append(f"## {(section := module)}")
+        if module != current:
+            parts.append(f"## {(current := module)}")
         parts += [f"### `{name}{signature(obj)}`".replace("()`", "`"), markdown(obj)]
         if inspect.isclass(obj):
             parts.append("\n".join(members(obj)))

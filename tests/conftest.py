@@ -45,3 +45,24 @@ def compiled(_fresh_torch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+# Files whose tests take seconds each: they start processes or kernels, or draw many samples.
+SLOW = """test_notebooks test_inert test_torchrun test_parallel_modules test_collectives
+    test_failures test_fuzz test_long test_real_models test_unbiased test_types""".split()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run a part of the tests, in a minute")
+
+
+def pytest_collection_modifyitems(config, items):
+    """`--quick` drops slow and compiled tests, and keeps a few cases of each of the others."""
+    if not config.getoption("quick"):
+        return
+    cases = {}
+    for item in items:
+        slow = item.get_closest_marker("slow") or item.path.stem in SLOW
+        if not (slow or "compiled" in item.fixturenames or "compile" in item.name):
+            cases.setdefault(item.nodeid.split("[")[0], []).append(item)
+    items[:] = [item for group in cases.values() for item in group[:: len(group) // 4 + 1]]

@@ -1,5 +1,7 @@
 """The public surface, which is a promise, and the quickstart."""
 
+import importlib.metadata
+import json
 import runpy
 import subprocess
 import sys
@@ -8,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import treetensor as tt
+from tests.surface import surface
 
 RELEASED = {
     tt: """NAMESPACE FormatError PlateError StructureError tree_map tree_map_with_path tree_flatten
@@ -30,6 +33,23 @@ def test_the_exports_are_the_released_names(module):
     assert sorted(module.__all__) == sorted(RELEASED[module].split())
 
 
+def test_every_released_name_and_argument_is_still_there():
+    released = json.loads(Path(__file__).with_name("released_surface.json").read_text("utf-8"))
+    today = surface(RELEASED)
+    assert released.keys() - today.keys() == set()
+    for name, before in released.items():
+        added = [parameter for parameter in today[name] if parameter not in before]
+        assert [parameter for parameter in today[name] if parameter in before] == before, name
+        # A new argument has a default, and does not shift those that are passed by position.
+        assert all(" = " in parameter for parameter in added), name
+        positional = [parameter for parameter in before if "positional" in parameter]
+        assert today[name][: len(positional)] == positional, name
+
+
+def test_the_version_is_the_installed_one():
+    assert tt.__version__ == importlib.metadata.version("torch-treetensor")
+
+
 def test_the_import_pulls_in_no_extra_and_no_compiler():
     code = "import sys, treetensor; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
@@ -37,6 +57,7 @@ def test_the_import_pulls_in_no_extra_and_no_compiler():
     assert heavy.isdisjoint(loaded)
 
 
+@pytest.mark.slow
 def test_the_quickstart_learns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     found = runpy.run_path(str(Path(__file__).parent.parent / "notebooks" / "quickstart.py"))

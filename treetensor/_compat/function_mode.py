@@ -58,7 +58,7 @@ class _Batchable(TorchFunctionMode):
 
     def _allocate(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is Tensor.new and len(args) == 2 and isinstance(args[1], torch.Size):
-            func = Tensor.new_empty  # Tensor.new itself has no batching rule
+            func = Tensor.new_empty  # Tensor.new would drop the mapped axes
         tensor = func(*args, **kwargs)
         if not is_compiling():
             self._made = self._made or {}

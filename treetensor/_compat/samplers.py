@@ -72,7 +72,7 @@ def dirichlet(dist: Any, sample_shape: Any) -> Tensor:
 
 
 def correct_continuous_bernoulli(dist: Any, draw: Tensor) -> Tensor:
-    """Near logit 0 torch draws bare uniform noise, with no gradient. Add the inverse CDF's series."""
+    """Near logit 0 torch draws bare uniform noise. Add the series of the inverse CDF to it."""
     logits = dist.logits.masked_fill(dist._outside_unstable_region(), 0)
     spread = draw * (1 - draw)
     series = 1 / 2 + logits * ((1 - 2 * draw) / 6 + logits * (1 - 6 * spread) / 24)

@@ -1,0 +1,46 @@
+"""Each private name that serves speed alone can vanish from torch, and only speed is lost."""
+
+import multiprocessing
+from pathlib import Path
+
+import pytest
+import torch
+
+import treetensor as tt
+from tests.compat import without_name
+from treetensor._compat import fast_paths
+from treetensor._distributions import families
+
+TESTS = Path(__file__).parent.parent
+# The tests that run the code which uses a name, by a part of that name.
+AFFECTED = {
+    "_foreach_copy_": ["struct/test_struct_writes.py", "-k", "not compil"],
+    "_foreach_": ["struct/test_struct_math.py", "-k", "operator"],
+    "_any_requires_grad": ["struct/test_struct_math.py", "-k", "operator or grad"],
+    "_AutoDispatch": ["struct/test_struct_writes.py", "-k", "not compil"],
+    "dense_tensors": ["packing/test_flatten.py", "-k", "not compil"],
+    "function_mode": ["compat/test_callers.py", "-k", "not table"],
+    "_functorch": ["plates/test_vmap.py", "-k", "not compil"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", fast_paths.OPTIONAL_NAMES)
+def test_the_affected_tests_pass_without_a_name(path):
+    file, *options = next(tests for part, tests in AFFECTED.items() if part in path)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "pytest"])
+    process = context.Process(target=without_name.run, args=(path, [str(TESTS / file), *options]))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_a_rebuilt_categorical_is_the_same_with_and_without_the_shortcut(monkeypatch, known):
+    assert fast_paths.KNOWS_CATEGORICAL
+    monkeypatch.setattr(families, "KNOWS_CATEGORICAL", known)
+    dist = torch.distributions.Categorical(logits=torch.randn(2, 3))
+    rebuilt = tt.tree_map(torch.clone, dist)
+    torch.testing.assert_close(rebuilt.entropy(), dist.entropy())
+    assert (rebuilt.batch_shape, rebuilt.event_shape, rebuilt.sample().shape) == ((2,), (), (2,))

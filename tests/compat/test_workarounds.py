@@ -1,0 +1,79 @@
+"""Each workaround has a call that stock torch gets wrong. When one fails here, remove its code."""
+
+import warnings
+
+import pytest
+import torch
+from torch import distributions as D
+from torch.func import grad, vmap
+from torch.nn import functional as F
+
+from tests.compat.test_batching_rules import CASES, SIZES, operands
+from tests.plates.oracle import assert_same, by_hand
+from treetensor._compat import vmap_rules
+
+# Older and newer versions have other faults, and the rules serve them all.
+pytestmark = pytest.mark.skipif(
+    not torch.__version__.startswith("2.13"), reason="records the faults of the pinned torch"
+)
+
+# For each rule, a case and the operands that are mapped.
+FAULTS = {
+    "_index_select": ("index_select 0-D", "b", "b"),
+    "_index_copy": ("index_copy 0-D", "b", "b", "b"),
+    "_index_fill": ("index_fill", "", "", "b"),
+    "_select_scatter": ("select_scatter", "b", "b"),
+    "_lu_solve": ("lu_solve batch", "b", "b"),
+    "_solve": ("solve shared", "b", "b"),
+    "_roll": ("roll 0-D", "b", ""),
+    "_cross_entropy": ("smoothed labels", "", "b"),
+    "_extreme": ("argmax", "b"),
+    "_truth": ("any of no axis", "b"),
+}
+X = torch.tensor([[0.5, 2.0], [3.0, 0.25]])
+# Calls that raise, or warn that they loop.
+FAILURES = {
+    "_loss": lambda: vmap(vmap(F.mse_loss, (None, 0)), (0, None))(X, X),
+    "fill": lambda: vmap(lambda x: torch.empty(2).normal_(), randomness="different")(X),
+    "new": lambda: vmap(lambda x: x.new(x.shape).copy_(x))(X),
+    "masked read": lambda: vmap(lambda x: D.StudentT(x).variance)(X),
+    "masked write": lambda: vmap(lambda x: D.Geometric(0.5).log_prob(x.round()))(X),
+    "branch": lambda: vmap(lambda x: D.Geometric(x / 4).mean)(X),
+    "clamp_": lambda: vmap(lambda x: (x + 0).clamp_(min=1))(X),
+    "isclose": lambda: vmap(torch.isclose)(X, X),
+    "one_hot": lambda: vmap(grad(lambda x: (F.one_hot(x.argmax(), 2) * x).sum()))(X),
+    "binomial": lambda: vmap(torch.binomial, (None, 0), randomness="same")(X[0] * 0, X / 4),
+    "gamma": lambda: vmap(grad(lambda x: D.Gamma(x, 1.0).rsample().sum()), randomness="different")(
+        X
+    ),
+    "data": lambda: vmap(lambda x: x.data)(X),
+    "format": lambda: vmap(lambda x: f"{x}" and x)(X[0]),
+    "dirichlet": lambda: grad(lambda x: D.Dirichlet.rsample.__wrapped__(D.Dirichlet(x))[0])(X[0]),
+}
+
+
+def test_each_rule_has_a_fault():
+    assert {rule.__name__ for rule in vmap_rules.RULES.values()} <= {*FAULTS, *FAILURES}
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("rule", FAULTS)
+def test_stock_vmap_still_disagrees_with_a_loop(rule):
+    case, *plates = FAULTS[rule]
+    fn, *shapes = CASES[case]
+    args = operands(shapes, plates)
+    expected, inputs = by_hand(fn, args, SIZES), [x.data for x in args if x.data.requires_grad]
+    with pytest.raises((AssertionError, RuntimeError, IndexError)):
+        found = vmap(fn, tuple(0 if x else None for x in plates))(*[x.data for x in args])
+        assert_same(list(found) if isinstance(found, tuple) else [found], expected, inputs)
+
+
+@pytest.mark.parametrize("name", FAILURES)
+def test_stock_torch_still_fails(name):
+    with warnings.catch_warnings(), pytest.raises((RuntimeError, UserWarning)):
+        warnings.simplefilter("error")
+        FAILURES[name]()
+
+
+def test_a_continuous_bernoulli_draw_still_has_no_gradient_at_logit_0():
+    assert grad(lambda x: D.ContinuousBernoulli(logits=x).rsample())(torch.tensor(0.0)) == 0
