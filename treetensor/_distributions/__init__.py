@@ -1,11 +1,4 @@
-"""Every distribution and transform of torch as a node that samples under every transform."""
+"""Make torch's distributions and transforms nodes that work under every function transform."""
 
-from treetensor._distributions.registration import (
-    is_distribution,
-    register_distribution,
-    register_torch,
-)
-
-__all__ = ["is_distribution", "register_distribution"]
-
-register_torch()
+# ruff: noqa: F401
+from treetensor._distributions.registration import is_distribution, register_distribution

@@ -19,15 +19,13 @@ from treetensor._tree.leaves import Lifted, is_lifted
 from treetensor._tree.pairing import tree_map
 from treetensor._tree.registry import NODES
 
-# Marks a StackTransform whose dim was given from the left. torch lets the sign of that dim decide
-# whether the axis belongs to the event, so it is turned back before the constructor runs.
 _FROM_LEFT = "_from_left"
 
 
-def expand_to_batch(value: Any, batch: tuple[int, ...], beyond: int) -> Any:
-    """Broadcast a tensor or distribution to `batch`, followed by its own last `beyond` axes."""
+def expand_to_batch(value: Any, batch: tuple[int, ...], trailing: int) -> Any:
+    """Broadcast a tensor or distribution to `batch`, followed by its last `trailing` axes."""
     own = tuple(value.batch_shape if isinstance(value, Distribution) else value.shape)
-    kept = ((1,) * beyond + own)[len(own) :]
+    kept = ((1,) * trailing + own)[len(own) :]
     target = (*batch, *kept)
     if own == target:
         return as_leaf(value)
@@ -44,43 +42,53 @@ def expand_to_batch(value: Any, batch: tuple[int, ...], beyond: int) -> Any:
 
 
 class TransformExpander:
-    """Walks a chain of transforms, knowing the rank of the value that each one gets.
+    """Copies a chain of transforms with their parameters expanded to a distribution's batch.
 
-    With a `batch` it spreads their parameters over it, and counts their axes from the right, where
-    they stay the same as batch axes come and go. `cuttable` then says whether all of them follow
-    the batch. Without one it only turns back the axes marked `_FROM_LEFT`.
+    In the methods, `ndim` is the number of axes of the value that a transform receives.
+
+    Attributes:
+        batch: The batch shape. With None, nothing is expanded, and the walk only restores the `dim`
+            that an earlier one converted. See `_convert_dim`.
+        cuttable: After a walk, whether all parameters begin with the batch axes.
     """
 
     def __init__(self, batch: tuple[int, ...] | None) -> None:
         self.batch, self.cuttable = batch, True
 
     def after(self, base: Any, transforms: Sequence[Any]) -> list[Any]:
-        return self._chain(transforms, len(base.batch_shape) + len(base.event_shape))
+        """Expand `transforms`, which are applied in turn to samples of the distribution `base`."""
+        return self._expand_chain(transforms, len(base.batch_shape) + len(base.event_shape))
 
-    def _chain(self, transforms: Sequence[Any], ndim: int) -> list[Any]:
+    def _expand_chain(self, transforms: Sequence[Any], ndim: int) -> list[Any]:
         results = []
         for transform in transforms:
-            results.append(self._one(transform, ndim))
+            results.append(self._expand(transform, ndim))
             ndim += transform.codomain.event_dim - transform.domain.event_dim
         return results
 
-    def _one(self, transform: Any, ndim: int) -> Any:
+    def _expand(self, transform: Any, ndim: int) -> Any:
         if type(transform) not in NODES:
-            return transform  # a leaf, which every cut and cast refuses by name
+            return transform  # it stays a leaf, which cuts and casts refuse with a clear error
         children, (names, constants) = flatten(transform)
         if isinstance(transform, ComposeTransform):
-            children = [self._chain(transform.parts, ndim)]
+            children = [self._expand_chain(transform.parts, ndim)]
         elif isinstance(transform, InverseTransform):
             change = transform.codomain.event_dim - transform.domain.event_dim
-            children = [self._one(transform.inv, ndim + change)]
+            children = [self._expand(transform.inv, ndim + change)]
         elif isinstance(transform, (CatTransform, StackTransform)):
-            constants = tuple(sorted(self._with_axis(transform, dict(constants), ndim).items()))
-            children = [self._parts(transform, ndim)]
+            constants = tuple(sorted(self._convert_dim(transform, dict(constants), ndim).items()))
+            children = [self._expand_parts(transform, ndim)]
         else:
-            children = [self._parameter(transform, child, ndim) for child in children]
+            children = [self._expand_parameter(transform, child, ndim) for child in children]
         return unflatten(type(transform), (names, constants), children)
 
-    def _with_axis(self, transform: Any, constants: dict[str, Any], ndim: int) -> dict[str, Any]:
+    def _convert_dim(self, transform: Any, constants: dict[str, Any], ndim: int) -> dict[str, Any]:
+        """Count the `dim` of a Cat- or StackTransform from the right, or restore it.
+
+        From the right, it stays valid as batch axes come and go. But torch lets the sign of a
+        StackTransform's `dim` decide whether that axis belongs to the event. So such a transform is
+        marked `_FROM_LEFT`, and gets its sign back before the distribution is constructed.
+        """
         if self.batch is None:
             if constants.pop(_FROM_LEFT, False):
                 constants["dim"] += ndim
@@ -90,27 +98,29 @@ class TransformExpander:
                 constants[_FROM_LEFT] = True
         return constants
 
-    def _parts(self, transform: Any, ndim: int) -> list[Any]:
+    def _expand_parts(self, transform: Any, ndim: int) -> list[Any]:
+        """Expand the parts of a Cat- or StackTransform, each to its own share of the batch."""
         stacks, axis = isinstance(transform, StackTransform), transform.dim % ndim
         parts, inner = transform.transforms, ndim - 1 if stacks else ndim
         if self.batch is None or axis >= len(self.batch):
-            return [self._one(part, inner) for part in parts]
+            return [self._expand(part, inner) for part in parts]
         self.cuttable = False
         sizes = [()] * len(parts) if stacks else [(length,) for length in transform.lengths]
         batches = [(*self.batch[:axis], *size, *self.batch[axis + 1 :]) for size in sizes]
-        return [TransformExpander(batch)._one(part, inner) for batch, part in zip(batches, parts)]
+        return [
+            TransformExpander(batch)._expand(part, inner) for batch, part in zip(batches, parts)
+        ]
 
-    def _parameter(self, transform: Any, value: Any, ndim: int) -> Any:
+    def _expand_parameter(self, transform: Any, value: Any, ndim: int) -> Any:
         if isinstance(value, Transform):
-            return self._one(value, ndim)
+            return self._expand(value, ndim)
         if self.batch is None:
             return value
         if isinstance(value, Distribution):
-            return expand_to_batch(
-                value, self.batch, ndim - len(value.event_shape) - len(self.batch)
-            )
+            trailing = ndim - len(value.event_shape) - len(self.batch)
+            return expand_to_batch(value, self.batch, trailing)
         elementwise = isinstance(transform, AffineTransform) or not transform.domain.event_dim
         if isinstance(value, (Tensor, Lifted)) and elementwise:
             return expand_to_batch(value, self.batch, ndim - len(self.batch))
-        self.cuttable = False  # there is no telling which of its axes are the event's
+        self.cuttable = False  # we cannot tell its batch axes from its event axes
         return value

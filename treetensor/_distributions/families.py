@@ -1,8 +1,8 @@
 """What each class of distribution is made of: its constructor's arguments, and their event axes.
 
-Copying `__dict__` would repeat derived values as leaves, and change with each property read. So
-a family is read off the constructor's signature, and the few classes that keep an argument under
-another name or shape are corrected here.
+This description is the class's *family*. Flattening `__dict__` instead would turn derived values
+into leaves, and reading a cached property would change the structure. So the family is read from
+the constructor's signature, and `_CORRECTIONS` covers the few classes for which that is wrong.
 """
 
 import dataclasses
@@ -36,14 +36,15 @@ def _construct(obj: Any, arguments: Arguments) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """How to read a constructor's arguments off an object, and pass them in again.
+    """How to read a constructor's arguments from an object, and pass them in again.
 
     Attributes:
         names: The attributes that hold the arguments, in the constructor's order.
-        options: Those of them of which exactly one is given, as probs and logits.
-        events: How many trailing axes of each tensor argument lie beyond the batch.
-        construct: Runs the constructor, with the arguments by attribute name.
-        checked: Whether each flatten must prove that the class can be rebuilt.
+        options: The names that are alternatives, like probs and logits. Exactly one is given.
+        events: For each tensor argument, how many axes it has after the batch axes.
+        construct: Runs the constructor on an empty object, with the arguments by attribute name.
+        checked: Whether flattening must check that the object can be rebuilt, as for a user's
+            class.
     """
 
     names: tuple[str, ...]
@@ -56,17 +57,17 @@ class Family:
         """The names of the arguments that `obj` was made from."""
         if not self.options:
             return self.names
-        chosen = _chosen(obj, self.options)
+        chosen = _given_option(obj, self.options)
         return [name for name in self.names if name == chosen or name not in self.options]
 
 
 FAMILIES: dict[type, Family] = {}
-# Constructors that store an argument under another name.
+# The attribute that holds an argument, where torch names the two differently.
 ATTRIBUTES = {"base_distribution": "base_dist"}
 
 
-def _chosen(obj: Any, options: tuple[str, ...]) -> str | None:
-    """The option that was given. The others are derived, and are cached later if at all."""
+def _given_option(obj: Any, options: tuple[str, ...]) -> str | None:
+    """Which of `options` the constructor got. The others may have been derived and cached since."""
     state = _compat.attributes(obj)
     present = [name for name in state if name in options]
     if len(present) > 1 and GIVEN in state:
@@ -75,11 +76,12 @@ def _chosen(obj: Any, options: tuple[str, ...]) -> str | None:
         return present[0]
     for inner in state.values():
         if isinstance(inner, Distribution):
-            return _chosen(inner, options)
+            return _given_option(inner, options)
     return options[0]
 
 
 def parameters_of(cls: type) -> list[inspect.Parameter]:
+    """The parameters of a class's constructor, without `self`."""
     return list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
 
 
@@ -103,33 +105,37 @@ def from_signature(cls: type) -> Family:
     return Family(names, options if len(options) > 1 else (), events)
 
 
-def _independent(obj: Any, arguments: Arguments) -> None:
+def _construct_independent(obj: Any, arguments: Arguments) -> None:
     obj.__init__(arguments["base_dist"], arguments["reinterpreted_batch_ndims"], False)
 
 
-def _transformed(obj: Any, arguments: Arguments) -> None:
+def _construct_transformed(obj: Any, arguments: Arguments) -> None:
     base = arguments["base_dist"]
     obj.__init__(base, TransformExpander(None).after(base, arguments["transforms"]), False)
 
 
-def _categorical(obj: Any, arguments: Arguments) -> None:
+def _construct_categorical(obj: Any, arguments: Arguments) -> None:
+    """For ordinary logits, set the attributes directly: that is quicker than the constructor."""
     logits = arguments.get("logits")
-    usual = isinstance(logits, torch.Tensor) and logits.ndim and logits.is_floating_point()
-    if not (usual and KNOWS_CATEGORICAL):
+    is_usual = isinstance(logits, torch.Tensor) and logits.ndim and logits.is_floating_point()
+    if not (is_usual and KNOWS_CATEGORICAL):
         return _construct(obj, arguments)
     for name, value in categorical_state(arguments["logits"]).items():
         obj.__dict__[name] = value
 
 
-def _continuous_bernoulli(obj: Any, arguments: Arguments) -> None:
-    # Its constructor checks probs unless validate_args is None.
+def _construct_continuous_bernoulli(obj: Any, arguments: Arguments) -> None:
+    """Turn validation off by its attribute: torch checks probs unless `validate_args` is None."""
     setattr(obj, VALIDATE, False)
     lims = arguments.pop(LIMITS)
     obj.__init__(**arguments, lims=lims)
 
 
-def _relaxed_categorical(obj: Any, arguments: Arguments) -> None:
-    """torch's log_prob is wrong for any temperature but a scalar, so the leaf is folded to one."""
+def _construct_relaxed_categorical(obj: Any, arguments: Arguments) -> None:
+    """Reduce the temperature, which flattening expanded to the batch, to one number again.
+
+    torch's `log_prob` is wrong for a temperature that is not a scalar.
+    """
     temperature = arguments["temperature"]
     if isinstance(temperature, (torch.Tensor, Lifted)) and temperature.ndim:
         flat: Any = temperature.flatten()  # type: ignore[union-attr]
@@ -142,35 +148,35 @@ def _relaxed_categorical(obj: Any, arguments: Arguments) -> None:
     _construct(obj, arguments)
 
 
-def _wishart(obj: Any, arguments: Arguments) -> None:
-    """Its constructor branches on df even when it does not validate."""
+def _construct_wishart(obj: Any, arguments: Arguments) -> None:
+    """The constructor branches on `df` even without validation, so under vmap it needs help."""
     if is_compiling() or not _compat.in_transform():
         return _construct(obj, arguments)
     with batchable():
         return _construct(obj, arguments)
 
 
-_MATRICES = {"covariance_matrix": 2, "precision_matrix": 2, "scale_tril": 2}
-_RELAXED = {"temperature": 0, "probs": 0, "logits": 0}
+_MATRIX_EVENTS = {"covariance_matrix": 2, "precision_matrix": 2, "scale_tril": 2}
+_RELAXED_EVENTS = {"temperature": 0, "probs": 0, "logits": 0}
 _RELAXED_CATEGORICAL = {
     "events": {"temperature": 0, "probs": 1, "logits": 1},
-    "construct": _relaxed_categorical,
+    "construct": _construct_relaxed_categorical,
 }
 _CORRECTIONS: dict[type, dict[str, Any]] = {
-    D.Categorical: {"construct": _categorical},
+    D.Categorical: {"construct": _construct_categorical},
     D.ContinuousBernoulli: {
         "names": ("probs", "logits", LIMITS),
-        "construct": _continuous_bernoulli,
+        "construct": _construct_continuous_bernoulli,
     },
-    D.Independent: {"construct": _independent},
+    D.Independent: {"construct": _construct_independent},
     D.LogisticNormal: {"events": {"loc": 1, "scale": 1}},
-    D.RelaxedBernoulli: {"events": _RELAXED},
+    D.RelaxedBernoulli: {"events": _RELAXED_EVENTS},
     D.RelaxedOneHotCategorical: _RELAXED_CATEGORICAL,
-    D.TransformedDistribution: {"construct": _transformed},
+    D.TransformedDistribution: {"construct": _construct_transformed},
     D.Uniform: {"events": {"low": 0, "high": 0}},
-    D.Wishart: {"events": {"df": 0, **_MATRICES}, "construct": _wishart},
+    D.Wishart: {"events": {"df": 0, **_MATRIX_EVENTS}, "construct": _construct_wishart},
     ExpRelaxedCategorical: _RELAXED_CATEGORICAL,
-    LogitRelaxedBernoulli: {"events": _RELAXED},
+    LogitRelaxedBernoulli: {"events": _RELAXED_EVENTS},
 }
 
 
@@ -185,6 +191,7 @@ def torch_classes(base: type) -> list[type]:
 
 
 def torch_families() -> dict[type, Family]:
+    """The family of each of torch's own distributions."""
     return {
         cls: dataclasses.replace(from_signature(cls), **_CORRECTIONS.get(cls, {}))
         for cls in torch_classes(Distribution)

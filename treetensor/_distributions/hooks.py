@@ -1,7 +1,7 @@
 """Every change that treetensor makes to torch.distributions. docs/distributions.md lists them.
 
 Each hook acts only on a rebuilt distribution, on `Plated` values, or inside a torch.func transform
-where torch's own code would raise. Otherwise it hands over to what was there before.
+where torch's own code would raise. Otherwise it hands over to the function that it replaces.
 """
 
 import functools
@@ -15,41 +15,39 @@ from torch.distributions.utils import lazy_property
 
 from treetensor import _compat
 from treetensor._compat import names, samplers
-from treetensor._distributions.plated import (
-    POINTWISE,
-    TWIN,
-    holds_lifted,
-    map_over_plates,
-    override_methods,
-)
-from treetensor._distributions.rebuilt import (
-    RECIPE,
-    STAGE,
-    build,
-    not_built_error,
-    show_rebuilt,
-    stored_arguments,
-)
+from treetensor._distributions import plated, rebuilt
+from treetensor._distributions.plated import TWIN
+from treetensor._distributions.rebuilt import RECIPE, STAGE, build, not_built_error
 from treetensor._tree.arithmetic import map_tensors
 from treetensor._tree.leaves import Lifted
 
 
 def _getattr(self: Any, name: str) -> Any:
-    if name == "pin_memory" and RECIPE in self.__dict__:  # a DataLoader asks what it has collated
+    """`Distribution.__getattr__`: run a rebuilt object's constructor when an attribute is missing.
+
+    Special names do not count, since pickle and copy merely probe for them. For an object that is
+    built already, the attribute is looked up once more. That raises the usual error, or finds what
+    another thread has just built.
+    """
+    if name == "pin_memory" and RECIPE in self.__dict__:  # a DataLoader calls this on a batch
         return functools.partial(map_tensors, lambda tensor: tensor.pin_memory(), self)
-    # pickle and copy look for special methods, which is no reason to build.
     if STAGE in self.__dict__ and not name.startswith("__"):
         if build(self):
             return getattr(self, name)
-        if name in stored_arguments(self):
-            return stored_arguments(self)[name]
+        if name in rebuilt.stored_arguments(self):
+            return rebuilt.stored_arguments(self)[name]
         raise not_built_error(self, name)
     inherited = getattr(super(Distribution, self), "__getattr__", None)  # as from nn.Module
-    # Looking again raises the error that brought us here, or finds what another thread built.
     return object.__getattribute__(self, name) if inherited is None else inherited(name)
 
 
 def _setattr(self: Any, name: str, value: Any) -> None:
+    """`Distribution.__setattr__`: keep the recipe and the twin in step with the object.
+
+    A rebuilt object is built first, and loses its recipe if a parameter changes. This also notices
+    plated parameters in a new object: they are in place when `Distribution.__init__` sets the event
+    shape.
+    """
     state = self.__dict__
     if RECIPE in state:
         if STAGE in state and not build(self):
@@ -59,33 +57,37 @@ def _setattr(self: Any, name: str, value: Any) -> None:
     super(Distribution, self).__setattr__(name, value)
     if TWIN in state:
         setattr(state[TWIN], name, value)
-    # Distribution.__init__ sets the shapes, when the parameters are in place.
-    elif name == names.EVENT_SHAPE and holds_lifted(_compat.attributes(self).values()):
-        override_methods(self)
+    elif name == names.EVENT_SHAPE and plated.holds_lifted(_compat.attributes(self).values()):
+        plated.override_methods(self)
 
 
 def _changes_parameters(obj: Any, name: str, value: Any) -> bool:
-    """False for a new attribute, and where two threads cache one lazy property."""
+    """Whether setting this attribute makes the recipe out of date.
+
+    A new attribute does not, and neither does a lazy property that two threads both cache.
+    """
     if obj.__dict__.get(name, value) is value:
         return False
-    return name in stored_arguments(obj) or not isinstance(
-        getattr(type(obj), name, None), lazy_property
-    )
+    is_cached = isinstance(getattr(type(obj), name, None), lazy_property)
+    return name in rebuilt.stored_arguments(obj) or not is_cached
 
 
 def _repr(original: Callable[..., str], self: Any) -> str:
-    return show_rebuilt(self) if RECIPE in self.__dict__ else original(self)
+    return rebuilt.show_rebuilt(self) if RECIPE in self.__dict__ else original(self)
 
 
-def _checked_instance(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    """`expand` calls this first, and then looks into `__dict__`, where no miss is noticed."""
+def _build_before_expand(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Build a rebuilt object at the start of `expand`.
+
+    `expand` goes on to read `__dict__` directly, so `_getattr` would not be called.
+    """
     if STAGE in self.__dict__ and not build(self):
         raise not_built_error(self, "expand")
     return original(self, *args, **kwargs)
 
 
 def _per_element(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """For code that takes real tensors only: it asks for their type, or writes through a view."""
+    """Map `original` over any plates, as it checks for real tensors or writes through a view."""
     for value in (*args, *kwargs.values()):
         if isinstance(value, Lifted):
             return value._call_per_element(original, *args, **kwargs)
@@ -93,15 +95,26 @@ def _per_element(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 
 def _check_sample(original: Callable[..., Any], self: Any, value: Any) -> None:
-    # A valid plated value is passed without a vmap. torch words the error for any other.
-    known = isinstance(value, Lifted) and type(self) in POINTWISE
-    if known and value.shape == self.batch_shape and _compat.all_true(self.support.check(value)):
+    """Validate a sample. A valid plated one of a pointwise family passes without a vmap.
+
+    Any other goes to torch's own check, so that torch words the error.
+    """
+    is_pointwise = isinstance(value, Lifted) and type(self) in plated.POINTWISE
+    if (
+        is_pointwise
+        and value.shape == self.batch_shape
+        and _compat.all_true(self.support.check(value))
+    ):
         return
     _per_element(original, self, value)
 
 
-def _lazy(original: Callable[[Any], Any], self: Any) -> Any:
-    """probs and logits are computed from each other, so neither would ever be missed."""
+def _build_before_lazy_property(original: Callable[[Any], Any], self: Any) -> Any:
+    """Build a rebuilt object before one of its lazy parameters is computed.
+
+    probs and logits are lazy properties that compute each other. Neither is ever missing, so
+    `_getattr` would not be called.
+    """
     if STAGE in self.__dict__:
         if not build(self):
             raise not_built_error(self, original.__name__)
@@ -110,21 +123,27 @@ def _lazy(original: Callable[[Any], Any], self: Any) -> Any:
     return original(self)
 
 
-def _dirichlet(original: Callable[..., Tensor], self: Any, sample_shape: Any = ()) -> Tensor:
+def _dirichlet_rsample(
+    original: Callable[..., Tensor], self: Any, sample_shape: Any = ()
+) -> Tensor:
+    """Inside a torch.func transform, where torch's own sampler raises, use ours."""
     if _compat.in_transform():
         return samplers.dirichlet(self, sample_shape)
     return original(self, sample_shape)
 
 
 def _exponential_family_kl(original: Callable[..., Tensor], p: Any, q: Any) -> Any:
+    """torch's generic KL calls autograd, so plates and torch.func transforms need our version."""
     if type(p) is type(q) and (TWIN in p.__dict__ or TWIN in q.__dict__):
-        return map_over_plates(samplers.bregman_divergence, [p, q])
+        return plated.map_over_plates(samplers.bregman_divergence, [p, q])
     if type(p) is type(q) and _compat.in_transform():
         return samplers.bregman_divergence(p, q)
     return original(p, q)
 
 
-def _wrap(hook: Callable[..., Any], original: Callable[..., Any]) -> Any:
+def _with_hook(hook: Callable[..., Any], original: Callable[..., Any]) -> Any:
+    """A replacement for `original` that calls `hook(original, ...)`."""
+
     @functools.wraps(original)
     def hooked(*args: Any, **kwargs: Any) -> Any:
         return hook(original, *args, **kwargs)
@@ -134,18 +153,19 @@ def _wrap(hook: Callable[..., Any], original: Callable[..., Any]) -> Any:
 
 
 def hook_lazy_parameters(cls: type, parameters: tuple[str, ...]) -> None:
+    """Hook each of `parameters` that is a lazy property of `cls`, unless it is hooked already."""
     for base in cls.__mro__:
         for name in parameters:
             lazy = base.__dict__.get(name)
             if isinstance(lazy, lazy_property) and not hasattr(lazy.wrapped, "_tt_hook"):
-                lazy.wrapped = _wrap(_lazy, lazy.wrapped)
+                lazy.wrapped = _with_hook(_build_before_lazy_property, lazy.wrapped)
 
 
-_WRAPPED: list[tuple[Any, str, Callable[..., Any]]] = [
+_HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
     (Distribution, "__repr__", _repr),
-    (*names.START_OF_EXPAND, _checked_instance),
+    (*names.START_OF_EXPAND, _build_before_expand),
     (*names.VALIDATE_SAMPLE, _check_sample),
-    (D.Dirichlet, "rsample", _dirichlet),
+    (D.Dirichlet, "rsample", _dirichlet_rsample),
     (D.Gamma, "log_prob", _per_element),
     (D.HalfCauchy, "log_prob", _per_element),
     (*names.LOW_RANK_CAPACITANCE, _per_element),
@@ -153,9 +173,10 @@ _WRAPPED: list[tuple[Any, str, Callable[..., Any]]] = [
 
 
 def install() -> None:
+    """Put the hooks into torch.distributions. This runs once, on import."""
     base: Any = Distribution
     base.__getattr__, base.__setattr__ = _getattr, _setattr
-    for owner, name, hook in _WRAPPED:
-        setattr(owner, name, _wrap(hook, getattr(owner, name)))
+    for owner, name, hook in _HOOKS:
+        setattr(owner, name, _with_hook(hook, getattr(owner, name)))
     pair = D.ExponentialFamily, D.ExponentialFamily
-    D.register_kl(*pair)(_wrap(_exponential_family_kl, names.KL_FUNCTIONS[pair]))
+    D.register_kl(*pair)(_with_hook(_exponential_family_kl, names.KL_FUNCTIONS[pair]))

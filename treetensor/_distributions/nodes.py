@@ -1,7 +1,7 @@
-"""Distributions as nodes, whose leaves are the constructor's arguments spread over the batch.
+"""Distributions as nodes, whose leaves are the constructor's arguments expanded to the batch.
 
-All leaves then share their leading axes, so a tree operation that adds, cuts or maps such an axis
-leaves a distribution with a true `batch_shape`.
+All leaves then share their leading axes. So when a tree operation adds, cuts or maps such an axis,
+the rebuilt distribution has the right `batch_shape`.
 """
 
 from collections.abc import Iterable
@@ -12,22 +12,13 @@ from torch.distributions import Distribution, Independent, MixtureSameFamily, Tr
 
 from treetensor import _compat
 from treetensor._compat.names import VALIDATE
-from treetensor._distributions import transforms
+from treetensor._distributions import rebuilt, transforms
 from treetensor._distributions.batch_expansion import TransformExpander, expand_to_batch
 from treetensor._distributions.families import FAMILIES, Family
 from treetensor._distributions.hooks import hook_lazy_parameters
 from treetensor._distributions.plated import holds_lifted, override_methods
 from treetensor._distributions.rebuild_check import check_rebuild, read_argument
-from treetensor._distributions.rebuilt import (
-    RAW,
-    RECIPE,
-    STAGE,
-    UNBUILT,
-    UNCUT,
-    Form,
-    axes_of,
-    mark_raw,
-)
+from treetensor._distributions.rebuilt import RAW, RECIPE, STAGE, UNBUILT, UNCUTTABLE, Form
 from treetensor._distributions.transforms import as_leaf, hashable, is_constant
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import Lifted
@@ -36,7 +27,11 @@ from treetensor._tree.walk import flatten_checked
 
 
 class Flags:
-    """What a rebuilt object keeps, although it is no part of the structure: all are equal."""
+    """Settings that survive flattening, but must not make two structures differ.
+
+    So all `Flags` compare equal. `validate` is the distribution's `validate_args`, and `derivative`
+    says that its leaves are derivatives rather than parameters.
+    """
 
     __slots__ = ("derivative", "validate")
 
@@ -58,32 +53,35 @@ _DEFAULT, _ON, _OFF, _DERIVATIVE = Flags(None), Flags(True), Flags(False), Flags
 
 
 def _flags(validate: Any, derivative: bool) -> Flags:
+    """The shared `Flags` object for these settings."""
     if derivative:
         return _DERIVATIVE
     return _DEFAULT if validate is None else _ON if validate else _OFF
 
 
 def flatten(obj: Any) -> tuple[list[Any], DistributionAux]:
+    """The children and static data of a distribution. A rebuilt one returns what it was given."""
     state = _compat.attributes(obj)
-    form, children = state[RECIPE] if RECIPE in state else _take_apart(obj)
+    form, children = state[RECIPE] if RECIPE in state else _make_recipe(obj)
     return list(children), (form, _flags(state.get(VALIDATE), state.get(STAGE) == RAW))
 
 
 def unflatten(cls: type, aux: DistributionAux, children: Iterable[Any]) -> Any:
+    """Make a rebuilt distribution, which only stores `children` until it is first used."""
     obj: Any = object.__new__(cls)
     state, children, (form, flags) = obj.__dict__, tuple(children), aux
     state[RECIPE], state[STAGE] = (form, children), UNBUILT
     if flags.validate is not None:
         state[VALIDATE] = flags.validate
     if flags.derivative:
-        mark_raw(obj)
+        rebuilt.mark_derivative(obj)
     if holds_lifted(children):
         override_methods(obj)
     return obj
 
 
 def independent(base: Any, count: int) -> Any:
-    """`Independent(base, count)`. A base that has not been built stays so, until it is needed."""
+    """`Independent(base, count)`, without running the constructor of a rebuilt `base`."""
     if STAGE not in base.__dict__:
         return Independent(base, count, validate_args=False)
     form = ("base_dist",), (("reinterpreted_batch_ndims", count),), count
@@ -92,7 +90,8 @@ def independent(base: Any, count: int) -> Any:
     return obj
 
 
-def _take_apart(obj: Any) -> tuple[Form, list[Any]]:
+def _make_recipe(obj: Any) -> tuple[Form, list[Any]]:
+    """Read a distribution's arguments, and sort them into expanded children and constants."""
     family, batch = FAMILIES[type(obj)], obj.batch_shape
     if isinstance(obj, MixtureSameFamily):
         batch = _mixture_batch(obj)
@@ -101,13 +100,13 @@ def _take_apart(obj: Any) -> tuple[Form, list[Any]]:
     for name in family.given(obj):
         value = read_argument(obj, name) if family.checked else getattr(obj, name)
         if isinstance(value, (Tensor, Lifted)):
-            value = _spread_tensor(obj, name, value, batch, family)
+            value = _expand_parameter(obj, name, value, batch, family)
         elif isinstance(value, Distribution):
-            value = expand_to_batch(value, batch, _inner_axes(obj, name, value))
+            value = expand_to_batch(value, batch, _extra_batch_axes(obj, name, value))
         elif name == "transforms" and isinstance(value, list):
-            spreader = TransformExpander(tuple(batch))
-            value = spreader.after(obj.base_dist, value)
-            cuttable = cuttable and spreader.cuttable
+            expander = TransformExpander(tuple(batch))
+            value = expander.after(obj.base_dist, value)
+            cuttable = cuttable and expander.cuttable
         elif is_constant(value):
             constants.append((name, hashable(value)))
             continue
@@ -115,7 +114,7 @@ def _take_apart(obj: Any) -> tuple[Form, list[Any]]:
             cuttable = False
         names.append(name)
         children.append(value)
-    depth = len(axes_of(children[0])) - len(batch) if cuttable and children else UNCUT
+    depth = len(rebuilt.shape_of(children[0])) - len(batch) if cuttable and children else UNCUTTABLE
     form = tuple(names), tuple(constants), depth
     if family.checked:
         check_rebuild(obj, batch, form, children)
@@ -123,21 +122,25 @@ def _take_apart(obj: Any) -> tuple[Form, list[Any]]:
 
 
 def _mixture_batch(obj: Any) -> tuple[int, ...]:
-    """torch takes the components' batch shape, even where the weights have a larger one."""
-    ours, weights = tuple(obj.batch_shape), tuple(obj.mixture_distribution.batch_shape)
-    rank = max(len(ours), len(weights))
-    padded = [(1,) * (rank - len(shape)) + shape for shape in (ours, weights)]
+    """The batch shape of a mixture's components and weights, broadcast together.
+
+    torch reports that of the components alone, even if the weights have a larger one.
+    """
+    components, weights = tuple(obj.batch_shape), tuple(obj.mixture_distribution.batch_shape)
+    rank = max(len(components), len(weights))
+    padded = [(1,) * (rank - len(shape)) + shape for shape in (components, weights)]
     return tuple(b if a == 1 else a for a, b in zip(*padded))
 
 
-def _inner_axes(obj: Any, name: str, inner: Any) -> int:
-    """How many batch axes of a distribution lie beyond the batch of the one that holds it."""
+def _extra_batch_axes(obj: Any, name: str, inner: Any) -> int:
+    """How many more batch axes `inner` has than `obj`, the distribution that holds it."""
     if isinstance(obj, MixtureSameFamily):
         return int(name == "component_distribution")
     return max(len(inner.batch_shape) - len(obj.batch_shape), 0)
 
 
-def _spread_tensor(obj: Any, name: str, value: Any, batch: Any, family: Family) -> Any:
+def _expand_parameter(obj: Any, name: str, value: Any, batch: Any, family: Family) -> Any:
+    """Expand the tensor argument `name` of `obj`, so that it begins with the axes `batch`."""
     shape = value.shape
     events = family.events.get(name, max(len(shape) - len(batch), 0))
     if shape[: len(shape) - events] == batch:
@@ -154,7 +157,10 @@ def _spread_tensor(obj: Any, name: str, value: Any, batch: Any, family: Family) 
 
 
 def _align_temperature(obj: Any, value: Any, rank: int) -> Any:
-    """torch broadcasts a temperature against whole samples, and leaves it out of the batch."""
+    """Drop the axes of size 1 that a temperature has beyond the `rank` batch axes.
+
+    torch broadcasts a temperature against whole samples, and leaves it out of the batch shape.
+    """
     if obj.event_shape and value.ndim:
         value = value.squeeze(-1)
     while value.ndim > rank and value.shape[0] == 1:
@@ -163,13 +169,13 @@ def _align_temperature(obj: Any, value: Any, rank: int) -> Any:
 
 
 def batch_rank(obj: Any) -> int:
-    """`len(obj.batch_shape)`, without running a constructor."""
+    """`len(obj.batch_shape)`, without running a constructor. Raises if `obj` cannot be cut."""
     state = obj.__dict__
     family = FAMILIES[type(obj)]
     if RECIPE not in state and family.events and not family.checked:
         return len(obj.batch_shape)
-    (_, _, depth), children = state[RECIPE] if RECIPE in state else _take_apart(obj)
-    if depth == UNCUT:
+    (_, _, depth), children = state[RECIPE] if RECIPE in state else _make_recipe(obj)
+    if depth == UNCUTTABLE:
         raise StructureError(
             f"This {type(obj).__name__} cannot be cut or joined, as one of its parts does not "
             "follow the batch axes. If a CatTransform or StackTransform splits a batch axis, make "
@@ -177,7 +183,9 @@ def batch_rank(obj: Any) -> int:
         )
     if family.checked or not family.events:
         flatten_checked(children)  # a part of an unregistered class would stay uncut
-    ranks = [batch_rank(x) if isinstance(x, Distribution) else len(axes_of(x)) for x in children]
+    ranks = [
+        batch_rank(x) if isinstance(x, Distribution) else len(rebuilt.shape_of(x)) for x in children
+    ]
     return max(ranks[0] - depth, 0)
 
 
@@ -192,13 +200,14 @@ def _dump(aux: DistributionAux) -> dict[str, Any]:
 
 
 def _load(family: Family, data: Any) -> DistributionAux:
+    """Check and convert what `_dump` wrote, which comes from a file and is not to be trusted."""
     names, constants = transforms.load_fields(data, {"children", "constants", "depth", "validate"})
     given = {*names, *dict(constants)}
     chosen = given & set(family.options)
     if given - chosen != {*family.names} - {*family.options} or len(chosen) != bool(family.options):
         raise ValueError(f"expected the arguments {list(family.names)}, found {sorted(given)}")
     depth, validate = data["depth"], data["validate"]
-    if type(depth) is not int or depth < UNCUT or not (names or depth == UNCUT):
+    if type(depth) is not int or depth < UNCUTTABLE or not (names or depth == UNCUTTABLE):
         raise ValueError(f"expected a number of axes, found {depth!r}")
     if not isinstance(validate, (bool, type(None))) and validate != "derivative":
         raise ValueError(f"expected a bool, None or 'derivative' for validate, found {validate!r}")
@@ -206,6 +215,7 @@ def _load(family: Family, data: Any) -> DistributionAux:
 
 
 def register_family(cls: type, name: str, family: Family) -> None:
+    """Register the distribution class `cls` as a node, which files know by `name`."""
     register(
         Node(
             cls,
@@ -217,7 +227,7 @@ def register_family(cls: type, name: str, family: Family) -> None:
             dump=_dump,
             load=lambda data: _load(family, data),
             rank=batch_rank,
-            derivative=mark_raw,
+            derivative=rebuilt.mark_derivative,
         )
     )
     FAMILIES[cls] = family

@@ -1,6 +1,6 @@
-"""Prove that a class from outside torch can be rebuilt from its attributes.
+"""Check that a distribution from outside torch can be rebuilt from its attributes.
 
-Its signature only suggests so: a constructor may store a changed argument under the argument's
+Its signature is no guarantee. A constructor may change an argument and store it under the same
 name, and rebuilding would then change it a second time.
 """
 
@@ -18,7 +18,7 @@ from treetensor._errors import StructureError
 from treetensor._tree.leaves import Lifted
 
 
-def _refusal(obj: Any, problem: str) -> StructureError:
+def _cannot_rebuild_error(obj: Any, problem: str) -> StructureError:
     return StructureError(
         f"{type(obj).__name__} cannot be rebuilt from its attributes: {problem}. "
         "tt.register_distribution needs each argument of the constructor kept, unchanged, in an "
@@ -27,36 +27,44 @@ def _refusal(obj: Any, problem: str) -> StructureError:
 
 
 def read_argument(obj: Any, name: str) -> Any:
+    """The constructor's argument `name`, from the attribute `name` or `_name`."""
     for attribute in (name, f"_{name}"):
         if hasattr(obj, attribute):
             return getattr(obj, attribute)
-    raise _refusal(obj, f"it has no attribute {name!r}")
+    raise _cannot_rebuild_error(obj, f"it has no attribute {name!r}")
 
 
 def check_rebuild(obj: Any, batch: Any, form: Form, children: Sequence[Any]) -> None:
+    """Construct a copy of `obj` from `form` and `children`, and raise if it differs from `obj`."""
     if is_compiling():
         return
     arguments = dict([*zip(form[0], children), *form[1]])
     try:
-        twin = construct(type(obj), dict(arguments))
+        copy = construct(type(obj), dict(arguments))
     except (TypeError, ValueError, RuntimeError) as error:
-        raise _refusal(obj, f"its constructor raises {error!r}") from error
+        raise _cannot_rebuild_error(obj, f"its constructor raises {error!r}") from error
     expected = tuple(batch), tuple(obj.event_shape)
-    found = tuple(twin.batch_shape), tuple(twin.event_shape)
+    found = tuple(copy.batch_shape), tuple(copy.event_shape)
     if found != expected:
-        raise _refusal(obj, f"its batch and event shapes {expected} become {found}")
+        raise _cannot_rebuild_error(obj, f"its batch and event shapes {expected} become {found}")
     for name, value in arguments.items():
-        if not _is_unchanged(value, read_argument(twin, name)):
-            raise _refusal(obj, f"its constructor changes {name!r}")
-    # What was passed on through **kwargs, or set afterwards.
+        if not _is_unchanged(value, read_argument(copy, name)):
+            raise _cannot_rebuild_error(obj, f"its constructor changes {name!r}")
+    # Catch attributes that came in through **kwargs, or were set after construction.
     declared = FAMILIES[type(obj)].events
     for name, value in obj.__dict__.items():
         known = name in declared or (name[0] != "_" and isinstance(value, (int, float, str)))
-        if known and not _is_unchanged(value, twin.__dict__.get(name, value)):
-            raise _refusal(obj, f"its {name!r} does not follow from the named arguments")
+        if known and not _is_unchanged(value, copy.__dict__.get(name, value)):
+            raise _cannot_rebuild_error(
+                obj, f"its {name!r} does not follow from the named arguments"
+            )
 
 
 def _is_unchanged(given: Any, kept: Any) -> bool:
+    """Whether a constructor kept the value it was given, up to rounding.
+
+    Only tensors, numbers and strings are compared. Anything else passes.
+    """
     if given is kept:
         return True
     if not isinstance(given, (Tensor, Lifted)):

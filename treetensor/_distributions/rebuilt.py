@@ -1,8 +1,15 @@
 """A rebuilt distribution: it stores its leaves, and runs its constructor when first used.
 
-Unflatten may only store, since torch.func passes placeholders and marks leaves for gradients
-afterwards. So the object starts as a recipe in its `__dict__`, of builtin values so that it can
-be pickled, and the hooks in `hooks.py` finish it at the first attribute that is missing.
+Unflattening must not run the constructor, since torch.func passes placeholders as leaves, and marks
+leaves for gradients only afterwards. So the object starts with just two entries in its `__dict__`,
+both of builtin types so that it can be pickled:
+
+- `RECIPE` holds `(form, children)`. The `Form` has the children's attribute names, the other
+arguments as (name, value) pairs, and the *depth*: how many axes the first child has after the batch
+axes.
+- `STAGE` is `UNBUILT`, or `RAW` if the children are derivatives, which are never built.
+
+`hooks.py` calls `build` as soon as an attribute is missing, and that removes `STAGE`.
 """
 
 from collections.abc import Sequence
@@ -21,10 +28,8 @@ from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import Lifted
 
-# The attribute names of the children, the other arguments as (name, value) pairs, and how many
-# axes the first child has beyond the batch.
 Form = tuple[tuple[str, ...], tuple[tuple[str, Any], ...], int]
-UNCUT = -1  # in place of that number, where the leaves cannot share their leading axes
+UNCUTTABLE = -1  # the depth of a distribution whose leaves cannot share their leading axes
 
 RECIPE = "_tt_recipe"  # (form, children), for as long as they describe the object
 STAGE = "_tt_stage"  # present until the constructor has run
@@ -41,7 +46,10 @@ def stored_arguments(obj: Any) -> dict[str, Any]:
 
 
 def _can_build(obj: Any) -> bool:
-    """False for a derivative, and where placeholders, holes or trees stand for the tensors."""
+    """Whether the constructor can run: the children are real parameters.
+
+    They are not in a derivative, or where placeholders, None or trees stand in for tensors.
+    """
     state = obj.__dict__
     stage = state.get(STAGE)
     if stage != UNBUILT:
@@ -52,18 +60,18 @@ def _can_build(obj: Any) -> bool:
             continue
         if name in FAMILIES[type(obj)].events:
             return False
-        if not (isinstance(child, (list, Transform)) or _is_usable(child)):
+        usable = isinstance(child, Distribution) and _can_build(child)
+        if not (usable or isinstance(child, (list, Transform))):
             return False
     return True
 
 
-def _is_usable(child: Any) -> bool:
-    return isinstance(child, Distribution) and _can_build(child)
-
-
 def construct(cls: type, arguments: dict[str, Any]) -> Any:
+    """Make a new distribution by running its constructor, always with gradients enabled.
+
+    What the constructor derives serves all later calls, even if the first is under `no_grad`.
+    """
     fresh: Any = object.__new__(cls)
-    # What is derived now serves all later calls, whatever the mode of the first.
     if torch.is_grad_enabled():
         FAMILIES[cls].construct(fresh, arguments)
     else:
@@ -73,10 +81,13 @@ def construct(cls: type, arguments: dict[str, Any]) -> Any:
 
 
 def build(obj: Any) -> bool:
-    """Run the constructor of an object that has a `STAGE`. False if it holds no parameters."""
+    """Run the constructor of a rebuilt object. Returns False if it holds no real parameters.
+
+    The constructor runs on a separate object, whose attributes are then copied over. So another
+    thread finds each attribute either finished or missing.
+    """
     if not _can_build(obj):
         return False
-    # Built aside and copied in, so that another thread sees each attribute finished or missing.
     fresh, state = construct(type(obj), stored_arguments(obj)), obj.__dict__
     if FAMILIES[type(obj)].checked:
         _check_batch(fresh, *state[RECIPE])
@@ -93,11 +104,15 @@ def build(obj: Any) -> bool:
 
 
 def _check_batch(fresh: Any, form: Form, children: Sequence[Any]) -> None:
-    """A class from outside torch may take its batch shape from a constant, or have none."""
-    if form[2] == UNCUT:
+    """Raise unless the batch shape of `fresh` is the one that its parameters have.
+
+    A class from outside torch may take its batch shape from a constant, or have none.
+    """
+    depth = form[2]
+    if depth == UNCUTTABLE:
         return
-    shape = tuple(axes_of(children[0]))
-    expected = shape[: len(shape) - form[2]]
+    shape = tuple(shape_of(children[0]))
+    expected = shape[: len(shape) - depth]
     if tuple(fresh.batch_shape) != expected:
         raise StructureError(
             f"The parameters of this {type(fresh).__name__} have the batch shape {expected}, but "
@@ -106,11 +121,13 @@ def _check_batch(fresh: Any, form: Form, children: Sequence[Any]) -> None:
         )
 
 
-def axes_of(child: Any) -> Sequence[int]:
+def shape_of(child: Any) -> Sequence[int]:
+    """The batch shape of a distribution, the shape of a tensor, or () for anything else."""
     return child.batch_shape if isinstance(child, Distribution) else getattr(child, "shape", ())
 
 
 def not_built_error(obj: Any, name: str) -> AttributeError:
+    """The error for using the attribute `name` of an object that cannot be built."""
     held, fix = "something other than tensors", "or use tt.tree_leaves"
     if obj.__dict__[STAGE] == RAW:
         held, fix = "derivatives", "or make the parameters the first tree of tree_map"
@@ -120,22 +137,24 @@ def not_built_error(obj: Any, name: str) -> AttributeError:
     )
 
 
-def mark_raw(obj: Any) -> None:
-    """Keep the constructor from running: it would normalise a derivative, or reject it."""
+def mark_derivative(obj: Any) -> None:
+    """Mark a rebuilt object as holding derivatives, and expose them as its attributes.
+
+    Its constructor then never runs, since that would normalise the derivatives or reject them.
+    """
     if STAGE in obj.__dict__:
         obj.__dict__[STAGE] = RAW
         for name, value in stored_arguments(obj).items():
             obj.__dict__[name] = value
         if TWIN in obj.__dict__:
-            mark_raw(obj.__dict__[TWIN])
+            mark_derivative(obj.__dict__[TWIN])
 
 
 def show_rebuilt(obj: Any) -> str:
-    arguments = ", ".join(
-        f"{name}: {_brief(value)}" for name, value in stored_arguments(obj).items()
-    )
-    return f"{type(obj).__name__}({arguments})"
+    """The repr of a rebuilt distribution, which does not run its constructor."""
+    shown = [f"{name}: {_show_argument(value)}" for name, value in stored_arguments(obj).items()]
+    return f"{type(obj).__name__}({', '.join(shown)})"
 
 
-def _brief(value: Any) -> str:
+def _show_argument(value: Any) -> str:
     return repr(value) if isinstance(value, (Distribution, Transform)) else describe(value)

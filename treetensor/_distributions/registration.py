@@ -10,17 +10,8 @@ from torch.distributions import Distribution, Transform
 from treetensor._compat.function_mode import batchable
 from treetensor._compat.names import VALIDATE
 from treetensor._compat.pytree import is_registered
-from treetensor._distributions import hooks
-from treetensor._distributions.families import (
-    ATTRIBUTES,
-    FAMILIES,
-    Arguments,
-    Family,
-    from_signature,
-    parameters_of,
-    torch_classes,
-    torch_families,
-)
+from treetensor._distributions import families, hooks
+from treetensor._distributions.families import FAMILIES, Arguments, Family
 from treetensor._distributions.nodes import register_family
 from treetensor._distributions.plated import PerElement
 from treetensor._distributions.transforms import register_transform
@@ -30,7 +21,15 @@ C = TypeVar("C", bound=type)
 
 
 def is_distribution(value: Any) -> bool:
-    """Whether `value` is a torch distribution. As `is_leaf`, it keeps distributions whole.
+    """Tell whether a value is a torch distribution.
+
+    Pass it as `is_leaf` to give a tree function whole distributions, not their parameters.
+
+    Args:
+        value: Any object.
+
+    Returns:
+        True for an instance of `torch.distributions.Distribution`, registered or not.
 
     >>> tree = {"prior": torch.distributions.Normal(0.0, 1.0)}
     >>> tt.tree_map(lambda d: d.mean, tree, is_leaf=tt.is_distribution)
@@ -40,12 +39,22 @@ def is_distribution(value: Any) -> bool:
 
 
 def register_distribution(cls: C) -> C:
-    """Make a subclass of `Distribution` or `Transform` a node. It serves as a decorator too.
+    """Make a subclass of `Distribution` or `Transform` a node.
 
-    A distribution must keep each argument of its constructor in an attribute of the same name,
-    with or without a leading underscore, and list its tensors in `arg_constraints`. Flattening
-    checks that the constructor gives the same distribution back. A transform is rebuilt from its
+    A distribution must keep each argument of its constructor in an attribute of the same name, with
+    or without a leading underscore, and list its tensors in `arg_constraints`. Flattening checks
+    that the constructor gives the same distribution back. A transform is rebuilt from its
     attributes. Registering a class again does nothing.
+
+    Args:
+        cls: The class to register.
+
+    Returns:
+        The same class, so that this works as a decorator.
+
+    Raises:
+        TypeError: If `cls` is no such subclass, is an `nn.Module`, or is a distribution whose
+            constructor takes `*args` or a positional-only argument.
 
     >>> @tt.register_distribution
     ... class UnitNormal(torch.distributions.Normal):
@@ -74,17 +83,18 @@ def register_distribution(cls: C) -> C:
 
 
 def _family_of(cls: Any) -> Family:
+    """The family of a user's class. If it inherits a registered constructor, it shares that one."""
     for base in cls.__mro__[1:]:
         if base in FAMILIES and cls.__init__ is base.__init__:
             return FAMILIES[base]
-    parameters = parameters_of(cls)
+    parameters = families.parameters_of(cls)
     for p in parameters:
         if p.kind in (p.VAR_POSITIONAL, p.POSITIONAL_ONLY):
             raise TypeError(
                 f"The constructor of {cls.__name__} takes {p.name!r} by position only, so it "
                 "cannot be called from attributes. Name each argument, or use tt.register_node."
             )
-    keywords = {ATTRIBUTES.get(p.name, p.name): p.name for p in parameters}
+    keywords = {families.ATTRIBUTES.get(p.name, p.name): p.name for p in parameters}
     validates = "validate_args" in keywords
 
     def construct(obj: Any, arguments: Arguments) -> None:
@@ -93,16 +103,19 @@ def _family_of(cls: Any) -> Family:
         with batchable():
             obj.__init__(**named, **({"validate_args": False} if validates else {}))
 
-    return dataclasses.replace(from_signature(cls), construct=construct, checked=True)
+    return dataclasses.replace(families.from_signature(cls), construct=construct, checked=True)
 
 
-def register_torch() -> None:
+def _register_torch_classes() -> None:
     hooks.install()
     torch.serialization.add_safe_globals([PerElement])
     # Another library may have registered a class first.
-    for cls, family in torch_families().items():
+    for cls, family in families.torch_families().items():
         if not is_registered(cls):
             register_family(cls, f"torch.distributions.{cls.__name__}", family)
-    for cls in torch_classes(Transform):
+    for cls in families.torch_classes(Transform):
         if not is_registered(cls):
             register_transform(cls, f"torch.distributions.{cls.__name__.lstrip('_')}")
+
+
+_register_torch_classes()

@@ -1,4 +1,8 @@
-"""Transforms as nodes. They derive nothing from their parameters, so their attributes will do."""
+"""torch.distributions' transforms as nodes.
+
+Unlike a distribution, a transform derives nothing from its parameters when it is constructed. So it
+is flattened and rebuilt by copying its attributes.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,7 +18,7 @@ from treetensor._compat.names import CACHE, CACHE_SIZE, INVERSE, InverseTransfor
 from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import Node, register
 
-_CHILDREN = "_tt_children"  # set on rebuilt transforms, whose children may be anything
+_CHILDREN = "_tt_children"  # the child names of a rebuilt transform, whose types tell nothing
 _CONSTANTS = (int, float, str, type(None), torch.dtype, torch.distributions.constraints.Constraint)
 # The children's attribute names, and the other attributes as (name, value) pairs.
 TransformAux = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]
@@ -30,10 +34,12 @@ def is_constant(value: Any) -> bool:
 
 
 def hashable(value: Any) -> Any:
+    """`value` with its lists turned into tuples, so that it can be part of a structure."""
     return tuple(hashable(item) for item in value) if isinstance(value, list) else value
 
 
 def _is_derived(transform: Any, name: str) -> bool:
+    """Whether an attribute is only a cache or our own bookkeeping, which flattening leaves out."""
     if name == INVERSE:
         return not isinstance(transform, InverseTransform)
     if name in (CACHE, _CHILDREN):
@@ -42,13 +48,17 @@ def _is_derived(transform: Any, name: str) -> bool:
 
 
 def flatten(transform: Any) -> tuple[list[Any], TransformAux]:
+    """The children and static data of a transform.
+
+    The `loc` and `scale` of an AffineTransform are broadcast together. Otherwise a new leading axis
+    would not line up in the two.
+    """
     state = _compat.attributes(transform)
     known = state.get(_CHILDREN, ())
     kept = sorted(name for name in state if not _is_derived(transform, name))
     names = tuple(name for name in kept if name in known or not is_constant(state[name]))
     constants = tuple((name, hashable(state[name])) for name in kept if name not in names)
     children = [state[name] for name in names]
-    # Otherwise a new leading axis would not line up in loc and scale.
     if isinstance(transform, AffineTransform) and not known and names == ("loc", "scale"):
         children = [as_leaf(x) for x in torch.broadcast_tensors(*children)]
     return children, (names, constants)
@@ -67,10 +77,13 @@ def unflatten(cls: type, aux: TransformAux, children: Iterable[Any]) -> Any:
 
 
 def as_leaf(value: Any) -> Any:
-    """A parameter that flatten has read or broadcast, made fit for any transform."""
+    """Prepare a parameter, which flattening may have broadcast, to serve as a leaf.
+
+    A broadcast tensor is copied, since it can neither be written to nor carry a tangent. One that
+    requires grad stays a view, so that it follows an optimizer's steps.
+    """
     if not isinstance(value, Tensor) or value.requires_grad:
-        return value  # a view stays one, so that it follows an optimizer's steps
-    # A broadcast tensor can neither be written to nor carry a tangent.
+        return value
     if not value.is_contiguous() and 0 in value.stride():
         value = value.contiguous()
     return _compat.beneath_grad(value) if _compat.in_transform() and not is_compiling() else value
@@ -81,7 +94,7 @@ def dump_constants(constants: Sequence[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def load_fields(data: Any, keys: set[str]) -> TransformAux:
-    """The names and constants in a file, which is not to be trusted."""
+    """Check and return the child names and constants read from a file, which is not trusted."""
     if not (isinstance(data, dict) and set(data) == keys):
         raise ValueError(f"expected a dict with the keys {sorted(keys)}")
     names, constants = data["children"], data["constants"]
@@ -96,6 +109,8 @@ def load_fields(data: Any, keys: set[str]) -> TransformAux:
 
 
 def register_transform(cls: type, name: str) -> None:
+    """Register the transform class `cls` as a node, which files know by `name`."""
+
     def load(data: Any) -> TransformAux:
         names, constants = load_fields(data, {"children", "constants"})
         for key in (*names, *dict(constants)):

@@ -13,11 +13,17 @@ from treetensor._plates.core.size_one_plates import NO_SIZE_ONE, SizeOnePlates
 
 # The most elements that a value may have over its plates once it depends on several draws.
 MAX_ELEMENTS = 2**28
-_MAX_AXES = 48  # torch's kernels take 64, and the elements need some
+_MAX_AXES = 48  # torch's kernels take 64 axes, and some must be left for the element
 
 
 class Frame:
-    """`axes` are the plates that take an axis, sorted by name, and `units` those of size 1."""
+    """The set of plates that one value carries. It is never changed once it is made.
+
+    Attributes:
+        axes: The plates whose size is not 1, sorted by name. Each is an axis of the value's leaf.
+        names: The names of `axes`.
+        units: The plates of size 1. They take no axis, so there may be any number of them.
+    """
 
     __slots__ = ("axes", "names", "units")
 
@@ -35,11 +41,10 @@ class Frame:
 
     @staticmethod
     def of_one(plate: Plate) -> "Frame":
-        return (
-            Frame((), SizeOnePlates.of([plate]))
-            if plate.size == 1
-            else Frame((plate,), NO_SIZE_ONE)
-        )
+        """A quicker form of `Frame.of([plate])`."""
+        if plate.size == 1:
+            return Frame((), SizeOnePlates.of([plate]))
+        return Frame((plate,), NO_SIZE_ONE)
 
     @property
     def plates(self) -> tuple[Plate, ...]:
@@ -55,7 +60,7 @@ class Frame:
         return self.axes[self.names.index(name)] if name in self.names else self.units.get(name)
 
     def find(self, plate: str | Plate) -> Plate:
-        """The plate of this name, which must be here."""
+        """The plate of this name. It must be here, and agree with `plate` if that is a `Plate`."""
         name = plate if isinstance(plate, str) else plate.name
         found = self.get(name)
         if found is None:
@@ -70,11 +75,12 @@ class Frame:
         return Frame(axes, self.units.without(names))
 
     def beyond(self, other: "Frame") -> list[Plate]:
-        """The plates whose names `other` lacks."""
+        """The plates of this frame whose names are not in `other`."""
         units = self.units.plates(~other.units.mask if self.units.log is other.units.log else -1)
         return [plate for plate in [*self.axes, *units] if other.get(plate.name) is None]
 
     def merge(self, other: "Frame") -> "Frame":
+        """The plates of both frames. Plates that share a name must agree."""
         if other is self or other is EMPTY:
             return self
         if self is EMPTY:
@@ -105,6 +111,7 @@ EMPTY = Frame((), NO_SIZE_ONE)
 
 
 def _merge_axes(first: tuple[Plate, ...], second: tuple[Plate, ...]) -> Frame:
+    """The frame of two sets of plates, none of which has size 1."""
     plates = {plate.name: plate for plate in first}
     for plate in second:
         plates[plate.name] = unify(plates.get(plate.name, plate), plate)
@@ -118,6 +125,7 @@ _merge_axes_cached = functools.lru_cache(maxsize=1024)(_merge_axes)
 
 
 def check_size(plates: Sequence[Plate]) -> None:
+    """Refuse plates that have more than `MAX_ELEMENTS` elements together."""
     count = math.prod([plate.size for plate in plates])
     if count > MAX_ELEMENTS:
         raise PlateError(
@@ -128,6 +136,7 @@ def check_size(plates: Sequence[Plate]) -> None:
 
 
 def check_rank(plates: Sequence[Plate], fix: str) -> None:
+    """Refuse more plates than a tensor can have axes for. `fix` ends the error message."""
     if len(plates) > _MAX_AXES:
         raise PlateError(
             f"The {len(plates)} plates {show_plates(plates)} are too many to take an axis each: "
@@ -142,8 +151,12 @@ def show_plates(plates: Sequence[Plate], limit: int = 8) -> str:
 
 
 def check_mixable(frame: Frame, names: Sequence[str], what: str) -> None:
-    """Refuse to mix elements along a plate where that would make the draws' weights wrong."""
-    homes = draws_by_plate(frame) if names else {}
+    """Refuse to combine elements along the plates `names` if a draw's weights would go wrong.
+
+    That is so for a sample plate, and for a data plate that a draw lives in. `what` names the
+    operation in the error message.
+    """
+    draws = draws_by_plate(frame) if names else {}
     for name in names:
         if frame.find(name)._sample:
             raise PlateError(
@@ -151,7 +164,7 @@ def check_mixable(frame: Frame, names: Sequence[str], what: str) -> None:
                 "it with tt.expectation or tt.marginalize, or inspect it with "
                 f"tt.untag(x, {name!r})."
             )
-        inside = homes.get(name)
+        inside = draws.get(name)
         if inside:
             raise PlateError(
                 f"{what} would mix the rows of plate {name!r}, in each of which the draw "
@@ -161,16 +174,17 @@ def check_mixable(frame: Frame, names: Sequence[str], what: str) -> None:
 
 
 def draws_by_plate(frame: Frame) -> dict[str, list[str]]:
-    """The sample plates that live in each data plate, those hidden by tt.vmap included."""
-    homes: dict[str, list[str]] = {}
+    """For each data plate, the names of the draws that live in it, even if tt.vmap hides them."""
+    draws: dict[str, list[str]] = {}
     for plate in frame.plates:
         for link in plate._links:
             home, draw = (link, plate.name) if plate._sample else (plate.name, link)
-            homes.setdefault(home, []).append(draw)
-    return homes
+            draws.setdefault(home, []).append(draw)
+    return draws
 
 
 def dump_frame(frame: Frame) -> tuple[Any, ...]:
+    """The frame as builtin values, for pickles and files. `load_frame` reads them back."""
     return tuple(dump_plate(plate) for plate in frame.plates)
 
 

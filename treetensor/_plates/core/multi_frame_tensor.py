@@ -1,4 +1,4 @@
-"""A sum of terms that live in different plates, after Pyro's class of the same name."""
+"""A sum of terms that have different plates, after Pyro's class of the same name."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -17,9 +17,13 @@ _ARRAYS = (Tensor, Plated)
 
 
 class MultiFrameTensor:
-    """A sum of terms that live in different plates, and are never broadcast together.
+    """A sum of terms that have different plates, and are never broadcast together.
 
-    Terms are tensors, `Plated` values, numbers or other such sums.
+    Args:
+        *terms: Tensors, `Plated` values, numbers or other such sums.
+
+    Raises:
+        TypeError: If a term is anything else.
 
     >>> rows = tt.tag(torch.tensor([1.0, 2.0, 3.0]), "data")
     >>> (tt.MultiFrameTensor(rows) + 5.0).sum_to([])
@@ -31,17 +35,27 @@ class MultiFrameTensor:
     __array_ufunc__ = None
 
     def __init__(self, *terms: Any) -> None:
-        found = [part for term in terms for part in _parts(term)]
+        found = [part for term in terms for part in _terms_of(term)]
         # A number beside float64 terms must not be rounded to float32.
-        wide = any([isinstance(x, _ARRAYS) and x.dtype == torch.float64 for x in found])
-        dtype = torch.float64 if wide else None
+        has_float64 = any([isinstance(x, _ARRAYS) and x.dtype == torch.float64 for x in found])
+        dtype = torch.float64 if has_float64 else None
         self._terms: tuple[Any, ...] = tuple(
             [x if isinstance(x, _ARRAYS) else torch.tensor(float(x), dtype=dtype) for x in found]
         )
 
     def add(self, *terms: Any) -> "MultiFrameTensor":
-        """A new sum with these terms too."""
-        # The last term is there to give numbers their dtype.
+        """Add terms, as `+` does. This sum is left unchanged.
+
+        Args:
+            *terms: Tensors, `Plated` values, numbers or other such sums.
+
+        Returns:
+            A new sum of the old terms and the new ones.
+
+        Raises:
+            TypeError: If a term is anything else.
+        """
+        # The last old term is passed along so that new numbers get its precision.
         added = MultiFrameTensor(*self._terms[-1:], *terms)._terms
         return _from_terms(None, self._terms[:-1] + added)
 
@@ -52,7 +66,12 @@ class MultiFrameTensor:
         return self if type(term) is int and term == 0 else MultiFrameTensor(term, self)
 
     def items(self) -> list[tuple[tuple[Plate, ...], Any]]:
-        """For each set of plates, the plates and the sum of the terms that have just those."""
+        """Group the terms by their plates.
+
+        Returns:
+            A pair for each set of plates: the plates, and the sum of the terms that have exactly
+            those.
+        """
         sums: dict[tuple[str, ...], Any] = {}
         for term in self._terms:
             key = tuple([plate.name for plate in frame_of(term).plates])
@@ -60,7 +79,20 @@ class MultiFrameTensor:
         return [(frame_of(term).plates, term) for term in sums.values()]
 
     def sum_to(self, plates: Plates) -> Any:
-        """Sum each term over its other plates, and add them up. No total is applied."""
+        """Sum each term over all plates but the given ones, and add up the results.
+
+        The sums are not scaled by a plate's `total`.
+
+        Args:
+            plates: The plates to keep, or their names.
+
+        Returns:
+            A `Plated`, or a plain tensor if no plate is left.
+
+        Raises:
+            PlateError: If no term has a plate of a given name, if one name stands for two different
+                plates, or if a plate to sum over is a sample plate or has a draw living in it.
+        """
         given = plate_list(plates)
         kept = {name_of(plate) for plate in given}
         # The terms are not broadcast, but each name must still stand for one plate.
@@ -97,7 +129,8 @@ class MultiFrameTensor:
         self._terms = state["terms"]
 
 
-def _parts(term: Any) -> tuple[Any, ...]:
+def _terms_of(term: Any) -> tuple[Any, ...]:
+    """The terms that one argument adds to a sum. Booleans become integers, so that they count."""
     if isinstance(term, MultiFrameTensor):
         return term._terms
     if isinstance(term, (int, float)):

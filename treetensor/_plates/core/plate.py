@@ -1,4 +1,4 @@
-"""The record of one named axis, and the rule for two records of one name."""
+"""The record of one named axis, and the rule for when two records of one name agree."""
 
 import dataclasses
 import math
@@ -15,8 +15,15 @@ from treetensor._errors import PlateError
 class Plate:
     """A named axis whose elements are independent: rows of data, models, or samples.
 
-    `total` is the size of the set that was subsampled. `expectation` and `marginalize` scale
-    their sum over the plate by `total / size`, so `total=1` makes it a mean.
+    Args:
+        name: The name by which the plates of different values are matched.
+        size: The number of elements.
+        total: The size of the set that was subsampled. `expectation` and `marginalize` scale their
+            sum over the plate by `total / size`, so `total=1` makes it a mean.
+
+    Raises:
+        PlateError: If `name` is not a non-empty str, `size` is not an int of 0 or more, or `total`
+            is neither None, a finite positive number nor equal to `size`.
 
     >>> batch = tt.Plate("data", 32, total=1797)
     >>> batch.size, batch.kind
@@ -29,8 +36,8 @@ class Plate:
     size: int
     total: float | None = None
     _sample: bool = dataclasses.field(default=False, kw_only=True)
-    # For a sample plate, the data plates that it lives in. For a data plate, the sample plates
-    # in it that an enclosing tt.vmap hides.
+    # A sample plate lists here the data plates that it lives in. A data plate lists the draws
+    # that live in it, but only while an enclosing tt.vmap hides their sample plates.
     _links: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
@@ -74,7 +81,7 @@ Plates = str | Plate | Iterable[str | Plate]
 
 
 def plate_list(plates: Plates) -> list[str | Plate]:
-    """One plate or name, or several, as a list with no name twice."""
+    """Turn an argument that gives one or several plates into a list. No name may come twice."""
     if isinstance(plates, (str, Plate)):
         return [plates]
     several = isinstance(plates, (list, tuple, Iterable))  # the abstract check is slow
@@ -93,11 +100,15 @@ def name_of(plate: str | Plate) -> str:
 
 
 def with_links(plate: Plate, links: Iterable[str]) -> Plate:
+    """A copy of a data plate that lists `links` as the hidden draws that live in it."""
     return Plate(plate.name, plate.size, plate.total, _links=tuple(sorted(set(links))))
 
 
 def unify(a: Plate, b: Plate) -> Plate:
-    """The one plate that two namesakes stand for."""
+    """Merge two plates of the same name into one, or raise if they disagree.
+
+    If only one has a total, the result has it. For data plates, the links of both are kept.
+    """
     if a is b:
         return a
     totals_differ = a.total is not None and b.total is not None and a.total != b.total
@@ -117,6 +128,7 @@ def unify(a: Plate, b: Plate) -> Plate:
 
 
 def dump_plate(plate: Plate) -> tuple[Any, ...]:
+    """The plate as builtin values, for pickles and files. `load_plate` reads them back."""
     return plate.name, plate.size, plate.total, plate.kind, plate._links
 
 

@@ -1,9 +1,11 @@
 """The node that holds one tensor with plates, and the moves between plates and plain axes.
 
-The leaf has the element axes first and the plates last, sorted by name, so an outer stack, vmap
-or scan adds and removes positional axes while the names stay true. Inside, a plate along which
-the value is constant takes no axis: that keeps enumerated chains small. `methods` adds the
-tensor methods.
+The leaf has the element's axes first and the plates last, sorted by name. So an outer stack, vmap
+or scan adds and removes positional axes without disturbing the plates.
+
+The stored tensor may have fewer axes than the leaf: a plate along which the value is constant needs
+none, which keeps enumerated chains small. `data_and_axes` reads the stored tensor, and `raw_leaf`
+expands it to the leaf. `ops/tensor_methods.py` gives the class its tensor methods.
 """
 
 import dataclasses
@@ -25,11 +27,13 @@ from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import NODES, Node, register
 
 Names = tuple[str, ...]
+# With a base of type Any, type checkers accept a Plated where a Tensor is expected, as torch does.
+_UntypedLifted: Any = Lifted
 
 
-# A dataclass, because that is where DDP and FSDP look for a module's output tensors.
+# It is a dataclass because DDP and FSDP look inside those for a module's output tensors.
 @dataclasses.dataclass(eq=False, repr=False, slots=True)
-class Plated(Lifted):
+class Plated(_UntypedLifted):
     """A tensor with named plates, which acts like one element of them. `tag` makes one.
 
     Operators, methods, indexing, torch functions and modules act on each element, with plates
@@ -47,7 +51,7 @@ class Plated(Lifted):
 
     _data: Any
     _frame: Frame
-    # The plates that have an axis in _data. None after unflatten, where nothing may be checked.
+    # The plates that have an axis in _data. None after unflatten, which may not check its leaf.
     _axes: Names | None
 
     @property
@@ -68,6 +72,10 @@ class Plated(Lifted):
         return data.ndim - len(axes)
 
     def _jacobian(self, block: Tensor, argument: Any) -> Any:
+        """Put plates on `block`, the Jacobian of this value's leaf by the leaf of `argument`.
+
+        Where both have the same plate, the argument's axis for it becomes a positional axis.
+        """
         frame = self._frame
         labels: list[Any] = [None] * self.ndim + list(frame.names) + [None] * argument.ndim
         if isinstance(argument, Plated):
@@ -97,7 +105,6 @@ class Plated(Lifted):
 
     if TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> Any: ...
         def __getitem__(self, index: Any) -> "Plated": ...
         def __neg__(self) -> "Plated": ...
         def __add__(self, other: Any) -> "Plated": ...
@@ -108,13 +115,24 @@ class Plated(Lifted):
 
 
 class Unmappable:
-    """The base of `Draw`, whose sample plate would not know the plates that tt.vmap adds."""
+    """The base of `Draw`, which a function under tt.vmap may not return.
+
+    The draw's sample plate would not record that it lives in the mapped plates.
+    """
 
     __slots__ = ()
 
 
 def is_plated(value: Any) -> bool:
-    """Whether `value` is a `Plated`. As `is_leaf`, it hands a function the whole plated value.
+    """Tell whether a value is a `Plated`.
+
+    Pass it as `is_leaf` to give a tree function whole plated values, not the tensors inside them.
+
+    Args:
+        value: Any object.
+
+    Returns:
+        True for a `Plated`. False for anything else, even a tree that holds one.
 
     >>> x = tt.tag(torch.ones(3, 2), "data")
     >>> tt.tree_map(lambda x: x.shape, [x], is_leaf=tt.is_plated)
@@ -124,7 +142,7 @@ def is_plated(value: Any) -> bool:
 
 
 def data_and_axes(value: Plated | Tensor) -> tuple[Tensor, Names]:
-    """The tensor, and the names of its last axes."""
+    """The stored tensor of a value, and the names of the plates that are its last axes."""
     if not isinstance(value, Plated):
         return value, ()
     data, axes = value._data, value._axes
@@ -142,9 +160,11 @@ def data_and_axes(value: Plated | Tensor) -> tuple[Tensor, Names]:
 
 
 def flatten_parameters(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
-    """The parameters of a distribution that holds nothing else, and a way to rebuild it.
+    """The parameters of a distribution, and a function that rebuilds it from new ones.
 
-    Beside its time, a walk by optree leaves compiled code hundreds of guards to check at each call.
+    The result is None unless `tree` is a registered distribution whose children are all tensors.
+    This is a shortcut: optree's walk is slower, and leaves compiled code with hundreds of guards to
+    check at each call.
     """
     node = NODES.get(type(tree)) if isinstance(tree, Distribution) else None
     if node is None:
@@ -160,6 +180,7 @@ def frame_of(value: Any) -> Frame:
 
 
 def merged_frame(values: Sequence[Any]) -> Frame:
+    """The frame of all the plates that any of `values` carries."""
     frame = EMPTY
     for value in values:
         if isinstance(value, Plated):
@@ -168,11 +189,12 @@ def merged_frame(values: Sequence[Any]) -> Frame:
 
 
 def make_plated(data: Tensor, frame: Frame, axes: Names) -> Any:
+    """A `Plated` whose tensor ends in the plates `axes`, or just `data` if `frame` is empty."""
     return data if frame.is_empty else Plated(data, frame, axes)
 
 
 def from_labels(data: Tensor, labels: Sequence[str | None], frame: Frame) -> Any:
-    """A value from a tensor whose axes are labelled with plate names, or None for the element."""
+    """Make a value from a tensor and a label for each axis: a plate's name, or None."""
     axes = tuple(sorted([label for label in labels if label is not None]))
     if tuple(labels[len(labels) - len(axes) :]) == axes:
         return make_plated(data, frame, axes)
@@ -182,21 +204,26 @@ def from_labels(data: Tensor, labels: Sequence[str | None], frame: Frame) -> Any
 
 
 def labelled(value: Plated | Tensor) -> tuple[Tensor, list[Any]]:
+    """The stored tensor of a value and the label of each axis, as `from_labels` takes them."""
     data, axes = data_and_axes(value)
     return data, [None] * (data.ndim - len(axes)) + list(axes)
 
 
 def merge_names(first: Names, second: Names) -> Names:
+    """The sorted union of two sorted tuples of names."""
     if first == second or len(second) == 0:
         return first
     return tuple(sorted({*first, *second})) if first else second
 
 
 def align(data: Tensor, have: Names, want: Names) -> Tensor:
-    """Make a tensor whose last axes are `have` broadcast against one that ends in `want`."""
+    """Insert axes of size 1 so that `data` broadcasts against a tensor that ends in `want`.
+
+    `data` ends in the plates `have`, all of which are in `want`. Leading axes are left for
+    broadcasting to add. A 0-D tensor does get them, as torch promotes its dtype by a weaker rule.
+    """
     if have == want:
         return data
-    # Broadcasting adds the leading axes by itself, except that a 0-D tensor promotes weakly.
     start = want.index(have[0]) if have and data.ndim == len(have) else 0
     for i in range(len(want) - 1, start - 1, -1):
         if want[i] not in have:
@@ -205,7 +232,7 @@ def align(data: Tensor, have: Names, want: Names) -> Tensor:
 
 
 def expand_along(value: Plated | Tensor, plates: Sequence[Plate]) -> tuple[Tensor, Names]:
-    """`parts`, with an axis of full size for each of `plates`."""
+    """Like `data_and_axes`, but the tensor is expanded to have an axis for each of `plates`."""
     data, have = data_and_axes(value)
     sizes = {plate.name: plate.size for plate in plates if plate.name not in have}
     if not sizes:
@@ -216,6 +243,7 @@ def expand_along(value: Plated | Tensor, plates: Sequence[Plate]) -> tuple[Tenso
 
 
 def raw_leaf(value: Plated) -> Any:
+    """The leaf that tree functions see: it has an axis for each plate whose size is not 1."""
     if value._axes is None or len(value._axes) == len(value._frame.axes):
         return value._data
     leaf = expand_along(value, value._frame.axes)[0]
@@ -246,7 +274,7 @@ def plates_to_axes(value: Any, plates: Sequence[Plate], axis: int = 0) -> Any:
 
 
 def plates_first(value: Any, plates: Sequence[Plate], axis: int = 0) -> tuple[Tensor, Names]:
-    """The `parts` of `detach_plates`."""
+    """`data_and_axes` of the result of `plates_to_axes`, without the cost of making its frame."""
     names = [plate.name for plate in plates]
     data, axes = data_and_axes(value)
     if list(axes) != names:
@@ -268,6 +296,7 @@ def _unflatten(frame: Frame, children: Any) -> Plated:
 
 
 def install(name: str, method: Callable[..., Any] | property | classmethod | None) -> None:  # type: ignore[type-arg]
+    """Set an attribute of `Plated`."""
     setattr(Plated, name, method)
 
 

@@ -1,7 +1,8 @@
-"""Sets of size-1 plates.
+"""Sets of plates of size 1.
 
-Step t of a sampled rollout carries t of them, so a set for each value would take quadratic time
-and memory. Related sets share one append-only log of plates instead, and each is a bit mask.
+Each draw with one outcome adds such a plate, so step t of a sampled rollout carries t of them. A
+separate set for each value would take quadratic time and memory. Instead, related sets share one
+append-only log of plates, and each set is a bit mask over that log.
 """
 
 import threading
@@ -11,7 +12,7 @@ from torch.compiler import is_compiling
 
 from treetensor._plates.core.plate import Plate, unify
 
-# Smaller sets are copied, so that a long-lived value's log does not collect others' plates.
+# Smaller sets are copied, or the log of a long-lived value would fill with others' plates.
 _SHARE_FROM = 8
 _APPENDING = threading.Lock()
 
@@ -26,6 +27,8 @@ def set_bits(mask: int) -> list[int]:
 
 
 class _Log:
+    """An append-only list of plates, with the position of each name in it."""
+
     __slots__ = ("data", "plates", "positions")
 
     def __init__(self) -> None:
@@ -41,6 +44,8 @@ class _Log:
 
 
 class SizeOnePlates:
+    """An immutable set of plates. It holds `log.plates[i]` if bit `i` of `mask` is set."""
+
     __slots__ = ("log", "mask")
 
     def __init__(self, log: _Log, mask: int) -> None:
@@ -54,6 +59,7 @@ class SizeOnePlates:
         return SizeOnePlates(log, (1 << len(log.plates)) - 1)
 
     def plates(self, among: int = -1) -> list[Plate]:
+        """The plates of this set whose bits are also set in `among`. By default, all of them."""
         return [self.log.plates[i] for i in reversed(set_bits(self.mask & among))]
 
     def data_plates(self) -> list[Plate]:
@@ -91,7 +97,10 @@ class SizeOnePlates:
         return SizeOnePlates.of(plates.values())
 
     def _extended(self, plates: list[Plate]) -> "SizeOnePlates | None":
-        """This set and `plates` on the same log, unless it has other plates of their names."""
+        """This set with `plates` added, on the same log.
+
+        The result is None if the log already has a different plate under one of their names.
+        """
         mask = self.mask
         with _APPENDING:
             for plate in plates:

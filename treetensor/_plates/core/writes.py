@@ -6,9 +6,11 @@ from treetensor import _errors
 
 
 class PlateError(_errors.PlateError, TypeError):
-    """torch answers a TypeError in `tensor += plated` with NotImplemented, so Python rebinds.
+    """The error for a write in place, which is also a `TypeError`.
 
-    It has its base's name because that is the one that users see and catch.
+    When `tensor += plated` raises a `TypeError`, torch returns `NotImplemented`, and Python falls
+    back to `tensor = tensor + plated`. The class has the name of its base because that is the name
+    that users see and catch.
     """
 
 

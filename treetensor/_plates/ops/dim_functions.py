@@ -1,6 +1,10 @@
-"""Functions that take a `dim`, which may name plates. They run once, on the raw tensor."""
+"""Functions that take a `dim`, which may name plates. They run once, on the stored tensor.
 
-from __future__ import annotations
+`REDUCTIONS` remove the axes that they act on, and `SCANS` keep them. Both tables give the position
+of `dim` among each function's arguments.
+"""
+
+from __future__ import annotations  # or nested functions evaluate theirs at each call
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +16,6 @@ from treetensor._plates.core.frame import check_mixable
 from treetensor._plates.core.plate import Plate, name_of, plate_list
 from treetensor._plates.core.plated import Plated, data_and_axes, expand_along, make_plated
 
-# For each function, where its dim stands among the positional arguments.
 REDUCTIONS = {
     **dict.fromkeys(
         "all amax amin aminmax any argmax argmin count_nonzero logsumexp max mean median min mode "
@@ -30,20 +33,24 @@ SCANS = {
     **dict.fromkeys(["normalize", "roll"], 2),
 }
 # With no dim, these reduce all the element's axes.
-_OVER_ALL = ("amax", "amin", "count_nonzero", "mean", "sum")
+_ALL_BY_DEFAULT = ("amax", "amin", "count_nonzero", "mean", "sum")
 DIM_KEYWORDS = ("dim", "dims", "axis")
 
 
-def _entries(dim: Any) -> list[Any]:
+def _dim_entries(dim: Any) -> list[Any]:
     return list(dim) if isinstance(dim, (tuple, list)) else [dim]
 
 
 def names_plates(dim: Any) -> bool:
-    return any([isinstance(entry, (str, Plate)) for entry in _entries(dim)])
+    """Whether a `dim` argument includes a plate or a plate's name."""
+    return any([isinstance(entry, (str, Plate)) for entry in _dim_entries(dim)])
 
 
 def _along_one_axis(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """The commonest calls, `f(x, 0)` and `f(x, dim=0, keepdim=True)`, which leave the plates be."""
+    """A shortcut for one positional axis, as in `f(x, 0)` or `f(x, dim=0, keepdim=True)`.
+
+    The result is None for any other call.
+    """
     value, dim = args[0], args[1] if len(args) == 2 else kwargs.get("dim")
     data, axes = data_and_axes(value)
     rank = data.ndim - len(axes)
@@ -55,11 +62,14 @@ def _along_one_axis(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -
         result = fn(data, dim % rank, **kwargs)
     else:
         result = fn(data, **{**kwargs, "dim": dim % rank})
-    return _each(result, lambda output: Plated(output, value._frame, axes))
+    return _map_outputs(result, lambda output: Plated(output, value._frame, axes))
 
 
 def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call a function of `REDUCTIONS` or `SCANS`. None means that it must be mapped instead."""
+    """Call a function of `REDUCTIONS` or `SCANS`, with `dim` translated to the stored axes.
+
+    The result is None if the call has to be mapped over the elements instead.
+    """
     position = REDUCTIONS.get(name) or SCANS[name]
     if position == 1 and isinstance(args[0] if args else None, Plated):
         result = _along_one_axis(fn, args, kwargs)
@@ -69,13 +79,11 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
         args = (args[0], args[1:])  # x.flip(0, -1)
     keywords = [key for key in DIM_KEYWORDS if key in kwargs]
     dim = kwargs[keywords[0]] if keywords else args[position] if len(args) > position else None
-    if dim is None and name in _OVER_ALL and len(args) == 1 and not kwargs and args[0].ndim:
+    if dim is None and name in _ALL_BY_DEFAULT and len(args) == 1 and not kwargs and args[0].ndim:
         dim = tuple(range(args[0].ndim))
-    entries = _entries(dim)
-    others = [*args[1:], *kwargs.values()]
-    if not (args and isinstance(args[0], Plated)) or any(
-        [isinstance(other, (Tensor, Plated)) for other in others]
-    ):
+    entries = _dim_entries(dim)
+    more_tensors = any([isinstance(x, (Tensor, Plated)) for x in [*args[1:], *kwargs.values()]])
+    if more_tensors or not (args and isinstance(args[0], Plated)):
         if names_plates(dim):
             raise PlateError(
                 f"{name} over the plates {entries} takes the plated value as its first argument, "
@@ -83,12 +91,6 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
             )
         return None
     value, rank = args[0], args[0].ndim
-
-    def call(data: Tensor, dim: Any) -> Any:
-        if keywords:
-            return fn(data, *args[1:], **{**kwargs, keywords[0]: dim})
-        return fn(data, *args[1:position], dim, *args[position + 1 :], **kwargs)
-
     named = plate_list([entry for entry in entries if isinstance(entry, (str, Plate))])
     axes = [entry for entry in entries if not isinstance(entry, (str, Plate))]
     if not entries or not all([type(axis) is int and -rank <= axis < rank for axis in axes]):
@@ -98,17 +100,20 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
     names = [name_of(plate) for plate in named]
     check_mixable(value._frame, names, name)
     plates = [value._frame.find(plate) for plate in named]
-    # One axis stands for all size-1 plates, of which there may be more than torch has axes.
-    spare = {plate.name for plate in plates if plate.size == 1} if name != "roll" else set()
-    spare.discard(min(spare, default=""))
-    data, have = expand_along(value, [plate for plate in plates if plate.name not in spare])
-    raw = [
+    # There may be more size-1 plates than torch has axes, so only the first gets an axis.
+    axisless = {plate.name for plate in plates if plate.size == 1} if name != "roll" else set()
+    axisless.discard(min(axisless, default=""))
+    data, have = expand_along(value, [plate for plate in plates if plate.name not in axisless])
+    raw_axes = [
         entry % rank if isinstance(entry, int) else rank + have.index(name_of(entry))
         for entry in entries
-        if isinstance(entry, int) or name_of(entry) not in spare
+        if isinstance(entry, int) or name_of(entry) not in axisless
     ]
-    raw_dim = tuple(raw) if isinstance(dim, (tuple, list)) else raw[0]
-    result = call(data, raw_dim)
+    raw_dim = tuple(raw_axes) if isinstance(dim, (tuple, list)) else raw_axes[0]
+    if keywords:
+        result = fn(data, *args[1:], **{**kwargs, keywords[0]: raw_dim})
+    else:
+        result = fn(data, *args[1:position], raw_dim, *args[position + 1 :], **kwargs)
 
     def relabel(output: Tensor) -> Any:
         # A plate that was reduced, or has size 1, takes no axis.
@@ -119,8 +124,9 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
         frame = value._frame.without(names) if names and name in REDUCTIONS else value._frame
         return make_plated(output, frame, tuple([n for n in have if n not in gone]))
 
-    return _each(result, relabel)
+    return _map_outputs(result, relabel)
 
 
-def _each(result: Any, fn: Callable[[Tensor], Any]) -> Any:
+def _map_outputs(result: Any, fn: Callable[[Tensor], Any]) -> Any:
+    """Apply `fn` to a tensor, or to each tensor of a tuple such as `(values, indices)`."""
     return fn(result) if isinstance(result, Tensor) else type(result)([fn(x) for x in result])

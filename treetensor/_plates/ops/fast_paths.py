@@ -1,7 +1,7 @@
-"""Functions that can run once on the raw tensors, at a fraction of the cost of a vmap.
+"""Functions that can run once on the stored tensors, at a fraction of the cost of a vmap.
 
-Each returns None where the result could differ from a loop over the elements, or where torch
-raises. The caller then maps the function, which also gives errors in the elements' own shapes.
+Each returns None if its result could differ from that of a loop over the elements, or if torch
+raises. The caller then maps the function, so that any error speaks of the shapes of one element.
 """
 
 from collections.abc import Callable
@@ -25,8 +25,14 @@ _NUMBERS = (int, float, bool)
 
 
 def _aligned(args: Any, promoting: bool) -> tuple[list[Any], Frame, Names] | None:
-    """Tensors that all end in the same plate axes, so that torch broadcasts their elements."""
-    frame, mixed, scalar = EMPTY, False, False
+    """Line up the plate axes of `args`, so that torch's broadcasting pairs their elements.
+
+    Returns the plain operands, their joint frame and the names of their last axes, or None if that
+    cannot be done. `promoting` says that the function promotes dtypes. Mixed dtypes with a 0-D
+    element are then declined, since torch promotes a 0-D tensor by a weaker rule than the stored
+    tensor would get.
+    """
+    frame, mixed_dtypes, has_scalar = EMPTY, False, False
     dtype: torch.dtype | None = None
     axes: Names = ()
     operands: list[tuple[Any, Names | None]] = []
@@ -42,14 +48,11 @@ def _aligned(args: Any, promoting: bool) -> tuple[list[Any], Frame, Names] | Non
             have = ()
         else:
             return None
-        rank, before, dtype = arg.ndim, dtype, arg.dtype
-        mixed, scalar = (
-            mixed or (before is not None and before != dtype),
-            scalar or rank == len(have),
-        )
+        rank, previous_dtype, dtype = arg.ndim, dtype, arg.dtype
+        mixed_dtypes = mixed_dtypes or (previous_dtype is not None and previous_dtype != dtype)
+        has_scalar = has_scalar or rank == len(have)
         operands.append((arg, have if rank else None))
-    # A 0-D element promotes dtypes more weakly than its raw tensor does.
-    if frame is EMPTY or (promoting and mixed and scalar):
+    if frame is EMPTY or (promoting and mixed_dtypes and has_scalar):
         return None
     return [x if have is None else align(x, have, axes) for x, have in operands], frame, axes
 
@@ -59,17 +62,19 @@ def _has_tensors(kwargs: dict[str, Any]) -> bool:
 
 
 def pointwise(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | None:
+    """Call a function that acts on each entry of its broadcast arguments separately."""
     found = None if kwargs and _has_tensors(kwargs) else _aligned(args, promoting=True)
     if found is None:
         return None
+    operands, frame, axes = found
     try:
-        return Plated(fn(*found[0], **kwargs), found[1], found[2])
+        return Plated(fn(*operands, **kwargs), frame, axes)
     except RuntimeError:
         return None
 
 
 def binary(name: str, left: Plated, right: Any) -> Plated | None:
-    """The commonest cases of `pointwise`: an operator with a number, or within one dtype."""
+    """A quicker `pointwise` for an operator with a number, or with a `Plated` of the same dtype."""
     (data, axes), frame = data_and_axes(left), left._frame
     if type(right) is Plated:
         frame = frame.merge(right._frame)
@@ -87,17 +92,21 @@ def binary(name: str, left: Plated, right: Any) -> Plated | None:
         return None
 
 
-def _broadcast(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> tuple[Plated, ...] | None:
+def _broadcast_tensors(
+    fn: TorchFunction, args: Any, kwargs: dict[str, Any]
+) -> tuple[Plated, ...] | None:
     found = _aligned(args, promoting=False)
     if found is None:
         return None
+    operands, frame, axes = found
     try:
-        return tuple([Plated(tensor, found[1], found[2]) for tensor in fn(*found[0])])
+        return tuple([Plated(tensor, frame, axes) for tensor in fn(*operands)])
     except RuntimeError:
         return None
 
 
-def _cross_entropy(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | None:
+def _binary_cross_entropy(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | None:
+    """Without a reduction this loss is pointwise, except that it does not broadcast by itself."""
     if kwargs.get("reduction") != "none" or len(args) != 2 or args[0].shape != args[1].shape:
         return None
     if kwargs.get("size_average") is not None or kwargs.get("reduce") is not None:
@@ -105,8 +114,8 @@ def _cross_entropy(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plat
     return pointwise(lambda *xs, **kw: fn(*torch.broadcast_tensors(*xs), **kw), args, kwargs)
 
 
-def _look_up(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A plain table, indexed by integer tensors."""
+def _index_plain_table(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`table[index]`, where the table is a plain tensor and the indices are plated integers."""
     table, index = args
     indices = index if isinstance(index, tuple) else (index,)
     if not isinstance(table, Tensor) or not all(
@@ -121,12 +130,12 @@ def _look_up(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Any:
     except (IndexError, RuntimeError):
         return None
     frame, axes, rest = found[1], found[2], table.ndim - len(indices)
-    return from_labels(
-        rows, [*[None] * (rows.ndim - len(axes) - rest), *axes, *[None] * rest], frame
-    )
+    labels = [*[None] * (rows.ndim - len(axes) - rest), *axes, *[None] * rest]
+    return from_labels(rows, labels, frame)
 
 
 def _reshape(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | None:
+    """Reshape the element's axes, and leave the plate axes after them as they are."""
     shape = args[1] if len(args) == 2 and isinstance(args[1], (tuple, list)) else args[1:]
     if kwargs or len(args) < 2 or not isinstance(args[0], Plated):
         return None
@@ -139,8 +148,8 @@ def _reshape(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | N
 
 
 FAST_PATHS = {
-    "__getitem__": _look_up,
-    "binary_cross_entropy_with_logits": _cross_entropy,
-    "broadcast_tensors": _broadcast,
+    "__getitem__": _index_plain_table,
+    "binary_cross_entropy_with_logits": _binary_cross_entropy,
+    "broadcast_tensors": _broadcast_tensors,
     "reshape": _reshape,
 }

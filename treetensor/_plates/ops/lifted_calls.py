@@ -1,7 +1,7 @@
 """Call any torch function on each element of its plated arguments.
 
-Pointwise functions, those with a `dim` and a few that torch.distributions leans on are called once
-on the raw tensors. The rest are mapped.
+Pointwise functions, those with a `dim`, and a few that torch.distributions uses often are called
+once on the stored tensors. The rest are mapped with vmap.
 """
 
 import contextlib
@@ -23,13 +23,7 @@ from treetensor._compat.vmap_rules import MENDED
 from treetensor._errors import PlateError
 from treetensor._plates.core.plated import Plated, data_and_axes
 from treetensor._plates.core.writes import refuse_write
-from treetensor._plates.ops.dim_functions import (
-    DIM_KEYWORDS,
-    REDUCTIONS,
-    SCANS,
-    call_with_dim,
-    names_plates,
-)
+from treetensor._plates.ops import dim_functions
 from treetensor._plates.ops.fast_paths import FAST_PATHS, pointwise
 from treetensor._plates.transforms.loop import loop_leaves
 from treetensor._plates.transforms.vmap import flatten_call, map_leaves, plates_to_map
@@ -47,29 +41,35 @@ _POINTWISE = frozenset(
     "ones_like pin_memory pow reciprocal relu round rsqrt sigmoid sign silu sin sinh softplus "
     "sqrt square sub tan tanh xlogy zeros_like".split()
 )
-# What would have to give one Python value, or one graph, for all elements.
-UNPLATED = frozenset(
+# These give one Python value, or act on one graph, so they cannot be done for each element.
+NEEDS_PLAIN_TENSOR = frozenset(
     "__array__ __bool__ __complex__ __contains__ __float__ __index__ __int__ allclose backward "
     "data_ptr equal is_nonzero item numpy register_hook retain_grad tolist untyped_storage".split()
 )
-# Their vmap rules let a 0-D operand widen the result's dtype.
-_PROMOTING = frozenset("addcdiv addcmul clamp clip where".split())
-# The keyword that makes each write to its running statistics.
-_NORMS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
+# Under vmap, these let a 0-D operand widen the result's dtype, which it does not do outside.
+_MISPROMOTED_BY_VMAP = frozenset("addcdiv addcmul clamp clip where".split())
+# For each normalisation, the keyword that makes it update its running statistics.
+_TRAINING_FLAGS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 
 
 def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call `fn`, torch's function `name`, on each element of its plated arguments.
+
+    It tries a fast path, then vmap, then a Python loop. The loop can run what vmap cannot, and
+    raises a real error just as one element would. It is not tried after a write in place, which it
+    would repeat on the same plain tensor, nor for an empty plate or when memory ran out.
+    """
     if kwargs:
         if kwargs.get("inplace"):
-            kwargs = {**kwargs, "inplace": False}  # as in nn.ReLU, which returns its result too
+            kwargs = {**kwargs, "inplace": False}  # safe, as callers like nn.ReLU use the result
         if kwargs.get("out") is not None:
             refuse_write(f"{name}(out=...)")
     if name in _POINTWISE:
         result = pointwise(fn, args, kwargs)
     elif name in FAST_PATHS:
         result = FAST_PATHS[name](fn, args, kwargs)
-    elif name in REDUCTIONS or name in SCANS:
-        result = call_with_dim(fn, name, args, kwargs)
+    elif name in dim_functions.REDUCTIONS or name in dim_functions.SCANS:
+        result = dim_functions.call_with_dim(fn, name, args, kwargs)
     else:
         result = None
         _check_liftable(name, args, kwargs)
@@ -77,15 +77,13 @@ def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
         return result
     leaves, call = flatten_call(fn, args, kwargs)
     mapped = plates_to_map(leaves, None)
-    if name in _PROMOTING:
-        leaves = _weaken_scalars(leaves)
+    if name in _MISPROMOTED_BY_VMAP:
+        leaves = _promote_scalars(leaves)
     try:
         randomness = "error" if name == "__getitem__" else "different"
         with batchable() if name in MENDED else contextlib.nullcontext():
             return map_leaves(call, leaves, mapped, randomness, whole=True)
     except (RuntimeError, IndexError) as error:
-        # A loop runs what vmap cannot, and raises a true error as one element would. But it
-        # would also repeat a write to a plain tensor.
         writes = any([text in str(error) for text in ("inplace", "in-place", "in place")])
         empty = any([plate.size == 0 for plate in mapped.axes])
         if writes or empty or isinstance(error, torch.OutOfMemoryError):
@@ -93,28 +91,30 @@ def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
     return loop_leaves(call, leaves, mapped)
 
 
-def _category(dtype: torch.dtype) -> int:
+def _dtype_category(dtype: torch.dtype) -> int:
+    """The rank of a dtype's kind in torch's promotion: integer, then floating, then complex."""
     return 2 if dtype.is_complex else int(dtype.is_floating_point)
 
 
-def _weaken_scalars(leaves: list[Any]) -> list[Any]:
+def _promote_scalars(leaves: list[Any]) -> list[Any]:
     """Give each 0-D operand the dtype that torch would promote it to beside the others."""
     arrays = [x for x in leaves if isinstance(x, (Tensor, Plated))]
-    strong = [x.dtype for x in arrays if x.ndim and x.dtype != torch.bool]
-    if not strong:
+    dtypes = [x.dtype for x in arrays if x.ndim and x.dtype != torch.bool]
+    if not dtypes:
         return leaves
-    dtype = functools.reduce(torch.promote_types, strong)
+    dtype = functools.reduce(torch.promote_types, dtypes)
 
-    def is_weak(x: Any) -> bool:
+    def needs_cast(x: Any) -> bool:
         if not isinstance(x, (Tensor, Plated)) or x.ndim or x.dtype in (dtype, torch.bool):
             return False
-        return _category(x.dtype) <= _category(dtype)
+        return _dtype_category(x.dtype) <= _dtype_category(dtype)
 
-    return [x.to(dtype) if is_weak(x) else x for x in leaves]
+    return [x.to(dtype) if needs_cast(x) else x for x in leaves]
 
 
 def _check_liftable(name: str, args: Any, kwargs: dict[str, Any]) -> None:
-    if name in UNPLATED:
+    """Raise a clear error for a call that has no meaning for each element separately."""
+    if name in NEEDS_PLAIN_TENSOR:
         frame = plates_to_map(flatten_call(print, args, kwargs)[0], None)
         raise PlateError(
             f"{name.strip('_')}() needs a plain tensor, but this value has the plates {frame}. "
@@ -123,7 +123,7 @@ def _check_liftable(name: str, args: Any, kwargs: dict[str, Any]) -> None:
         )
     if is_write(name):
         refuse_write(name)
-    if name in _NORMS and kwargs.get(_NORMS[name]):
+    if name in _TRAINING_FLAGS and kwargs.get(_TRAINING_FLAGS[name]):
         mean = args[1] if len(args) > 1 else kwargs.get("running_mean")
         if mean is not None:
             raise PlateError(
@@ -131,7 +131,7 @@ def _check_liftable(name: str, args: Any, kwargs: dict[str, Any]) -> None:
                 "Call .eval(), pass track_running_stats=False, or treat the plates as its batch "
                 "with tt.make_left_broadcastable(module)."
             )
-    if any([names_plates(kwargs.get(key)) for key in DIM_KEYWORDS]):
+    if any([dim_functions.names_plates(kwargs.get(key)) for key in dim_functions.DIM_KEYWORDS]):
         raise PlateError(
             f"The dim of {name} cannot name a plate: only reductions, softmax, sorts and "
             "cumulative functions take names. Turn the plate into an axis with tt.untag first."
@@ -139,11 +139,16 @@ def _check_liftable(name: str, args: Any, kwargs: dict[str, Any]) -> None:
 
 
 def torch_function(cls: type, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    if fn is _compat.all_true:  # how torch.distributions validates
+    """`Plated.__torch_function__`, which torch calls when one of its functions gets a `Plated`.
+
+    In compiled code, `tensor += plated` arrives here as a write, and is turned into the operator
+    that makes a new value.
+    """
+    if fn is _compat.all_true:  # torch.distributions validates with this, over all elements
         return fn(data_and_axes(args[0])[0])
     name = _compat.name_of(fn)
     if name == "broadcast_tensors":
-        args = _adopt_numbers(args, made_by_torch=called_from(CONVERT_NUMBERS))
+        args = _convert_scalars(args, made_by_torch=called_from(CONVERT_NUMBERS))
     if not is_compiling():
         return lifted_call(fn, name, args, kwargs or {})
     fn, args = in_written_order(fn, args)
@@ -153,14 +158,18 @@ def torch_function(cls: type, fn: Any, types: Any, args: Any = (), kwargs: Any =
         return lifted_call(fn, name, args, kwargs or {})
 
 
-def _adopt_numbers(args: Any, made_by_torch: bool) -> list[Any]:
-    """Mend `Normal(plated, 1.0)`: torch finds no tensor there to make the number like."""
+def _convert_scalars(args: Any, made_by_torch: bool) -> list[Any]:
+    """Move plain 0-D tensors to the device of the first plated argument.
+
+    In `Normal(plated, 1.0)`, torch finds no tensor to take a dtype and device from, and turns the
+    number into a tensor with the default ones. If `made_by_torch`, the dtype is corrected too.
+    """
     like = data_and_axes(next(arg for arg in args if isinstance(arg, Plated)))[0]
 
-    def adopt(number: Tensor) -> Tensor:
+    def convert(number: Tensor) -> Tensor:
         if number.dtype == like.dtype and number.device == like.device:
             return number
         cast = number.dtype == torch.get_default_dtype() != like.dtype and made_by_torch
         return number.to(like.device, like.dtype if cast and like.dtype.is_floating_point else None)
 
-    return [adopt(x) if isinstance(x, Tensor) and not x.ndim else x for x in args]
+    return [convert(x) if isinstance(x, Tensor) and not x.ndim else x for x in args]

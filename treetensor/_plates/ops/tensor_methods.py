@@ -1,7 +1,8 @@
-"""Give `Plated` the methods and operators of a tensor, without writing any of them.
+"""Give `Plated` the methods and operators of a tensor, each made from the name of torch's own.
 
-torch.distributions branches on values and writes through masks. Where it is the caller, those
-calls are given the meaning that it needs. So are torch.nn's writes to its own temporaries.
+Some of torch's own functions branch on values or write to their temporary tensors, which a `Plated`
+does not allow. `_compat/callers.py` lists them. When one of those is the caller, the methods here
+do what it needs instead.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,17 +17,15 @@ from treetensor._compat.callers import called_from
 from treetensor._compat.names import ARITHMETIC
 from treetensor._plates.core.plated import Plated, data_and_axes, install
 from treetensor._plates.core.writes import refuse_write
+from treetensor._plates.ops import lifted_calls
 from treetensor._plates.ops.fast_paths import binary
-from treetensor._plates.ops.lifted_calls import (
-    POINTWISE_OPERATORS,
-    UNPLATED,
-    lifted_call,
-    torch_function,
-)
+from treetensor._plates.ops.lifted_calls import lifted_call
 from treetensor._plates.transforms.vmap import stochastic
 
 
-def _method(name: str) -> Callable[..., Any]:
+def _lifted_method(name: str) -> Callable[..., Any]:
+    """A method that calls `Tensor.<name>` on each element."""
+
     def apply(tensor: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(tensor, name)(*args, **kwargs)
 
@@ -37,14 +36,14 @@ def _method(name: str) -> Callable[..., Any]:
     return method
 
 
-def _operator(name: str) -> Callable[..., Any]:
-    method, quick = _method(name), name in POINTWISE_OPERATORS
+def _lifted_operator(name: str) -> Callable[..., Any]:
+    """A binary operator. It leaves a struct or a sum of terms to its own reflected operator."""
+    method, is_pointwise = _lifted_method(name), name in lifted_calls.POINTWISE_OPERATORS
 
     def operator(self: Plated, other: Any) -> Any:
-        result = binary(name, self, other) if quick else None
+        result = binary(name, self, other) if is_pointwise else None
         if result is not None:
             return result
-        # Leave structs and sums of terms to their own reflected operators.
         if isinstance(other, (Plated, Tensor, int, float, complex)):
             return method(self, other)
         return method(self, other.item()) if isinstance(other, np.generic) else NotImplemented
@@ -52,29 +51,33 @@ def _operator(name: str) -> Callable[..., Any]:
     return operator
 
 
-def _rebind(self: Plated, new: Any) -> Plated:
+def _replace_contents(self: Plated, new: Any) -> Plated:
+    """Imitate a write in place by making `self` hold the value of `new`."""
     self._data, self._frame, self._axes = new._data, new._frame, new._axes
     return self
 
 
-def _write(name: str) -> Callable[..., Any]:
-    pure = _method(name[:-1])
+def _in_place_method(name: str) -> Callable[..., Any]:
+    """An in-place method such as `masked_fill_`, which refuses all callers but a few of torch.nn.
+
+    Those fill a tensor that they have just made, so nothing else can see the write.
+    """
+    pure = _lifted_method(name[:-1])
 
     def write(self: Plated, *args: Any, **kwargs: Any) -> Plated:
-        # Layers fill tensors that they have just made, as in zeros_like(mask).masked_fill_(...).
         if not called_from(callers.FILL_NEW_TENSOR):
             refuse_write(name)
-        return _rebind(self, pure(self, *args, **kwargs).to(self.dtype))
+        return _replace_contents(self, pure(self, *args, **kwargs).to(self.dtype))
 
     write.__name__, write.__doc__ = name, f"`Tensor.{name}` on each element."
     return write
 
 
-def _test(name: str) -> Callable[..., Any]:
-    method = _method(name)
+def _all_or_any_method(name: str) -> Callable[..., Any]:
+    """`all` or `any`. It answers for all elements together if torch is about to branch on it."""
+    method = _lifted_method(name)
 
     def test(self: Plated, *args: Any, **kwargs: Any) -> Any:
-        # torch.distributions asks in order to branch, so it needs one answer for all elements.
         if not (args or kwargs) and called_from(callers.BRANCH_ON_VALUES):
             return getattr(data_and_axes(self)[0], name)()
         return method(self, *args, **kwargs)
@@ -86,26 +89,30 @@ def _is_mask(index: Any) -> bool:
     return isinstance(index, (Plated, Tensor)) and index.dtype == torch.bool
 
 
-_index = _method("__getitem__")
+_lifted_get_item = _lifted_method("__getitem__")
 
 
 def _get_item(self: Plated, index: Any) -> Any:
-    # In torch.distributions, x[mask] is always on its way to a write under the same mask.
+    """`x[index]` for each element.
+
+    Where torch.distributions reads `x[mask]` only to write it back under the same mask, it gets the
+    whole of `x`, and `_set_item` applies the mask.
+    """
     if _is_mask(index) and called_from(callers.READ_THROUGH_MASK):
         return self
-    return _index(self, index)
+    return _lifted_get_item(self, index)
 
 
 def _set_item(self: Plated, mask: Any, value: Any) -> None:
-    # torch.distributions patches the tensors that it has just computed, as in kl[p == 0] = 0.
+    """`x[mask] = value`, allowed only where torch.distributions patches its own new tensor."""
     if not _is_mask(mask) or not called_from(callers.WRITE_THROUGH_MASK):
         refuse_write("x[index] = value")
     mask = mask.reshape([*mask.shape, *[1] * (self.ndim - mask.ndim)])
-    _rebind(self, torch.where(mask, value, self))  # type: ignore[call-overload]
+    _replace_contents(self, torch.where(mask, value, self))  # type: ignore[call-overload]
 
 
 def _length(self: Plated) -> int:
-    # torch would take an index that has a length for a tuple of indices.
+    """`len(x)`, for floating values only: torch takes an index that has a length for a tuple."""
     if not self.ndim or not (self.dtype.is_floating_point or self.dtype.is_complex):
         raise TypeError(
             "This Plated has no len(), which is for floating values with an axis: use x.shape[0]. "
@@ -125,38 +132,42 @@ def _size(self: Plated, dim: int | None = None) -> Any:
     return self.shape if dim is None else self.shape[dim]
 
 
-def _of_raw(name: str) -> property:
+def _stored_property(name: str) -> property:
+    """A property that is the same for all elements, and so is read from the stored tensor."""
     return property(lambda self: getattr(data_and_axes(self)[0], name))
 
 
-def _of_elements(name: str) -> property:
+def _lifted_property(name: str) -> property:
+    """A property, such as `T`, that is computed for each element."""
     return property(lambda self: lifted_call(lambda x: getattr(x, name), name, (self,), {}))
 
 
 def _install_all() -> None:
     for name in dir(Tensor):
-        if name in UNPLATED or (name[0] != "_" and callable(getattr(Tensor, name))):
+        if name in lifted_calls.NEEDS_PLAIN_TENSOR or (
+            name[0] != "_" and callable(getattr(Tensor, name))
+        ):
             has_pure_form = is_write(name) and hasattr(Tensor, name[:-1])
-            install(name, _write(name) if has_pure_form else _method(name))
-    for name in [*POINTWISE_OPERATORS, "__matmul__", "__rmatmul__"]:
+            install(name, _in_place_method(name) if has_pure_form else _lifted_method(name))
+    for name in [*lifted_calls.POINTWISE_OPERATORS, "__matmul__", "__rmatmul__"]:
         unary = name in ("__neg__", "__pos__", "__abs__", "__invert__")
-        install(name, _method(name) if unary else _operator(name))
+        install(name, _lifted_method(name) if unary else _lifted_operator(name))
     # `x += y` makes a new value either way, but torch 2.11's compiler needs the method.
     for name in (*ARITHMETIC, "matmul"):
-        install(f"__i{name}__", _operator(f"__{name}__"))
+        install(f"__i{name}__", _lifted_operator(f"__{name}__"))
     for name in ("dtype", "device", "layout", "requires_grad", "is_cuda", "is_sparse", "is_nested"):
-        install(name, _of_raw(name))
+        install(name, _stored_property(name))
     for name in ("T", "mT", "H", "mH", "real", "imag"):
-        install(name, _of_elements(name))
+        install(name, _lifted_property(name))
     install("data", property(lambda self: self.detach()))
     install("__getitem__", _get_item)
     install("__setitem__", _set_item)
     install("__len__", _length)
     install("__iter__", _iterate)
     install("__array_ufunc__", None)
-    install("__torch_function__", classmethod(torch_function))
-    install("all", _test("all"))
-    install("any", _test("any"))
+    install("__torch_function__", classmethod(lifted_calls.torch_function))
+    install("all", _all_or_any_method("all"))
+    install("any", _all_or_any_method("any"))
     install("size", _size)
     for name in ("dim", "ndimension"):
         install(name, lambda self: self.ndim)

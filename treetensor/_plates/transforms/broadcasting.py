@@ -4,8 +4,6 @@ These are for code that handles batch axes itself. The ideas and the names come 
 wrappers. Unlike `vmap`, they cannot tell whether the function keeps the elements apart.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -15,15 +13,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from treetensor._errors import PlateError
+from treetensor._plates.core import plated
 from treetensor._plates.core.frame import Frame, check_mixable, check_rank, show_plates
 from treetensor._plates.core.plate import Plate, Plates, name_of, plate_list
-from treetensor._plates.core.plated import (
-    Plated,
-    axes_to_plates,
-    is_plated,
-    merged_frame,
-    plates_first,
-)
+from treetensor._plates.core.plated import Plated, is_plated, merged_frame
 from treetensor._plates.transforms.vmap import flatten_result, named_like
 from treetensor._tree.leaves import show_path
 from treetensor._tree.pairing import tree_map
@@ -35,7 +28,11 @@ def _is_operand(value: Any) -> bool:
 
 
 class _Operand:
-    """A plated tensor, or a distribution, whose parameters must all get the same batch axes."""
+    """One argument of the call: a plated tensor, a whole distribution, or any other leaf.
+
+    A distribution is kept whole because all its parameters must get the same batch axes. `rank`
+    counts the axes of one element, and `batch_rank` those of them that are not event axes.
+    """
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -50,6 +47,15 @@ class _Operand:
     def unwrap(
         self, plates: Sequence[Plate], expand: bool, merge: bool, pad: int, left: bool
     ) -> Any:
+        """The value with plain tensors, whose leading axes are `plates`.
+
+        Args:
+            plates: The leading axes, in order.
+            expand: Whether a plate that the value lacks gets its full size, rather than size 1.
+            merge: Whether to merge the leading axes into one.
+            pad: How many axes of size 1 to add to the element.
+            left: Whether to add them after the element's batch axes, rather than before.
+        """
         if self.frame.is_empty:
             return self.value
         own = [plate for plate in plates if self.frame.get(plate.name) is not None]
@@ -58,7 +64,7 @@ class _Operand:
         def convert(leaf: Any) -> Any:
             if not isinstance(leaf, (Tensor, Plated)):
                 return leaf
-            data = plates_first(leaf, plates if expand else own)[0]
+            data = plated.plates_first(leaf, plates if expand else own)[0]
             element, at = list(leaf.shape), self.batch_rank if left else 0
             element[at:at] = [1] * pad
             return data.reshape([math.prod(sizes), *element] if merge else [*sizes, *element])
@@ -66,13 +72,21 @@ class _Operand:
         return tree_map(convert, self.value, is_leaf=is_plated)
 
 
-def _operands(args: Any, kwargs: Any) -> tuple[list[_Operand], Frame, Any]:
+def _flatten_operands(args: Any, kwargs: Any) -> tuple[list[_Operand], Frame, Any]:
+    """The operands of a call, their joint frame, and the structure of `(args, kwargs)`."""
     leaves, treedef = tree_flatten((args, kwargs), _is_operand)
     operands = [_Operand(leaf) for leaf in leaves]
     return operands, merged_frame(tree_leaves(leaves, is_plated)), treedef
 
 
-def _rewrap(result: Any, plates: Sequence[Plate], merged: bool, keep_plated: bool = False) -> Any:
+def _tag_result(
+    result: Any, plates: Sequence[Plate], merged: bool, keep_plated: bool = False
+) -> Any:
+    """Turn the leading axes of each tensor in `result` back into `plates`.
+
+    `merged` says that one axis stands for them all. `keep_plated` lets `Plated` values pass as they
+    are.
+    """
     frame = Frame.of(plates)
     leaves, treedef = (
         tree_flatten(result, is_plated) if keep_plated else flatten_result(result, frame)
@@ -82,17 +96,17 @@ def _rewrap(result: Any, plates: Sequence[Plate], merged: bool, keep_plated: boo
         if not isinstance(leaf, Tensor if keep_plated else (Tensor, Plated)):
             continue
         found = list(leaf.shape[: len(expected)])
-        if len(found) < len(expected) or any(
-            [size != want and (merged or size != 1) for size, want in zip(found, expected)]
-        ):
+        wrong = [size != want and (merged or size != 1) for size, want in zip(found, expected)]
+        if len(found) < len(expected) or any(wrong):
             raise PlateError(
-                f"The result at {show_path(paths_of(treedef)[i])} has shape {tuple(leaf.shape)}, but "
-                f"must begin with {tuple(expected)} for the plates {show_plates(plates)}. Keep "
-                "those axes in the function, or name the plates that it removes with tt.reduce."
+                f"The result at {show_path(paths_of(treedef)[i])} has shape {tuple(leaf.shape)}, "
+                f"but must begin with {tuple(expected)} for the plates {show_plates(plates)}. "
+                "Keep those axes in the function, or name the plates that it removes with "
+                "tt.reduce."
             )
         if merged:
             leaf = leaf.reshape([*[plate.size for plate in frame.axes], *leaf.shape[1:]])
-        leaves[i] = axes_to_plates(leaf, frame.axes if merged else plates, frame)
+        leaves[i] = plated.axes_to_plates(leaf, frame.axes if merged else plates, frame)
     return treedef.unflatten(leaves)
 
 
@@ -108,20 +122,31 @@ def deterministic(
     dims: Plates | None = None,
     wrap: bool = True,
 ) -> Callable[..., Any]:
-    """Call `fn` once, with the plates as leading axes in name order, and put them back after.
+    """Lift a function that handles batch axes itself, by passing the plates as leading axes.
 
-    An argument has size 1 along a plate that it lacks. With no plates, `fn` is just called.
+    `fn` is called once. The axes are in name order, and an argument has size 1 along a plate that
+    it lacks. If no argument has a plate, `fn` is simply called.
 
     Args:
+        fn: The function. Leave it out to get a decorator with the given options.
         unwrap: If false, the arguments stay `Plated`.
         align_tensors: If false, each argument has only its own plates as leading axes.
-        l_broadcast: Plated arguments of lower element rank get trailing axes of size 1. If
-            false, elements broadcast by torch's rule.
+        l_broadcast: If true, plated arguments whose elements have fewer axes get trailing axes of
+            size 1. If false, elements broadcast by torch's rule.
         expand_plates: Expand each plated argument along the plates that it lacks.
-        flatten_plates: Merge all plates into one batch axis, and split it again after.
-        dim, dims: Plates whose axis numbers `fn` gets under the same keyword. It must keep
-            these axes, at their size or at 1.
+        flatten_plates: Merge all plates into one batch axis, and split it again afterwards.
+        dim: A plate whose axis number is passed to `fn` as `dim`. `fn` must keep that axis, at its
+            size or at size 1.
+        dims: Likewise for several plates, whose axis numbers are passed as the tuple `dims`.
         wrap: If false, the results stay plain.
+
+    Returns:
+        A function that takes plated arguments, and turns the leading axes of the results of `fn`
+        back into plates.
+
+    Raises:
+        PlateError: If `dim` is not one plate, or `flatten_plates` is combined with `dim` or `dims`.
+            The returned function raises it if a result does not begin with the plates' axes.
 
     >>> @tt.deterministic(dim="data")
     ... def centre(x, dim):
@@ -152,7 +177,7 @@ def deterministic(
     shared = align_tensors or expand  # all arguments get the same leading axes
 
     def lifted(*args: Any, **kwargs: Any) -> Any:
-        operands, frame, treedef = _operands(args, kwargs)
+        operands, frame, treedef = _flatten_operands(args, kwargs)
         plates = frame.plates
         if not plates and not named:
             return fn(*args, **kwargs)
@@ -170,7 +195,9 @@ def deterministic(
         frames = [frame] if shared else [x.frame for x in operands]
         numbers = {key: _axis_numbers(names, frame, frames) for key, names in named.items()}
         result = fn(*args, **kwargs, **{k: v[0] if k == "dim" else v for k, v in numbers.items()})
-        return _rewrap(result, plates, flatten_plates, keep_plated=not unwrap) if wrap else result
+        return (
+            _tag_result(result, plates, flatten_plates, keep_plated=not unwrap) if wrap else result
+        )
 
     return named_like(fn, lifted)
 
@@ -178,6 +205,7 @@ def deterministic(
 def _axis_numbers(
     plates: Sequence[str | Plate], frame: Frame, layouts: Sequence[Frame]
 ) -> tuple[int, ...]:
+    """The axis that each of `plates` becomes. It must be the same in each of `layouts`."""
     names = [frame.find(plate).name for plate in plates]
     check_mixable(frame, names, "dim=")
     numbers = []
@@ -196,6 +224,15 @@ def _axis_numbers(
 def make_left_broadcastable(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Lift a function that takes exactly one batch axis, such as a `Conv2d`.
 
+    It is short for `deterministic(fn, flatten_plates=True)`.
+
+    Args:
+        fn: A function or module that keeps the leading axis of its arguments.
+
+    Returns:
+        A function that merges all plates into one leading axis, calls `fn`, and splits that axis of
+        the results into the plates again.
+
     >>> images = tt.tag(torch.ones(5, 2, 1, 8, 8), "data", "view")
     >>> tt.make_left_broadcastable(torch.nn.Conv2d(1, 4, 3))(images)
     Plated(float32[4, 6, 6], plates={'data': 5, 'view': 2})
@@ -204,9 +241,19 @@ def make_left_broadcastable(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def reduce(fn: Callable[..., Any], plates: Plates) -> Callable[..., Any]:
-    """Lift a function that removes `plates`. It gets them as its first axes, in the order given.
+    """Lift a function that removes some plates.
 
-    The other plates follow in name order, and `fn` must keep them.
+    Args:
+        fn: It gets plain tensors whose first axes are `plates`, and must remove those axes. The
+            other plates follow in name order, and it must keep them.
+        plates: The plates to remove, or their names, in the order in which `fn` gets them.
+
+    Returns:
+        A function that takes plated arguments, and whose results carry the other plates.
+
+    Raises:
+        PlateError: From the returned function, if no argument has one of `plates`, if one is a
+            sample plate or has a draw living in it, or if a result lacks the other plates' axes.
 
     >>> x = tt.tag(torch.ones(3, 4, 2), "data", "model")
     >>> tt.reduce(lambda x: x.sum(0), "model")(x)
@@ -216,15 +263,17 @@ def reduce(fn: Callable[..., Any], plates: Plates) -> Callable[..., Any]:
     names = [name_of(plate) for plate in given]
 
     def lifted(*args: Any, **kwargs: Any) -> Any:
-        operands, frame, treedef = _operands(args, kwargs)
+        operands, frame, treedef = _flatten_operands(args, kwargs)
         check_mixable(frame, names, "reduce")
         kept = frame.without(names).plates
         order = [*[frame.find(plate) for plate in given], *kept]
         check_rank(order, "Use a method such as x.sum(names).")
         rank = max([operand.rank for operand in operands])
-        args, kwargs = treedef.unflatten(
-            [x.unwrap(order, False, False, rank - x.rank, True) for x in operands]
-        )
-        return _rewrap(fn(*args, **kwargs), kept, merged=False)
+        values = [
+            x.unwrap(order, expand=False, merge=False, pad=rank - x.rank, left=True)
+            for x in operands
+        ]
+        args, kwargs = treedef.unflatten(values)
+        return _tag_result(fn(*args, **kwargs), kept, merged=False)
 
     return named_like(fn, lifted)

@@ -1,7 +1,5 @@
 """Run a function over plates one element at a time, so that it may branch on values."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,27 +8,11 @@ import torch
 from torch import Tensor
 
 from treetensor._errors import PlateError, StructureError
+from treetensor._plates.core import plated
 from treetensor._plates.core.frame import Frame
 from treetensor._plates.core.plate import Plates, plate_list
-from treetensor._plates.core.plated import (
-    Plated,
-    data_and_axes,
-    expand_along,
-    frame_of,
-    from_labels,
-    is_plated,
-    make_plated,
-    merged_frame,
-)
-from treetensor._plates.transforms.vmap import (
-    LeafCall,
-    flatten_call,
-    flatten_result,
-    inner_frame,
-    named_like,
-    outer_frame,
-    plates_to_map,
-)
+from treetensor._plates.core.plated import Plated, frame_of, is_plated
+from treetensor._plates.transforms import vmap
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import show_path
 from treetensor._tree.pairing import flatten_like
@@ -39,7 +21,22 @@ from treetensor._tree.walk import Path, paths_of
 
 
 def loop(fn: Callable[..., Any], plates: Plates | None = None) -> Callable[..., Any]:
-    """`vmap` by a Python loop, so `fn` may branch on values. Each element has its own randomness.
+    """Lift a function like `vmap`, but with a Python loop, so that it may branch on values.
+
+    Each element has its own randomness.
+
+    Args:
+        fn: A function written for one element.
+        plates: The plates to loop over, or their names. By default, all plates of the arguments.
+
+    Returns:
+        A function that takes plated arguments, and puts the plates on every tensor of its result.
+
+    Raises:
+        PlateError: From the returned function, if there is no plate to loop over, a named plate is
+            missing or empty, or `fn` returns a `Draw` or a value that has a looped plate.
+        StructureError: From the returned function, if the elements' results differ in structure, in
+            shape, or in a leaf that is not a tensor.
 
     >>> x = tt.tag(torch.tensor([-1.0, 4.0]), "data")
     >>> tt.untag(tt.loop(lambda x: x.sqrt() if x > 0 else -x)(x))
@@ -48,37 +45,38 @@ def loop(fn: Callable[..., Any], plates: Plates | None = None) -> Callable[..., 
     names = None if plates is None else plate_list(plates)
 
     def lifted(*args: Any, **kwargs: Any) -> Any:
-        leaves, call = flatten_call(fn, args, kwargs)
-        return loop_leaves(call, leaves, plates_to_map(leaves, names))
+        leaves, call = vmap.flatten_call(fn, args, kwargs)
+        return loop_leaves(call, leaves, vmap.plates_to_map(leaves, names))
 
-    return named_like(fn, lifted)
+    return vmap.named_like(fn, lifted)
 
 
-def loop_leaves(call: LeafCall, leaves: Sequence[Any], mapped: Frame) -> Any:
+def loop_leaves(call: vmap.LeafCall, leaves: Sequence[Any], mapped: Frame) -> Any:
+    """Run `call` on each element of `leaves` along the plates `mapped`, and stack the results."""
     sizes = [plate.size for plate in mapped.axes]
     if 0 in sizes:
         raise PlateError(
             f"A loop over the plates {mapped} has no element to learn the result's shape from. "
             "Use tt.vmap for an empty plate."
         )
-    pickers = [_picker(leaf, mapped) for leaf in leaves]
+    pickers = [_element_picker(leaf, mapped) for leaf in leaves]
     indices = itertools.product(*[range(size) for size in sizes])
     results = [call([pick(index) for pick in pickers]) for index in indices]
-    treedef, *_ = [flatten_result(result, mapped)[1] for result in results]
+    treedef, *_ = [vmap.flatten_result(result, mapped)[1] for result in results]
     columns = zip(*[flatten_like(results[0], treedef, result, is_plated) for result in results])
     return treedef.unflatten(
-        [_collect(column, mapped, path) for column, path in zip(columns, paths_of(treedef))]
+        [_stack_results(column, mapped, path) for column, path in zip(columns, paths_of(treedef))]
     )
 
 
-def _picker(leaf: Any, mapped: Frame) -> Callable[[tuple[int, ...]], Any]:
+def _element_picker(leaf: Any, mapped: Frame) -> Callable[[tuple[int, ...]], Any]:
     """A function from an element's index to its part of `leaf`."""
     if not isinstance(leaf, Plated):
         return lambda index: leaf
-    data, axes = data_and_axes(leaf)
-    frame = inner_frame(leaf._frame, mapped)
-    left = tuple([name for name in axes if name not in mapped.names])
-    # unbind has one backward node, where indexing each element would be quadratic.
+    data, axes = plated.data_and_axes(leaf)
+    frame = vmap.inner_frame(leaf._frame, mapped)
+    kept = tuple([name for name in axes if name not in mapped.names])
+    # Indexing each element would make the backward pass quadratic, and unbind does not.
     pieces: dict[tuple[int, ...], Tensor] = {(): data}
     for i, name in enumerate(axes):
         if name in mapped.names:
@@ -88,10 +86,11 @@ def _picker(leaf: Any, mapped: Frame) -> Callable[[tuple[int, ...]], Any]:
                 for j, piece in enumerate(whole.unbind(i - len(axes)))
             }
     used = [i for i, name in enumerate(mapped.names) if name in axes]
-    return lambda index: make_plated(pieces[tuple([index[i] for i in used])], frame, left)
+    return lambda index: plated.make_plated(pieces[tuple([index[i] for i in used])], frame, kept)
 
 
-def _collect(column: Sequence[Any], mapped: Frame, path: Path) -> Any:
+def _stack_results(column: Sequence[Any], mapped: Frame, path: Path) -> Any:
+    """Join the values that the elements returned at `path` into one with the plates `mapped`."""
     first = column[0]
     is_array = isinstance(first, (Tensor, Plated))
     for other in column:
@@ -104,23 +103,25 @@ def _collect(column: Sequence[Any], mapped: Frame, path: Path) -> Any:
             )
     if not is_array:
         return first
-    frame = merged_frame(column)
+    frame = plated.merged_frame(column)
     _check_data_plates(column, frame, mapped, path)
-    data = torch.stack([expand_along(value, frame.axes)[0] for value in column])
+    data = torch.stack([plated.expand_along(value, frame.axes)[0] for value in column])
     data = data.reshape([*[plate.size for plate in mapped.axes], *data.shape[1:]])
     labels = [*mapped.names, *[None] * first.ndim, *frame.names]
-    return from_labels(data, labels, outer_frame(frame, mapped))
+    return plated.from_labels(data, labels, vmap.outer_frame(frame, mapped))
 
 
 def _check_data_plates(column: Sequence[Any], frame: Frame, mapped: Frame, path: Path) -> None:
-    """Repeating a result along a sample plate is harmless, as its weights add up to 1."""
+    """Refuse results of which only some have a data plate, as the others would be repeated.
+
+    Repeating a result along a sample plate is harmless, because its weights add up to 1.
+    """
     for value in column:
         missing = [plate.name for plate in frame.beyond(frame_of(value)) if not plate._sample]
         if missing:
-            name = missing[0]
             raise PlateError(
-                f"At {show_path(path)}, some elements of {mapped} give a result with the data plate "
-                f"{name!r} and some without, which would be counted once for each row. Return the "
-                "two as separate terms, as in (rows, zero) and (0 * rows, cost); or, if the value "
-                "is meant for each row, add torch.zeros_like(rows) to it."
+                f"At {show_path(path)}, some elements of {mapped} give a result with the data "
+                f"plate {missing[0]!r} and some without, which would be counted once for each row. "
+                "Return the two as separate terms, as in (rows, zero) and (0 * rows, cost); or, if "
+                "the value is meant for each row, add torch.zeros_like(rows) to it."
             )

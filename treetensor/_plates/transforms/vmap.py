@@ -1,6 +1,6 @@
 """Run a function that is written for one element over plates, all elements at once."""
 
-from __future__ import annotations
+from __future__ import annotations  # or nested functions evaluate theirs at each call
 
 import contextlib
 import dataclasses
@@ -16,20 +16,10 @@ from treetensor._axes.slots import first_value
 from treetensor._compat.function_mode import batchable
 from treetensor._compat.nested_vmap import Labelled, vmap_levels
 from treetensor._errors import PlateError
+from treetensor._plates.core import plated
 from treetensor._plates.core.frame import EMPTY, Frame
 from treetensor._plates.core.plate import Plate, Plates, plate_list, with_links
-from treetensor._plates.core.plated import (
-    Plated,
-    Unmappable,
-    expand_along,
-    flatten_parameters,
-    frame_of,
-    from_labels,
-    is_plated,
-    labelled,
-    make_plated,
-    merged_frame,
-)
+from treetensor._plates.core.plated import Plated, Unmappable, expand_along, frame_of, is_plated
 from treetensor._plates.transforms.empty_plates import StandIns
 from treetensor._tree.leaves import show_path
 from treetensor._tree.walk import flatten_checked, paths_of, tree_flatten
@@ -53,8 +43,8 @@ def flatten_call(
 
 
 def plates_to_map(leaves: Sequence[Any], plates: Sequence[str | Plate] | None) -> Frame:
-    """The plates to map over."""
-    frame = merged_frame(leaves)
+    """The frame of the named `plates` of `leaves`, or of all of them. It may not be empty."""
+    frame = plated.merged_frame(leaves)
     if plates is not None:
         frame = Frame.of([frame.find(plate) for plate in plates])
     if frame.is_empty:
@@ -66,7 +56,11 @@ def plates_to_map(leaves: Sequence[Any], plates: Sequence[str | Plate] | None) -
 
 
 def inner_frame(frame: Frame, mapped: Frame) -> Frame:
-    """What is left of `frame` for one element. A data plate remembers the draws hidden in it."""
+    """The frame that a value has inside a function that is mapped over the plates `mapped`.
+
+    If that hides a draw, each remaining data plate in which the draw lives records its name, so
+    that `check_mixable` still refuses to mix the rows.
+    """
     left: list[Plate] = []
     hidden: list[Plate] = []
     for plate in frame.plates:
@@ -79,7 +73,7 @@ def inner_frame(frame: Frame, mapped: Frame) -> Frame:
 
 
 def outer_frame(frame: Frame, mapped: Frame) -> Frame:
-    """Undo `inner_frame`."""
+    """The frame that a result has outside the mapped function. This undoes `inner_frame`."""
     if frame is EMPTY:
         return mapped
     plates = [
@@ -91,18 +85,19 @@ def outer_frame(frame: Frame, mapped: Frame) -> Frame:
     return Frame.of(plates).merge(mapped)
 
 
-def _is_whole(value: Any) -> bool:
+def _is_result_leaf(value: Any) -> bool:
     return isinstance(value, (Plated, Unmappable))
 
 
 def flatten_result(result: Any, mapped: Frame) -> tuple[list[Any], Any]:
-    """The leaves of what one element gave, and their structure."""
-    leaves, treedef = flatten_checked(result, _is_whole)
+    """The leaves and structure of one element's result, which may not hold a mapped plate."""
+    leaves, treedef = flatten_checked(result, _is_result_leaf)
     for i, leaf in enumerate(leaves):
         if isinstance(leaf, Unmappable):
             raise PlateError(
-                f"The result at {show_path(paths_of(treedef)[i])} is a Draw, whose plate would not know "
-                f"that it lives in {mapped}. Return the distribution, and call tt.sample on that."
+                f"The result at {show_path(paths_of(treedef)[i])} is a Draw, whose plate would "
+                f"not know that it lives in {mapped}. Return the distribution, and call tt.sample "
+                "on that."
             )
         for plate in frame_of(leaf).plates:
             if mapped.get(plate.name) is not None:
@@ -117,17 +112,23 @@ def flatten_result(result: Any, mapped: Frame) -> tuple[list[Any], Any]:
 def map_leaves(
     call: LeafCall, leaves: list[Any], mapped: Frame, randomness: str, whole: bool
 ) -> Any:
-    """Vectorise `call` over `mapped`. `whole` says that these are all the plates of `leaves`."""
+    """Run `call` on all elements of `leaves` at once, under one vmap for each plate of `mapped`.
+
+    `whole` says that `mapped` has all the plates of `leaves`, so that `call` gets plain tensors.
+
+    With `randomness="different"`, the inputs are first expanded along all their plates, because an
+    in-place random fill, as in dropout, needs a mapped input. With `"error"`, a plate along which
+    no input varies gets no vmap, as each one slows every operation. If that leaves none, a dummy
+    vmap of size 1, named "", is there to catch random calls.
+    """
     positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Plated)]
     if randomness == "different":
-        # In-place random fills, as in dropout, need their input batched.
         for i in positions:
             data, axes = expand_along(leaves[i], leaves[i]._frame.axes)
             leaves[i] = Plated(data, leaves[i]._frame, axes)
-    inputs = [labelled(leaves[i]) for i in positions]
+    inputs = [plated.labelled(leaves[i]) for i in positions]
     levels = [(plate.name, plate.size) for plate in mapped.axes]
     if randomness == "error":
-        # One level is enough to catch a random call, and each one slows every operation.
         levels = [level for level in levels if any([level[0] in x[1] for x in inputs])]
         levels = _in_memory_order(levels, inputs) if len(levels) > 1 else levels or [("", 1)]
     found: list[Any] = []
@@ -138,10 +139,10 @@ def map_leaves(
     def run(tensors: list[Tensor]) -> list[Labelled]:
         inner = list(leaves)
         for i, tensor in zip(positions, tensors):
-            inner[i] = tensor if whole else _element(leaves[i], tensor, mapped)
-        outputs, rebuild = _take_apart(call(inner), mapped)
+            inner[i] = tensor if whole else _element_of(leaves[i], tensor, mapped)
+        outputs, rebuild = _flatten_outputs(call(inner), mapped)
         found.extend([outputs, rebuild])
-        return [labelled(x) for x in outputs if isinstance(x, (Tensor, Plated))]
+        return [plated.labelled(x) for x in outputs if isinstance(x, (Tensor, Plated))]
 
     try:
         results = vmap_levels(run, inputs, levels, randomness)
@@ -158,7 +159,7 @@ def map_leaves(
         if "" in labels:
             data = data.squeeze(labels.index(""))
             labels.remove("")
-        outputs[i] = from_labels(data, labels, outer_frame(frame_of(outputs[i]), mapped))
+        outputs[i] = plated.from_labels(data, labels, outer_frame(frame_of(outputs[i]), mapped))
     return rebuild(outputs)
 
 
@@ -167,10 +168,11 @@ def _with_stand_ins(call: LeafCall, leaves: list[Any]) -> Any:
         return call(leaves)
 
 
-def _take_apart(result: Any, mapped: Frame) -> tuple[list[Any], LeafCall]:
+def _flatten_outputs(result: Any, mapped: Frame) -> tuple[list[Any], LeafCall]:
+    """The leaves of one element's result, and a function that rebuilds it from new ones."""
     if isinstance(result, Tensor):
         return [result], first_value
-    found = flatten_parameters(result)
+    found = plated.flatten_parameters(result)
     if found is not None and all([isinstance(leaf, Tensor) for leaf in found[0]]):
         return found
     leaves, treedef = flatten_result(result, mapped)
@@ -178,7 +180,10 @@ def _take_apart(result: Any, mapped: Frame) -> tuple[list[Any], LeafCall]:
 
 
 def _in_memory_order(levels: list[Any], inputs: list[Labelled]) -> list[Any]:
-    """vmap puts the outer level first, and copies an input that lies the other way round."""
+    """Move to the front the level along which the inputs have the largest stride.
+
+    vmap makes the outermost level the first axis, and copies an input that is laid out otherwise.
+    """
     for data, labels in inputs:
         if all([name in labels for name, _ in levels]):
             first = levels[0]
@@ -189,54 +194,59 @@ def _in_memory_order(levels: list[Any], inputs: list[Labelled]) -> list[Any]:
     return levels
 
 
-def _element(value: Plated, tensor: Tensor, mapped: Frame) -> Any:
+def _element_of(value: Plated, tensor: Tensor, mapped: Frame) -> Any:
+    """Put the plates of `value` that are not mapped back on `tensor`, its part inside the vmap."""
     axes = value._frame.names if value._axes is None else value._axes
     left = tuple([name for name in axes if name not in mapped.names])
-    return make_plated(tensor, inner_frame(value._frame, mapped), left)
+    return plated.make_plated(tensor, inner_frame(value._frame, mapped), left)
 
 
 def _map_chunks(
     call: LeafCall, leaves: list[Any], mapped: Frame, randomness: str, size: int
 ) -> Any:
+    """`map_leaves` on at most `size` elements of each plate at a time.
+
+    With `randomness="same"`, each chunk starts from the same state of the random generator.
+    """
     plate = next((plate for plate in mapped.axes if plate.size > size), None)
     if plate is None:
         return map_leaves(call, leaves, mapped, randomness, whole=False)
     starts = range(0, plate.size, size)
-    pieces = [_split(leaf, plate, size) or [leaf] * len(starts) for leaf in leaves]
+    pieces = [_split_into_chunks(leaf, plate, size) or [leaf] * len(starts) for leaf in leaves]
     columns = []
     for start, part in zip(starts, zip(*pieces)):
-        frame = _resized(mapped, plate, min(size, plate.size - start))
+        frame = _resize_plate(mapped, plate, min(size, plate.size - start))
         rewind = randomness == "same" and start != starts[-1]
         with torch.random.fork_rng() if rewind else contextlib.nullcontext():
-            outputs, treedef = tree_flatten(
-                _map_chunks(call, list(part), frame, randomness, size), is_plated
-            )
+            result = _map_chunks(call, list(part), frame, randomness, size)
+        outputs, treedef = tree_flatten(result, is_plated)
         columns.append(outputs)
-    return treedef.unflatten([_concatenate(column, plate) for column in zip(*columns)])
+    return treedef.unflatten([_join_chunks(column, plate) for column in zip(*columns)])
 
 
-def _resized(frame: Frame, plate: Plate, size: int) -> Frame:
+def _resize_plate(frame: Frame, plate: Plate, size: int) -> Frame:
     return frame.without([plate.name]).merge(Frame.of([dataclasses.replace(plate, size=size)]))
 
 
-def _split(leaf: Any, plate: Plate, size: int) -> list[Any]:
+def _split_into_chunks(leaf: Any, plate: Plate, size: int) -> list[Any]:
+    """Split `leaf` along `plate` into chunks of `size`. The list is empty if it lacks the plate."""
     if frame_of(leaf).get(plate.name) is None:
         return []
     data, axes = expand_along(leaf, [plate])
     dim = axes.index(plate.name) - len(axes)
     others = tuple([name for name in axes if name != plate.name])
     return [
-        Plated(chunk.squeeze(dim), _resized(leaf._frame, plate, 1), others)
+        Plated(chunk.squeeze(dim), _resize_plate(leaf._frame, plate, 1), others)
         if chunk.shape[dim] == 1
-        else Plated(chunk, _resized(leaf._frame, plate, chunk.shape[dim]), axes)
+        else Plated(chunk, _resize_plate(leaf._frame, plate, chunk.shape[dim]), axes)
         for chunk in data.split(size, dim)
     ]
 
 
-def _concatenate(chunks: Sequence[Any], plate: Plate) -> Any:
+def _join_chunks(chunks: Sequence[Any], plate: Plate) -> Any:
     if not isinstance(chunks[0], Plated):
         return chunks[0]
-    frame = _resized(chunks[0]._frame, plate, plate.size)
+    frame = _resize_plate(chunks[0]._frame, plate, plate.size)
     others = [other for other in frame.axes if other.name != plate.name]
     tensors = [expand_along(chunk, [*others, chunk._frame.find(plate.name)])[0] for chunk in chunks]
     dim = frame.names.index(plate.name) - len(frame.names)
@@ -250,10 +260,22 @@ def vmap(
     randomness: str = "error",
     chunk_size: int | None = None,
 ) -> Callable[..., Any]:
-    """Lift `fn`, written for one element, over the named plates of its arguments (default: all).
+    """Lift a function that is written for one element, so that it runs on all elements at once.
 
-    The plates are put on every tensor of the result. `randomness` is as in `torch.func.vmap`, and
-    `chunk_size` bounds how many elements of each plate are in work at once.
+    Args:
+        fn: The function. It sees its arguments without the mapped plates.
+        plates: The plates to map over, or their names. By default, all plates of the arguments.
+        randomness: What a random call in `fn` does, as in `torch.func.vmap`. `"error"` raises,
+            `"different"` draws for each element, and `"same"` draws once for all.
+        chunk_size: The most elements of each plate to work on at once, which bounds the memory.
+
+    Returns:
+        A function that takes plated arguments, and puts the plates on every tensor of its result.
+
+    Raises:
+        ValueError: If `randomness` is none of the three, or `chunk_size` is not a positive int.
+        PlateError: From the returned function, if there is no plate to map over, a named plate is
+            missing, or `fn` returns a `Draw` or a value that has a mapped plate.
 
     >>> weights, x = tt.tag(torch.ones(4, 2), "model"), tt.tag(torch.ones(3, 2), "data")
     >>> tt.vmap(torch.dot)(weights, x)
@@ -281,12 +303,23 @@ def vmap(
 
 
 def named_like(fn: Callable[..., Any], lifted: Callable[..., Any]) -> Callable[..., Any]:
-    # A module's __dict__ must not be copied, and the compiler cannot trace the copying.
+    """Give `lifted` the name and docstring of `fn`, except in compiled code, which cannot do so.
+
+    The `__dict__` is not copied, since `fn` may be a module.
+    """
     return lifted if is_compiling() else functools.update_wrapper(lifted, fn, updated=())
 
 
 def stochastic(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`vmap` over all plates, with independent randomness for each element.
+    """Lift a function over all plates, with independent randomness for each element.
+
+    It is short for `vmap(fn, randomness="different")`.
+
+    Args:
+        fn: A function written for one element.
+
+    Returns:
+        A function that takes plated arguments, and puts the plates on every tensor of its result.
 
     >>> noisy = tt.stochastic(lambda x: torch.distributions.Normal(x, 1.0).rsample())
     >>> len(tt.untag(noisy(tt.tag(torch.zeros(3), "data"))).unique())
