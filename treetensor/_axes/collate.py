@@ -1,7 +1,7 @@
-"""Let a stock DataLoader collate every node of ours, with no collate_fn.
+"""Let an ordinary DataLoader collate all our nodes, with no `collate_fn`.
 
-torch looks up the type of a sample with isinstance, so one entry covers classes that are
-registered later too. It claims only what the loader would otherwise refuse.
+torch finds the collate function for a sample with `isinstance`, so one entry in its table also
+covers classes that are registered later. The entry matches only samples that torch would refuse.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,26 +18,27 @@ from treetensor._tree.registry import NODES
 from treetensor._tree.walk import tree_leaves
 
 
-class _Claim(type):
+class _MatchesNodes(type):
+    """A metaclass whose `isinstance` holds for the nodes that torch cannot collate itself."""
+
     def __instancecheck__(cls, sample: Any) -> bool:
         if type(sample) not in NODES or isinstance(sample, (Mapping, Sequence)):
             return False
-        return not any(
-            key is not cls and isinstance(sample, key) for key in _compat.COLLATE_FUNCTIONS
-        )
+        known_to_torch = tuple(key for key in _compat.COLLATE_FUNCTIONS if key is not cls)
+        return not isinstance(sample, known_to_torch)
 
 
-class _AnyNode(metaclass=_Claim):
-    pass
+class _AnyNode(metaclass=_MatchesNodes):
+    """The key in torch's table of collate functions that stands for all our nodes."""
 
 
 def _collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    """Stack samples. Numbers and strings in a node are collated as torch does it in a dict."""
     leaves = tree_leaves(samples[0], has_own_axes)
     if all(isinstance(leaf, ARRAYS) or has_own_axes(leaf) for leaf in leaves):
         return to_torch(stack(samples))
-    # Numbers and strings in a registered class are collated as they are in a dict.
-    found, _, treedef = leaf_columns(samples, has_own_axes, ())
-    return treedef.unflatten([default_collate(list(column)) for column in found])
+    columns, _, treedef = leaf_columns(samples, has_own_axes, ())
+    return treedef.unflatten([default_collate(list(column)) for column in columns])
 
 
 _compat.COLLATE_FUNCTIONS[_AnyNode] = _collate

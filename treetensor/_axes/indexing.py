@@ -12,25 +12,38 @@ from treetensor._errors import StructureError
 from treetensor._tree.leaves import ARRAYS, has_own_axes, is_lifted, show_path
 from treetensor._tree.pairing import tree_map
 from treetensor._tree.registry import NODES
-from treetensor._tree.walk import Path
+from treetensor._tree.walk import Path, Tree
 
 
-def tree_index(tree: Any, index: Any) -> Any:
-    """Index each tensor of a tree. Per-row data follows; constants and 0-D tensors stay.
+def tree_index(tree: Tree, index: Any) -> Tree:
+    """Index each tensor of a tree. Constants and 0-D tensors stay as they are.
 
-    The index counts the batch axes of a distribution, the element axes of a `Plated`, and the
-    batch and then the sequence of a `TensorWrapper`.
+    The lists of a `TensorWrapper` that have one entry for each row are indexed with its tensors.
+
+    Args:
+        tree: Any tree.
+        index: An index, as for a tensor. It counts the batch axes of a distribution, the element
+            axes of a `Plated`, and the batch and then the sequence of a `TensorWrapper`.
+
+    Returns:
+        A tree of the same structure.
+
+    Raises:
+        IndexError: If the index is out of range for a leaf.
+        StructureError: If the index does not fit the axes of a distribution or a wrapper, or an
+            unregistered container holds tensors.
 
     >>> tt.tree_index({"x": torch.arange(4), "name": "train"}, slice(1, 3))
     {'x': tensor([1, 2]), 'name': 'train'}
     """
-    found, paths, treedef = leaf_columns([tree], has_own_axes, ())
+    columns, paths, treedef = leaf_columns([tree], has_own_axes, ())
     parts = index if isinstance(index, tuple) else (index,)
     used = sum(axes_used(part) for part in parts)
-    return treedef.unflatten([_index(c[0], parts, used, p) for c, p in zip(found, paths)])
+    return treedef.unflatten([_index_leaf(c[0], parts, used, p) for c, p in zip(columns, paths)])
 
 
 def axes_used(part: Any) -> int:
+    """How many axes of an array one part of an index consumes."""
     if part is None or part is Ellipsis or isinstance(part, bool):
         return 0
     if isinstance(part, list):
@@ -44,12 +57,13 @@ def _is_mask(index: Any) -> bool:
     return isinstance(index, ARRAYS) and index.dtype == torch.bool  # type: ignore[union-attr]
 
 
-def _index(leaf: Any, parts: tuple[Any, ...], used: int, path: Path) -> Any:
+def _index_leaf(leaf: Any, parts: tuple[Any, ...], used: int, path: Path) -> Any:
+    """Index an array or a node with its own axes. The `parts` consume `used` axes in all."""
     if isinstance(leaf, ARRAYS):
         return leaf if used and not leaf.ndim else index_array(leaf, parts, path)
     node = NODES.get(type(leaf))
     if node is not None and node.rows is not None:
-        return _index_roles(leaf, parts, path)
+        return _index_wrapper(leaf, parts, path)
     if node is None or node.rank is None:
         return leaf
     rank = node.rank(leaf)
@@ -71,6 +85,7 @@ def _index(leaf: Any, parts: tuple[Any, ...], used: int, path: Path) -> Any:
 
 
 def index_array(array: Any, parts: tuple[Any, ...], path: Path) -> Any:
+    """`array[parts]` for a tensor or a NumPy array, with the path in any IndexError."""
     try:
         if isinstance(array, np.ndarray):
             return np.asarray(array[tuple(_for_numpy(part) for part in parts)])
@@ -83,7 +98,8 @@ def _for_numpy(part: Any) -> Any:
     return part.cpu().numpy() if isinstance(part, Tensor) else part
 
 
-def _index_roles(node: Any, parts: tuple[Any, ...], path: Path) -> Any:
+def _index_wrapper(node: Any, parts: tuple[Any, ...], path: Path) -> Any:
+    """Cut a wrapper one axis at a time, last first, so that the earlier axes keep their numbers."""
     if parts and parts[-1] is Ellipsis:
         parts = parts[:-1]
     if sum(isinstance(part, list) or getattr(part, "ndim", 0) > 0 for part in parts) > 1:
@@ -104,12 +120,13 @@ def cut(tree: Any, dim: int, index: Any, path: Path = ()) -> Any:
 
 
 def change_by(index: int | slice | Tensor) -> str:
-    """What an index does to the axis that it cuts."""
+    """DROP if an index removes the axis that it cuts, and KEEP otherwise."""
     single = index.ndim == 0 if isinstance(index, Tensor) else not isinstance(index, slice)
     return DROP if single else KEEP
 
 
 def one_axis_index(index: Any, path: Path) -> int | slice | Tensor:
+    """Check an index for one axis, and turn it into an int, a slice or a tensor."""
     if isinstance(index, (list, range, np.ndarray)):
         entries: Any = index.tolist() if isinstance(index, np.ndarray) else list(index)
         if entries == []:
@@ -127,8 +144,8 @@ def one_axis_index(index: Any, path: Path) -> int | slice | Tensor:
         return int(index)
     found = f"{index.ndim}-D {index.dtype} tensor" if isinstance(index, Tensor) else repr(index)
     raise StructureError(
-        f"The rows at {show_path(path)} are cut along one axis at a time: by an int, a slice, or a 1-D "
-        f"list, array or tensor of positions or bools. Found: {found}."
+        f"The rows at {show_path(path)} are cut along one axis at a time: by an int, a slice, "
+        f"or a 1-D list, array or tensor of positions or bools. Found: {found}."
     )
 
 
@@ -137,20 +154,18 @@ def cut_slots(slots: list[Slot], index: int | slice | Tensor) -> list[Any]:
     active = [slot for slot in slots if slot.axis is not None]
     if not active:
         return [slot.values[0] for slot in slots]
-    first = active[0]
     size = common_size(active) or 0
-    _settle_doubts(slots, size)
+    _check_uncut_data(slots, size)
+    in_range = False  # whether the positions are known to be valid, as index_select needs
     if isinstance(index, Tensor) and index.dtype == torch.bool:
         if len(index) != size:
             raise StructureError(
                 f"The mask has {len(index)} entries, but the axis that it cuts has {size} at "
-                f"{show_path(first.path)}. Give one entry for each."
+                f"{show_path(active[0].path)}. Give one entry for each."
             )
         index, in_range = index.nonzero()[:, 0], True
-    else:
-        in_range = False
     if isinstance(index, slice) and index.step is not None and index.step < 0:
-        # torch has no negative steps.
+        # torch cannot slice with a negative step.
         index, in_range = torch.tensor(range(size)[index], dtype=torch.long), True
     results = []
     for slot in slots:
@@ -166,7 +181,8 @@ def cut_slots(slots: list[Slot], index: int | slice | Tensor) -> list[Any]:
     return results
 
 
-def _settle_doubts(slots: list[Slot], size: int) -> None:
+def _check_uncut_data(slots: list[Slot], size: int) -> None:
+    """Run the checks in each slot's `doubts`, given the size of the axis that is cut."""
     for slot in slots:
         for doubt in slot.doubts:
             doubt(slot, size)
@@ -174,10 +190,11 @@ def _settle_doubts(slots: list[Slot], size: int) -> None:
 
 def _cut_rows(rows: Rows, axis: int, index: int | slice | Tensor, path: Path) -> Rows:
     depth = rows.depth - (1 if change_by(index) == DROP else 0)
-    return derive_rows(_pick, [rows], (axis, index, path), depth)
+    return derive_rows(_index_list, [rows], (axis, index, path), depth)
 
 
-def _pick(lists: list[Any], axis: int, index: Any, path: Path) -> Any:
+def _index_list(lists: list[Any], axis: int, index: Any, path: Path) -> Any:
+    """The recipe that indexes a list along axis 0, or each of its rows along axis 1."""
     positions = python_values(index, path) if isinstance(index, Tensor) else index
     rows = lists[0] if axis else lists
     try:
@@ -190,8 +207,18 @@ def _pick(lists: list[Any], axis: int, index: Any, path: Path) -> Any:
     return picked if axis else picked[0]
 
 
-def unstack(tree: Any, dim: int = 0) -> list[Any]:
-    """Take a tree apart along `dim`: the inverse of `stack`. Constants and 0-D tensors repeat.
+def unstack(tree: Tree, dim: int = 0) -> list[Tree]:
+    """Take a tree apart along an axis. This undoes `stack`.
+
+    Args:
+        tree: A tree whose tensors have one size along `dim`.
+        dim: The axis to remove, counted as in `tree_index`.
+
+    Returns:
+        One tree for each entry along the axis. Constants and 0-D tensors are repeated in each.
+
+    Raises:
+        StructureError: If the sizes differ, `dim` is out of range, or no tensor has an axis.
 
     >>> tt.unstack({"x": torch.tensor([1, 2]), "name": "a"})
     [{'x': tensor(1), 'name': 'a'}, {'x': tensor(2), 'name': 'a'}]
@@ -202,11 +229,15 @@ def unstack(tree: Any, dim: int = 0) -> list[Any]:
         raise StructureError(
             f"The tree has no tensor with an axis {dim} to take apart. Pass a batched tree."
         )
-    _settle_doubts(slots, size)
+    _check_uncut_data(slots, size)
     return [rebuild(row) for row in zip(*[_unbind(slot, size) for slot in slots])]
 
 
 def _unbind(slot: Slot, size: int) -> Any:
+    """The `size` entries of a slot along its axis.
+
+    `Tensor.unbind` keeps the backward pass linear. A slice for each row would make it quadratic.
+    """
     value, axis = slot.values[0], slot.axis
     if axis is None:
         return [value] * size
@@ -214,4 +245,4 @@ def _unbind(slot: Slot, size: int) -> Any:
         return [_cut_rows(value, axis, i, slot.path) for i in range(size)]
     if isinstance(value, np.ndarray):
         return [np.asarray(row) for row in np.moveaxis(value, axis, 0)]
-    return value.unbind(axis)  # one backward node, where a slice for each row would be quadratic
+    return value.unbind(axis)

@@ -13,11 +13,22 @@ from treetensor._axes.slots import ADD, JOIN, KEEP, Slot, common_size, slots_alo
 from treetensor._errors import PlateError, StructureError
 from treetensor._tree.leaves import ARRAYS, Lifted, has_roles, show_path
 from treetensor._tree.ties import same_values
-from treetensor._tree.walk import Path, tree_leaves
+from treetensor._tree.walk import Path, Tree, tree_leaves
 
 
-def stack(trees: Iterable[Any], dim: int = 0) -> Any:
-    """Stack trees of one structure along a new axis. Constants must agree, and pass through.
+def stack(trees: Iterable[Tree], dim: int = 0) -> Tree:
+    """Stack the tensors of several trees along a new axis.
+
+    Args:
+        trees: Trees of one structure. Their constants must be equal, and are passed on.
+        dim: The position of the new axis, counted as in `tree_index`.
+
+    Returns:
+        One tree of that structure.
+
+    Raises:
+        StructureError: If there is no tree, `dim` is out of range, or the trees differ in their
+            structure, their constants or their shapes.
 
     >>> tt.stack([{"x": torch.tensor(1), "name": "a"}, {"x": torch.tensor(2), "name": "a"}])
     {'x': tensor([1, 2]), 'name': 'a'}
@@ -25,8 +36,20 @@ def stack(trees: Iterable[Any], dim: int = 0) -> Any:
     return _join(trees, dim, ADD)
 
 
-def cat(trees: Iterable[Any], dim: int = 0) -> Any:
-    """Concatenate trees of one structure along `dim`. Constants and 0-D tensors must agree.
+def cat(trees: Iterable[Tree], dim: int = 0) -> Tree:
+    """Concatenate the tensors of several trees along an existing axis.
+
+    Args:
+        trees: Trees of one structure. Their constants and 0-D tensors must be equal, and are passed
+            on.
+        dim: The axis to join along, counted as in `tree_index`.
+
+    Returns:
+        One tree of that structure.
+
+    Raises:
+        StructureError: If there is no tree, `dim` is out of range, or the trees differ in their
+            structure, their constants or the sizes of their other axes.
 
     >>> tt.cat([{"x": torch.tensor([1])}, {"x": torch.tensor([2, 3])}])
     {'x': tensor([1, 2, 3])}
@@ -38,19 +61,22 @@ def _join(given: Iterable[Any], dim: int, change: str) -> Any:
     trees = list(given)
     if not trees:
         raise StructureError("There is nothing to join. Pass at least one tree.")
-    shortcut = getattr(type(trees[0]), "_join_tensors", None)
-    if shortcut is not None:
-        joined = shortcut(trees, torch.stack if change == ADD else torch.cat, dim)
+    fast_join = getattr(type(trees[0]), "_join_tensors", None)
+    if fast_join is not None:
+        joined = fast_join(trees, torch.stack if change == ADD else torch.cat, dim)
         if joined is not None:
             return joined
     slots, rebuild = slots_along(trees, dim, change)
     if change == JOIN:
-        _check_rows(slots, len(trees))
-    return rebuild([join_slot(slot, change == ADD) for slot in slots])
+        _check_wrapper_sizes(slots, len(trees))
+    return rebuild([_join_slot(slot, change == ADD) for slot in slots])
 
 
-def _check_rows(slots: Sequence[Slot], count: int) -> None:
-    """A short list in one wrapper would shift all the rows after it."""
+def _check_wrapper_sizes(slots: Sequence[Slot], count: int) -> None:
+    """Check that the fields of each wrapper have one size, in each of the `count` trees.
+
+    Otherwise a list that is too short would shift all the rows that are joined after it.
+    """
     wrappers: dict[Any, list[Slot]] = {}
     for slot in slots:
         if slot.owner is not None:
@@ -60,7 +86,7 @@ def _check_rows(slots: Sequence[Slot], count: int) -> None:
             common_size(group, tree)
 
 
-def join_slot(slot: Slot, new_axis: bool) -> Any:
+def _join_slot(slot: Slot, new_axis: bool) -> Any:
     values, axis = slot.values, slot.axis
     if axis is None:
         return agreed_value(slot)
@@ -75,17 +101,19 @@ def join_slot(slot: Slot, new_axis: bool) -> Any:
         raise
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         raise StructureError(
-            f"Cannot join the values at {show_path(slot.path)}, which are {_describe(values)}: {error}. "
-            "They must be tensors whose other axes agree; tt.pad joins rows of uneven length."
+            f"Cannot join the values at {show_path(slot.path)}, which are "
+            f"{_show_shapes(values)}: {error}. They must be tensors whose other axes agree; "
+            "tt.pad joins rows of uneven length."
         ) from None
 
 
-def _describe(values: Sequence[Any]) -> str:
+def _show_shapes(values: Sequence[Any]) -> str:
     kinds = [str(tuple(x.shape)) if isinstance(x, ARRAYS) else type(x).__name__ for x in values]  # type: ignore[union-attr]
     return " and ".join(list(dict.fromkeys(kinds))[:4])
 
 
 def _join_lists(parts: list[Any], axis: int, new_axis: bool, path: Path) -> list[Any]:
+    """The recipe that stacks or concatenates lists along axis 0, or their rows along axis 1."""
     if axis == 0:
         return parts if new_axis else [entry for part in parts for entry in part]
     if len({len(part) for part in parts}) > 1:
@@ -104,18 +132,29 @@ def agreed_value(slot: Slot) -> Any:
     for other in slot.values[1:]:
         if not same_values(first, other):
             raise StructureError(
-                f"The value at {show_path(slot.path)} passes through, so it must agree in all trees, "
-                f"but found {reprlib.repr(first)} and {reprlib.repr(other)}. "
+                f"The value at {show_path(slot.path)} passes through, so it must agree in all "
+                f"trees, but found {reprlib.repr(first)} and {reprlib.repr(other)}. "
                 + (slot.hint or "To join it, make it a tensor with that axis.")
             )
     return first
 
 
-def tree_where(mask: Tensor | bool, a: Any, b: Any) -> Any:
-    """Take rows from `a` where `mask` holds, and from `b` elsewhere.
+def tree_where(mask: Tensor | Lifted | bool, a: Tree, b: Tree) -> Tree:
+    """Take rows from `a` where `mask` is True, and from `b` elsewhere.
 
-    The mask lines up with the leading axes of each tensor, and a scalar mask picks a whole tree.
-    Per-row data follows. Constants, and 0-D tensors beside a longer mask, must agree.
+    The lists of a `TensorWrapper` that have one entry for each row are chosen with its tensors.
+
+    Args:
+        mask: Bools that line up with the leading axes of each tensor. A scalar picks a whole tree.
+        a, b: Trees of one structure and equal shapes. Their constants must be equal, and so must
+            their 0-D tensors unless the mask is a scalar.
+
+    Returns:
+        A tree of that structure.
+
+    Raises:
+        StructureError: If the mask is not bool or does not fit the shapes, or the trees differ in
+            their structure, shapes or constants.
 
     >>> tt.tree_where(torch.tensor([True, False]), [torch.ones(2, 2)], [torch.zeros(2, 2)])
     [tensor([[1., 1.],
@@ -130,17 +169,17 @@ def tree_where(mask: Tensor | bool, a: Any, b: Any) -> Any:
             "Pass one of shape (batch,)."
         )
     slots, rebuild = slots_along([a, b], 0, KEEP)
-    return rebuild([_where(choice, slot) for slot in slots])
+    return rebuild([_where_in_slot(choice, slot) for slot in slots])
 
 
-def _where(mask: Any, slot: Slot) -> Any:
+def _where_in_slot(mask: Any, slot: Slot) -> Any:
     (a, b), axis = slot.values, slot.axis
     if not isinstance(a, (*ARRAYS, Rows)) or (axis is None and mask.ndim):
         return agreed_value(slot)
     if isinstance(a, Rows):
         if a is b and not mask.ndim:
             return a
-        return derive_rows(_choose, [a, b], (mask, axis, slot.path), max(a.depth, b.depth))
+        return derive_rows(_where_in_lists, [a, b], (mask, axis, slot.path), max(a.depth, b.depth))
     start = axis or 0
     _check_mask([tuple(getattr(x, "shape", ())) for x in (a, b)], start, mask, slot.path)
     if mask.ndim:
@@ -150,17 +189,19 @@ def _where(mask: Any, slot: Slot) -> Any:
     return torch.where(mask, a, b)  # type: ignore[arg-type]
 
 
-def _choose(pair: list[Any], mask: Tensor, axis: int | None, path: Path) -> Any:
+def _where_in_lists(pair: list[Any], mask: Tensor, axis: int | None, path: Path) -> Any:
+    """The recipe that chooses each entry from one of two lists."""
     a, b = pair
     if not mask.ndim:
         return a if a == b or python_values(mask, path) else b
     if axis and len(a) == len(b):
-        return [_choose([x, y], mask, 0, path) for x, y in zip(a, b)]
+        return [_where_in_lists([x, y], mask, 0, path) for x, y in zip(a, b)]
     _check_mask([(len(a),), (len(b),)], axis or 0, mask, path)
     return [x if pick else y for pick, x, y in zip(python_values(mask, path), a, b)]
 
 
 def _check_mask(shapes: list[tuple[int, ...]], start: int, mask: Any, path: Path) -> None:
+    """Check that two shapes are equal, and match the mask's from axis `start` on."""
     if shapes[0] != shapes[1] or shapes[0][start : start + mask.ndim] != tuple(mask.shape):
         raise StructureError(
             f"The values at {show_path(path)} have shapes {shapes[0]} and {shapes[1]}, and the "

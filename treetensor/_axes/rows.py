@@ -1,8 +1,9 @@
-"""Python data in a box, so that torch.compile carries it along without reading it.
+"""A box for Python data, so that torch.compile passes the data on without reading it.
 
-The compiler guards on the length of each list that it touches and on each string that it sees,
-so new tokens would compile anew. Compiled code therefore only passes boxes on. A cut or a join
-there records a recipe, which runs when someone first asks for the value.
+The compiler specialises on the length of each list and on each string that it reads, so every new
+batch of text would cause a recompilation. Compiled code therefore only passes boxes on. A cut or a
+join there records a recipe: a function, its source boxes and its other arguments. The recipe runs
+when the value is first needed.
 """
 
 import reprlib
@@ -20,11 +21,11 @@ Recipe = tuple[Callable[..., Any], list["Rows"], tuple[Any, ...]]
 
 
 class Rows:
-    """A list with one entry for each row, or a constant.
+    """A box that holds a list with one entry for each row, or a constant.
 
     Attributes:
-        sealed: Whether the value is known to hold no tensor, so that work on it can wait.
-        length: The length of a list when it was boxed, which shows that it grew in place.
+        sealed: Whether the value is known to hold no tensor. Only then can work on it be put off.
+        length: The length that a list had when it was boxed, to detect later changes in place.
     """
 
     __slots__ = ("_depth", "_recipe", "_value", "length", "sealed")
@@ -60,10 +61,10 @@ class Rows:
 
 
 def sealed_rows(value: Any) -> Rows:
-    """A box of data that holds no tensor."""
+    """Box data that is known to hold no tensor."""
     if not is_compiling():
         return Rows(value, True)
-    rows = Rows(None, True)  # the compiler reads the arguments of a class
+    rows = Rows(None, True)  # the compiler would read a value passed to the constructor
     rows._value = value
     return rows
 
@@ -77,11 +78,14 @@ def _depth(value: Any) -> int:
 def derive_rows(
     fn: Callable[..., Any], sources: Sequence[Rows], args: tuple[Any, ...], depth: int
 ) -> Rows:
-    """A box of `fn(values of the sources, *args)`, which has `depth` levels of lists."""
+    """Box the result of `fn(values of the sources, *args)`, which has `depth` levels of lists.
+
+    In compiled code, the call is put off if all sources are sealed. Tensors among `args` are then
+    copied, because the caller may write to them before the call runs.
+    """
     sealed = all(source.sealed for source in sources)
     if not (sealed and is_compiling()):
         return Rows(fn([source.value for source in sources], *args), sealed)
-    # The caller may write to an index before the recipe runs.
     args = tuple([arg.clone() if isinstance(arg, Tensor) else arg for arg in args])
     rows = Rows(None, True, (fn, list(sources), args))
     rows._depth = depth
@@ -89,10 +93,14 @@ def derive_rows(
 
 
 def _run_recipes(rows: Rows) -> Any:
+    """Compute the value of a box, and first those of the boxes that it is made from.
+
+    Outside compiled code this uses a loop, because repeating a compiled step can chain more recipes
+    than recursion could follow.
+    """
     if is_compiling() and rows._recipe is not None:
         fn, sources, args = rows._recipe
         return fn([source.value for source in sources], *args)
-    # A loop over a compiled step chains more recipes than recursion could follow.
     pending = [rows]
     while pending:
         top = pending.pop()
@@ -110,7 +118,7 @@ def _run_recipes(rows: Rows) -> Any:
 
 
 def lengths(entries: list[Any], axis: int) -> list[int]:
-    """The distinct sizes of a list along axis 0 or 1. A row that is no list counts as -1."""
+    """The distinct sizes of a list along axis 0 or 1. A row that is not a list counts as -1."""
     if axis == 0:
         return [len(entries)]
     return list({len(row) if isinstance(row, list) else -1 for row in entries})
@@ -122,8 +130,9 @@ def python_values(index: Any, path: Sequence[Any]) -> Any:
         plain = _compat.physical(index) if isinstance(index, Tensor) else None
         if plain is None or plain.ndim != index.ndim:
             raise StructureError(
-                f"The index varies along a mapped axis or a plate, so the list at {show_path(path)} "
-                "cannot follow it. Index the tensors alone, or set the list to None first."
+                f"The index varies along a mapped axis or a plate, so the list at "
+                f"{show_path(path)} cannot follow it. Index the tensors alone, or set the list to "
+                "None first."
             )
         index = plain
     return index.tolist()

@@ -1,8 +1,15 @@
-"""Trees seen along one axis, so that each cut and join is written once for all nodes.
+"""View trees along one axis, so that each cut and join is written once for all nodes.
 
-Nodes disagree about what an axis number means. A distribution counts only its batch axes, a
-plated tensor only those of one element, and a wrapper gives each field its own batch and
-sequence axis, lists included. `along` settles that, and leaves the caller with plain slots.
+Nodes differ in what an axis number means. A distribution counts only its batch axes, a `Plated`
+only the axes of one element, and a wrapper gives each field, even a list, its own batch and
+sequence axis. `slots_along` resolves all this, and gives the caller a flat list of slots.
+
+The argument `change` says what the operation does to the axis:
+
+- KEEP: the axis stays, as in a slice.
+- JOIN: several trees are concatenated along it.
+- DROP and ADD: it is removed, as by an int index, or created, as by `stack`.
+- HIDE and REVEAL: `vmap` removes it from the arrays or puts it back, and leaves lists whole.
 """
 
 from collections import Counter
@@ -18,17 +25,19 @@ from treetensor._tree.pairing import flatten_like
 from treetensor._tree.registry import NODES
 from treetensor._tree.walk import Path, flatten_checked
 
-# What an operation does to the axis. vmap hides an axis of the arrays, but leaves lists whole.
 KEEP, JOIN, DROP, ADD, HIDE, REVEAL = "keep", "join", "drop", "add", "hide", "reveal"
 
 
 class Slot:
     """One place in several trees: the value that each has there, and the axis to act on.
 
-    A value is an array, `Rows` or a constant. `axis` is None where the operation passes it by.
-    `hint` is the fix to suggest if the sizes turn out wrong, and `owner` the path of the wrapper
-    whose slots must all have one size. `doubts` are checks for a cut to run, as
-    `doubt(slot, size)`, on Python data that it passes by although it may belong to the axis.
+    Attributes:
+        values: One array, `Rows` box or constant for each tree.
+        axis: The axis of the values to act on, or None if they pass through unchanged.
+        hint: The fix that an error message suggests if the sizes are wrong.
+        owner: The path of the wrapper that the slot belongs to. All its slots must have one size.
+        doubts: Checks that a cut must call, as `doubt(slot, size)`. They are for Python data that
+            passes through uncut, although it might have been meant to have one entry for each row.
     """
 
     __slots__ = ("axis", "doubts", "hint", "owner", "path", "values")
@@ -46,14 +55,13 @@ class Slot:
         return lengths(value.value, axis) if type(value) is Rows else [value.shape[axis]]
 
 
-Rebuild = Callable[[Sequence[Any]], Any]
-Slots = tuple[list[Slot], Rebuild]
+Slots = tuple[list[Slot], Callable[[Sequence[Any]], Any]]
 
 
 def leaf_columns(
     trees: Sequence[Any], is_leaf: Any, path: Path
 ) -> tuple[list[Any], list[Path], Any]:
-    """The matching leaves of several trees, their paths, and the first tree's structure."""
+    """A column of matching leaves for each place in `trees`, the paths, and the first structure."""
     leaves, treedef = flatten_checked(trees[0], is_leaf)
     others = [flatten_like(trees[0], treedef, tree, is_leaf, path) for tree in trees[1:]]
     return list(zip(leaves, *others)), [path + p for p in treedef.paths()], treedef
@@ -61,24 +69,22 @@ def leaf_columns(
 
 def slots_along(trees: Sequence[Any], dim: int, change: str, path: Path = ()) -> Slots:
     """The slots of `trees` along `dim`, and a function that builds one tree from new values."""
-    found, paths, treedef = leaf_columns(trees, has_own_axes, path)
-    return concat_slots(
-        [slots_of_leaf(c, dim, change, p) for c, p in zip(found, paths)], treedef.unflatten
-    )
+    columns, paths, treedef = leaf_columns(trees, has_own_axes, path)
+    parts = [slots_of_leaf(column, dim, change, at) for column, at in zip(columns, paths)]
+    return concat_slots(parts, treedef.unflatten)
 
 
 def slots_of_leaf(column: Sequence[Any], dim: int, change: str, path: Path) -> Slots:
-    """`along` for values that are leaves, or nodes with their own axes."""
+    """Like `slots_along`, for one column of leaves or of nodes that have their own axes."""
     first = column[0]
     if isinstance(first, ARRAYS):
         axis = resolve_axis(dim, first.ndim, change, path)
         return [Slot(path, column, axis)], first_value
     node = NODES.get(type(first))
     if node is not None and node.rows is not None:
-        slots: Slots = node.rows(column, dim, change, path)
-        return slots
+        return node.rows(column, dim, change, path)
     if node is None or node.rank is None:
-        return [Slot(path, column, None)], first_value
+        return fixed_slot(column, path)
     return slots_along_batch(column, resolve_axis(dim, node.rank(first), change, path), path)
 
 
@@ -91,12 +97,17 @@ def slots_along_batch(column: Sequence[Any], axis: int | None, path: Path, hint:
     return slots, treedef.unflatten
 
 
+def fixed_slot(column: Sequence[Any], path: Path) -> Slots:
+    """A single slot, whose values pass through unchanged."""
+    return [Slot(path, column, None)], first_value
+
+
 def first_value(values: Sequence[Any]) -> Any:
     return values[0]
 
 
 def concat_slots(parts: Sequence[Slots], outer: Callable[[list[Any]], Any]) -> Slots:
-    """Put the slots of a node's children in one list."""
+    """Put the slots of a node's children in one list. `outer` builds the node from its children."""
 
     def rebuild(values: Sequence[Any]) -> Any:
         children, start = [], 0
@@ -124,47 +135,52 @@ def resolve_axis(dim: int, rank: int, change: str, path: Path) -> int | None:
 def common_size(slots: Sequence[Slot], tree: int = 0) -> int | None:
     """The length that all slots have along their axes, or None if none has an axis.
 
-    Compiled code must not read lists, so there each is swapped for one that checks itself later.
+    `tree` is the number of the tree to measure. Compiled code must not read lists, so there each
+    list is replaced with a box that checks its length when it is first used.
     """
     active = [slot for slot in slots if slot.axis is not None]
     arrays = [slot for slot in active if type(slot.values[tree]) is not Rows]
     lists = [slot for slot in active if type(slot.values[tree]) is Rows]
-    later = is_compiling() and len(arrays) > 0
-    sizes = [size for slot in (arrays if later else arrays + lists) for size in slot.sizes(tree)]
+    defer = is_compiling() and len(arrays) > 0
+    sizes = [size for slot in (arrays if defer else arrays + lists) for size in slot.sizes(tree)]
     if not sizes:
         return None
     if any(size != sizes[0] for size in sizes):
-        raise _uneven([(slot, size) for slot in arrays + lists for size in slot.sizes(tree)])
-    for slot in lists if later else ():
+        raise _uneven_sizes_error(arrays + lists, tree)
+    for slot in lists if defer else ():
         values = list(slot.values)
-        facts = (slot.axis, sizes[0], slot.path, slot.hint)
-        values[tree] = derive_rows(_of_size, [values[tree]], facts, values[tree].depth)
+        expected = (slot.axis, sizes[0], slot.path, slot.hint)
+        values[tree] = derive_rows(_checked_list, [values[tree]], expected, values[tree].depth)
         slot.values = values
     return sizes[0]
 
 
-def _uneven(found: list[tuple[Slot, int]]) -> StructureError:
-    """Blame a slot that differs from most. Arrays come first, so a tie blames the list."""
+def _uneven_sizes_error(slots: list[Slot], tree: int) -> StructureError:
+    """The error for the first slot whose size differs from the most common one.
+
+    Arrays are listed first, so if two sizes are equally common, a list gets the blame.
+    """
+    found = [(slot, size) for slot in slots for size in slot.sizes(tree)]
     usual = Counter(size for _, size in found).most_common(1)[0][0]
-    witness = next(slot for slot, size in found if size == usual)
+    reference = next(slot for slot, size in found if size == usual)
     slot, size = next((slot, size) for slot, size in found if size != usual)
-    return _misfit(
-        slot.path, slot.axis, size, f"the one at {show_path(witness.path)}", usual, slot.hint
-    )
+    other = f"the one at {show_path(reference.path)}"
+    return _size_error(slot.path, slot.axis, size, other, usual, slot.hint)
 
 
-def _of_size(lists: list[Any], axis: int, size: int, path: Path, hint: str) -> Any:
+def _checked_list(lists: list[Any], axis: int, size: int, path: Path, hint: str) -> Any:
+    """The recipe that returns a list unchanged, after checking its size along `axis`."""
     for found in lengths(lists[0], axis):
         if found != size:
-            raise _misfit(path, axis, found, "each tensor beside it", size, hint)
+            raise _size_error(path, axis, found, "each tensor beside it", size, hint)
     return lists[0]
 
 
-def _misfit(
-    path: Path, axis: int | None, found: int, witness: str, size: int, hint: str
+def _size_error(
+    path: Path, axis: int | None, found: int, reference: str, size: int, hint: str
 ) -> StructureError:
     has = "a row that is no list" if found < 0 else f"size {found}"
     return StructureError(
-        f"The value at {show_path(path)} has {has} along its axis {axis}, but {witness} has {size}. "
-        + (hint or "Give them the same size, or keep them in separate trees.")
+        f"The value at {show_path(path)} has {has} along its axis {axis}, but {reference} "
+        f"has {size}. " + (hint or "Give them the same size, or keep them in separate trees.")
     )

@@ -1,1 +1,1 @@
-"""Trees: the registry of node types, and the functions that walk, cut, join and add them."""
+"""Trees: the registry of node types, and the functions that walk, pair and compute with them."""

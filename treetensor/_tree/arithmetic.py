@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treetensor._compat.pytree import match_exactly
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import (
     NUMBERS,
@@ -18,41 +17,27 @@ from treetensor._tree.leaves import (
     show_path,
     unregistered_error,
 )
-from treetensor._tree.pairing import (
-    children_by_key,
-    flatten_like,
-    matching_children,
-    pair_subtrees,
-    tree_map,
-)
-from treetensor._tree.registry import NODES
+from treetensor._tree.pairing import flatten_like, flatten_updates, pair_subtrees, tree_map
 from treetensor._tree.ties import map_tied, same_values, tie_key
-from treetensor._tree.walk import (
-    Path,
-    flatten_checked,
-    is_node,
-    paths_of,
-    tree_flatten,
-    tree_leaves,
-)
+from treetensor._tree.walk import Tree, flatten_checked, is_node, show_leaf_path, tree_flatten
 
 
-def _flatten(tree: Any) -> tuple[list[Any], Any]:
-    """`flatten_checked` for work on values, which must not pass a module's tensors by."""
+def _flatten_values(tree: Any) -> tuple[list[Any], Any]:
+    """Like `flatten_checked`, but also refuse a module, whose tensors would be missed."""
     leaves, treedef = flatten_checked(tree)
     for i, leaf in enumerate(leaves):
-        if _has_state(leaf):
-            raise _module_error(leaf, paths_of(treedef)[i])
+        if _is_stateful_module(leaf):
+            raise _module_error(leaf, show_leaf_path(treedef, i))
     return leaves, treedef
 
 
-def _has_state(leaf: Any) -> bool:
+def _is_stateful_module(leaf: Any) -> bool:
     return isinstance(leaf, torch.nn.Module) and len([*leaf.parameters(), *leaf.buffers()]) > 0
 
 
-def _module_error(module: Any, path: Path) -> StructureError:
+def _module_error(module: Any, where: str) -> StructureError:
     return StructureError(
-        f"The {type(module).__name__} at {show_path(path)} is a module, which is no node, so its "
+        f"The {type(module).__name__} at {where} is a module, which is no node, so its "
         "tensors would be left out. Pass tt.TensorStruct.from_module(module) or "
         "list(module.parameters()). To move or cast it, call module.to(...)."
     )
@@ -60,15 +45,25 @@ def _module_error(module: Any, path: Path) -> StructureError:
 
 def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
     """Apply `fn` to each tensor, keep ties, and pass the other leaves through."""
-    leaves, treedef = _flatten(tree)
+    leaves, treedef = _flatten_values(tree)
     return treedef.unflatten(map_tied(fn, leaves))
 
 
-def tree_to(tree: Any, *args: Any, **kwargs: Any) -> Any:
-    """Move or cast each tensor, with the arguments of `Tensor.to`. Ties are kept.
+def tree_to(tree: Tree, *args: Any, **kwargs: Any) -> Tree:
+    """Move or cast each tensor of a tree. Tied tensors stay tied.
 
-    A floating or complex dtype leaves integer and bool tensors as they are, and a floating one
-    gives complex tensors the matching precision.
+    A floating or complex dtype leaves integer and bool tensors as they are. A floating dtype gives
+    complex tensors the matching precision.
+
+    Args:
+        tree: Any tree.
+        *args, **kwargs: The arguments of `Tensor.to`, such as a device and a dtype.
+
+    Returns:
+        A tree of the same structure. Leaves that are not tensors are unchanged.
+
+    Raises:
+        StructureError: If a module or an unregistered container in the tree holds tensors.
 
     >>> tt.tree_to({"ids": torch.tensor([1001]), "x": torch.ones(1)}, torch.bfloat16)
     {'ids': tensor([1001]), 'x': tensor([1.], dtype=torch.bfloat16)}
@@ -82,10 +77,10 @@ def tree_to(tree: Any, *args: Any, **kwargs: Any) -> Any:
             dtype = arg
         else:
             kwargs[next(flags) if isinstance(arg, bool) else "device"] = arg
-    return map_tensors(lambda x: x.to(dtype=_cast_to(x, dtype), **kwargs), tree)
+    return map_tensors(lambda x: x.to(dtype=_target_dtype(x, dtype), **kwargs), tree)
 
 
-def _cast_to(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+def _target_dtype(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
     if dtype is None:
         return tensor.dtype
     if tensor.is_complex() and dtype.is_floating_point:
@@ -95,14 +90,16 @@ def _cast_to(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
 
 
 def to_torch(tree: Any) -> Any:
-    """A copy of `tree` with tensors in place of its numeric NumPy arrays."""
+    """A copy of `tree` with tensors in place of its numeric NumPy arrays.
+
+    Each tensor shares its array's memory, unless that is read-only or has a negative stride.
+    """
     done: dict[int, Tensor] = {}
 
     def tensor(leaf: Any) -> Any:
         if not (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"):
             return leaf
         if id(leaf) not in done:
-            # torch cannot share memory that is read-only or runs backwards.
             shared = leaf.flags.writeable and min(leaf.strides, default=0) >= 0
             done[id(leaf)] = torch.from_numpy(leaf if shared else leaf.copy())
         return done[id(leaf)]
@@ -110,8 +107,17 @@ def to_torch(tree: Any) -> Any:
     return tree_map(tensor, tree)
 
 
-def tree_detach(tree: Any) -> Any:
-    """Detach each tensor from the autograd graph. Ties are kept.
+def tree_detach(tree: Tree) -> Tree:
+    """Detach each tensor of a tree from the autograd graph. Tied tensors stay tied.
+
+    Args:
+        tree: Any tree.
+
+    Returns:
+        A tree of the same structure. Leaves that are not tensors are unchanged.
+
+    Raises:
+        StructureError: If a module or an unregistered container in the tree holds tensors.
 
     >>> tt.tree_detach([torch.ones(1, requires_grad=True), "text"])
     [tensor([1.]), 'text']
@@ -119,36 +125,53 @@ def tree_detach(tree: Any) -> Any:
     return map_tensors(lambda x: x.detach(), tree)
 
 
-def tree_zeros_like(tree: Any) -> Any:
-    """Zeros in place of each tensor and numeric NumPy array. Ties are kept.
+def tree_zeros_like(tree: Tree) -> Tree:
+    """Replace each tensor and numeric NumPy array with zeros. Tied tensors stay tied.
+
+    Args:
+        tree: Any tree.
+
+    Returns:
+        A tree of the same structure, shapes and dtypes. Python numbers and strings are unchanged.
+
+    Raises:
+        StructureError: If a module or an unregistered container in the tree holds tensors.
 
     >>> tt.tree_zeros_like({"w": torch.ones(2), "name": "w"})
     {'w': tensor([0., 0.]), 'name': 'w'}
     """
-    leaves, treedef = _flatten(tree)
+    leaves, treedef = _flatten_values(tree)
     arrays = {
         id(x): np.zeros_like(x) if isinstance(x, np.ndarray) else x.dtype.type()
         for x in leaves
-        if _is_numeric(x)
+        if _is_numpy_data(x)
     }
-    leaves = [arrays[id(x)] if _is_numeric(x) else x for x in leaves]
+    leaves = [arrays[id(x)] if _is_numpy_data(x) else x for x in leaves]
     return treedef.unflatten(map_tied(lambda x: torch.zeros_like(x), leaves))
 
 
-def apply_updates(tree: Any, updates: Any, scale: float | Tensor = 1.0) -> Any:
-    """`tree + scale * updates`, in the dtypes of `tree`. A `None` update changes nothing.
+def apply_updates(tree: Tree, updates: Any, scale: float | Tensor = 1.0) -> Tree:
+    """Compute `tree + scale * updates`, leaf by leaf. Tied tensors stay tied.
 
-    Tied tensors stay tied, so their updates must be equal, as `treetensor.func.grad` gives them.
-    A dict may stand for a struct, and a struct for a dict.
+    Args:
+        tree: The values to update, such as a model's parameters.
+        updates: A tree with the same keys, where a dict may stand for a struct or the reverse.
+            `None` leaves a leaf or a subtree unchanged. Tied tensors need equal updates, which
+            `treetensor.func.grad` gives them.
+        scale: The factor of each update, such as minus the learning rate.
+
+    Returns:
+        A new tree with the structure and dtypes of `tree`.
+
+    Raises:
+        StructureError: If the structures or shapes differ, tied tensors get different updates, or
+            an update would change the dtype of an integer or bool tensor.
 
     >>> tt.apply_updates({"w": torch.ones(1), "n": 3}, {"w": torch.ones(1), "n": None}, -0.5)
     {'w': tensor([0.5000]), 'n': 3}
     """
-    leaves, treedef = _flatten(tree)
-    steps = match_exactly(treedef, updates)
-    if steps is None:
-        pairs = pair_subtrees(tree, updates, _is_single_update, _update_children)[0]
-        steps = [step for _, part, step in pairs for _ in tree_leaves(part)]
+    leaves, treedef = _flatten_values(tree)
+    steps = flatten_updates(tree, treedef, updates)
     done: dict[Hashable, tuple[int, Any, Any]] = {}
     results = []
     for i, (leaf, step) in enumerate(zip(leaves, steps)):
@@ -157,47 +180,33 @@ def apply_updates(tree: Any, updates: Any, scale: float | Tensor = 1.0) -> Any:
             continue
         key = tie_key(leaf)
         if key not in done:
-            problem = None if step is None else _misfit(leaf, step)
+            problem = None if step is None else _mismatch(leaf, step)
             if problem:
-                raise StructureError(f"The update at {show_path(paths_of(treedef)[i])} {problem}.")
+                raise StructureError(f"The update at {show_leaf_path(treedef, i)} {problem}.")
             new = leaf if step is None else leaf + (step if _is_one(scale) else scale * step)
             if new.dtype != leaf.dtype and not (leaf.is_floating_point() or leaf.is_complex()):
                 raise StructureError(
-                    f"The update at {show_path(paths_of(treedef)[i])} would turn {leaf.dtype} into "
+                    f"The update at {show_leaf_path(treedef, i)} would turn {leaf.dtype} into "
                     f"{new.dtype}. Give None as the update of an integer or bool tensor."
                 )
             done[key] = i, step, new.to(leaf.dtype)
         first, first_step, new = done[key]
         if not same_values(first_step, step):
-            paths = paths_of(treedef)
             raise StructureError(
-                f"The tensors at {show_path(paths[first])} and {show_path(paths[i])} are tied, but their "
-                "updates differ. Use treetensor.func.grad, which gives both the total derivative."
+                f"The tensors at {show_leaf_path(treedef, first)} and {show_leaf_path(treedef, i)} "
+                "are tied, but their updates differ. Use treetensor.func.grad, which gives both "
+                "the total derivative."
             )
         results.append(new)
     return treedef.unflatten(results)
-
-
-def _is_single_update(part: Any, update: Any) -> bool:
-    return update is None or not is_node(part)  # one None may stand for a whole subtree
-
-
-def _update_children(part: Any, update: Any, path: Path) -> Any:
-    loose = _has_keys(part) and _has_keys(update)
-    return (children_by_key if loose else matching_children)(part, update, path)
-
-
-def _has_keys(value: Any) -> bool:
-    """Whether `value` is a dict or a struct."""
-    node = NODES.get(type(value))
-    return isinstance(value, dict) and is_node(value) if node is None else node.level is not None
 
 
 def _is_one(scale: float | Tensor) -> bool:
     return not isinstance(scale, Tensor) and scale == 1
 
 
-def _misfit(leaf: Tensor, other: Any) -> str | None:
+def _mismatch(leaf: Tensor, other: Any) -> str | None:
+    """Why `other` cannot be paired with `leaf`, as the end of a sentence. None if it can."""
     if not isinstance(other, (Tensor, numbers.Number)):
         return f"is a {type(other).__name__}, where a tensor was expected"
     if isinstance(other, Tensor) and other.shape != leaf.shape:
@@ -205,47 +214,66 @@ def _misfit(leaf: Tensor, other: Any) -> str | None:
     return None
 
 
-def _is_numeric(leaf: Any) -> bool:
+def _is_numpy_data(leaf: Any) -> bool:
     if isinstance(leaf, Tensor):
         return False
     return isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype.kind in "biufc"
 
 
-def _tensor(leaf: Any) -> Any:
-    return torch.from_numpy(np.array(leaf)) if _is_numeric(leaf) else leaf
+def _from_numpy(leaf: Any) -> Any:
+    return torch.from_numpy(np.array(leaf)) if _is_numpy_data(leaf) else leaf
 
 
-def _terms(tree: Any) -> list[Any]:
-    """The tensors and numbers of a tree."""
-    leaves = [_tensor(leaf) for leaf in _flatten(tree)[0]]
+def _numeric_leaves(tree: Any) -> list[Any]:
+    """The tensors and Python numbers of a tree, with NumPy data turned into tensors."""
+    leaves = [_from_numpy(leaf) for leaf in _flatten_values(tree)[0]]
     return [x for x in leaves if isinstance(x, (Tensor, *NUMBERS))]
 
 
 def _widened(x: Any, integers: torch.dtype) -> Any:
-    """Products overflow narrow dtypes at modest sizes."""
+    """Cast a tensor to a dtype in which products do not overflow at modest sizes."""
     if not isinstance(x, Tensor) or x.dtype in (torch.float32, torch.float64):
         return x
     return x.to(torch.promote_types(x.dtype, torch.float32) if is_inexact(x) else integers)
 
 
-def _total(terms: list[Any]) -> Tensor:
+def _add_up(terms: list[Any]) -> Tensor:
     total = sum(terms[1:], terms[0]) if terms else 0.0
     return total if isinstance(total, Tensor) else torch.tensor(total)
 
 
 def tree_sum(tree: Any) -> Tensor:
-    """The sum of all entries of all tensors, and of the Python numbers.
+    """Add up all the entries of a tree's tensors, NumPy arrays and Python numbers.
+
+    Args:
+        tree: Any tree.
+
+    Returns:
+        A 0-D tensor, which is 0 if the tree holds no numbers.
+
+    Raises:
+        StructureError: If a module or an unregistered container in the tree holds tensors.
 
     >>> tt.tree_sum({"a": torch.ones(3), "b": 2})
     tensor(5.)
     """
-    return _total([x.sum() if isinstance(x, Tensor) else x for x in _terms(tree)])
+    return _add_up([x.sum() if isinstance(x, Tensor) else x for x in _numeric_leaves(tree)])
 
 
 def tree_dot(a: Any, b: Any) -> Tensor:
-    """The inner product of two trees, over all tensors and Python numbers.
+    """Compute the inner product of two trees, over all their tensors and Python numbers.
 
-    `a` is conjugated, and `None` counts as 0. Narrow dtypes are widened to float32 or int64.
+    `None` in either tree counts as 0. Narrow dtypes are widened to float32 or int64.
+
+    Args:
+        a: Any tree. Its complex values are conjugated.
+        b: A tree of the same structure and shapes.
+
+    Returns:
+        A 0-D tensor.
+
+    Raises:
+        StructureError: If the trees differ in structure or shapes.
 
     >>> tt.tree_dot([torch.tensor([1.0, 2.0])], [torch.tensor([3.0, 4.0])])
     tensor(11.)
@@ -255,34 +283,47 @@ def tree_dot(a: Any, b: Any) -> Tensor:
     for path, x, y in pair_subtrees(a, b, lambda x, y: x is None or y is None or not is_node(x))[0]:
         if x is None or y is None:
             continue
-        if hides_tensors(x) or _has_state(x):
-            raise (_module_error if _has_state(x) else unregistered_error)(x, path)
-        x, y = _widened(_tensor(x), torch.int64), _widened(_tensor(y), torch.int64)
+        if _is_stateful_module(x):
+            raise _module_error(x, show_path(path))
+        if hides_tensors(x):
+            raise unregistered_error(x, path)
+        x, y = _widened(_from_numpy(x), torch.int64), _widened(_from_numpy(y), torch.int64)
         if isinstance(x, NUMBERS) and isinstance(y, NUMBERS):
             terms.append((x.conjugate() if isinstance(x, complex) else x) * y)
         elif isinstance(x, (Tensor, *NUMBERS)):
             if not isinstance(x, Tensor):
                 x = x + torch.zeros((), dtype=getattr(y, "dtype", None))
-            problem = _misfit(x, y)
+            problem = _mismatch(x, y)
             if problem:
                 raise StructureError(f"The second tree at {show_path(path)} {problem}.")
             terms.append((x.conj() * y).sum())
-    return _total(terms)
+    return _add_up(terms)
 
 
 def tree_norm(tree: Any) -> Tensor:
-    """The Euclidean norm of all tensors and Python numbers. A tied tensor counts at each place.
+    """Compute the Euclidean norm of all the tensors and Python numbers of a tree.
+
+    It adds up squares rather than the leaves' norms, so a leaf of zeros keeps its second
+    derivative.
+
+    Args:
+        tree: Any tree. A tied tensor counts once for each place where it stands.
+
+    Returns:
+        A 0-D tensor. Where the norm is 0, so is its gradient.
+
+    Raises:
+        StructureError: If a module or an unregistered container in the tree holds tensors.
 
     >>> tt.tree_norm([torch.tensor([3.0]), torch.tensor([4.0])])
     tensor(5.)
     """
-    # A norm of the leaves' norms would lose the second derivative of a leaf that is all zero.
-    total = _total([_square(_widened(x, torch.float32)) for x in _terms(tree)])
-    zero = total == 0  # where the root has no slope, the gradient is 0
+    total = _add_up([_sum_of_squares(_widened(x, torch.float32)) for x in _numeric_leaves(tree)])
+    zero = total == 0  # the square root has no derivative at 0, so use a gradient of 0 there
     return torch.where(zero, 1.0, total).sqrt().masked_fill(zero, 0.0)
 
 
-def _square(x: Any) -> Any:
+def _sum_of_squares(x: Any) -> Any:
     if not isinstance(x, Tensor):
         return float(abs(x)) ** 2
     return (x.conj() * x).real.sum() if x.is_complex() else (x * x).sum()
@@ -291,23 +332,32 @@ def _square(x: Any) -> Any:
 def tree_allclose(
     a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> bool:
-    """Whether all leaves are close. Integers must be equal, and shapes are never broadcast.
+    """Check whether the matching leaves of two trees are all close.
 
-    Trees of different structure raise `StructureError`.
+    Args:
+        a, b: Trees of one structure.
+        rtol, atol: The relative and the absolute tolerance, as in `torch.allclose`.
+        equal_nan: Whether NaN counts as close to NaN.
+
+    Returns:
+        True if all leaves are close. Integers and shapes must be equal: nothing is broadcast.
+
+    Raises:
+        StructureError: If the trees differ in structure.
 
     >>> tt.tree_allclose({"a": torch.ones(2)}, {"a": torch.ones(2) + 1e-7})
     True
     """
-    leaves, treedef = _flatten(a)
+    leaves, treedef = _flatten_values(a)
     others = flatten_like(a, treedef, b)
     return all(is_close(x, y, rtol, atol, equal_nan) for x, y in zip(leaves, others))
 
 
 def is_close(a: Any, b: Any, rtol: float, atol: float, equal_nan: bool) -> bool:
-    a, b = _tensor(a), _tensor(b)
-    if all(isinstance(x, (int, float, complex)) for x in (a, b)) and not (
-        isinstance(a, int) and isinstance(b, int)
-    ):
+    """Compare two leaves as `tree_allclose` does."""
+    a, b = _from_numpy(a), _from_numpy(b)
+    both_ints = isinstance(a, int) and isinstance(b, int)
+    if isinstance(a, NUMBERS) and isinstance(b, NUMBERS) and not both_ints:
         return bool(np.isclose(a, b, rtol, atol, equal_nan))
     if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
         return np.array_equal(a, b)

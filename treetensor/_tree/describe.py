@@ -1,4 +1,4 @@
-"""A few words for one leaf, from its metadata alone, so that a repr is safe inside transforms."""
+"""Short descriptions of leaves. They read no tensor's values, so they work inside transforms."""
 
 import reprlib
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treetensor._tree.walk import is_node
 
-_LONGEST = 2000  # characters in the repr of one node
+_MAX_CHARS = 2000  # characters in the repr of one node
 
 
 def describe(leaf: Any) -> str:
@@ -19,16 +19,21 @@ def describe(leaf: Any) -> str:
     if isinstance(leaf, np.ndarray):
         return f"numpy.{leaf.dtype}{list(leaf.shape)}"
     if isinstance(leaf, (dict, list, tuple)) or not is_node(leaf):
-        return _BRIEF.repr(leaf)
+        return _SHORT_REPR.repr(leaf)
     return repr(leaf)
 
 
 def clipped(text: str) -> str:
-    """The inside of a repr. Limits for each level would multiply with the depth."""
-    return text if len(text) <= _LONGEST else text[:_LONGEST].rsplit(", ", 1)[0] + ", ..."
+    """Shorten the text inside a node's repr, ending at a comma.
+
+    The limit is on the whole text, because a limit for each level would multiply with the depth.
+    """
+    return text if len(text) <= _MAX_CHARS else text[:_MAX_CHARS].rsplit(", ", 1)[0] + ", ..."
 
 
-class _Brief(reprlib.Repr):
+class _ShortRepr(reprlib.Repr):
+    """A repr of limited length that shows each array by its dtype and shape."""
+
     def repr1(self, x: Any, level: int) -> str:
         container = isinstance(x, (dict, list, tuple))
         if isinstance(x, (Tensor, np.ndarray)) or (is_node(x) and not container):
@@ -36,6 +41,6 @@ class _Brief(reprlib.Repr):
         return super().repr1(x, level)
 
 
-_BRIEF = _Brief()
-_BRIEF.maxlist = _BRIEF.maxtuple = 4
-_BRIEF.maxdict = 8
+_SHORT_REPR = _ShortRepr()
+_SHORT_REPR.maxlist = _SHORT_REPR.maxtuple = 4
+_SHORT_REPR.maxdict = 8

@@ -2,15 +2,8 @@
 
 import dataclasses
 import io
-from collections.abc import (
-    Callable,
-    ItemsView,
-    Iterator,
-    Mapping,
-    MappingView,
-    Sequence,
-    ValuesView,
-)
+from collections import abc
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -24,10 +17,10 @@ from treetensor._tree.registry import NODES, Keys
 
 
 class Lifted:
-    """A node that stands for one tensor and hides some of its axes: the base of `Plated`.
+    """The base class of `Plated`: a node that stands for one tensor and hides some of its axes.
 
-    The layers below the plates reach them only through this interface. The one child is the raw
-    tensor, whose leading `ndim` axes are the visible ones.
+    The packages below `_plates` cannot import `Plated`, so they use this interface. The node's only
+    child is the raw tensor. Its first `ndim` axes are the visible ones, and the plates follow.
     """
 
     __slots__ = ()
@@ -41,13 +34,13 @@ class Lifted:
         raise NotImplementedError
 
     def _jacobian(self, block: Tensor, argument: Any) -> Any:
-        """Label `block`, the raw Jacobian of this value by the raw `argument`."""
+        """Put the plates on `block`, the Jacobian of this raw tensor by that of `argument`."""
         raise NotImplementedError
 
 
 ARRAYS = (Tensor, np.ndarray, Lifted)
 NUMBERS = (int, float, complex)
-_OPAQUE = (*ARRAYS, type(None), str, int, float, type, ModuleType)
+_NEVER_CONTAINERS = (*ARRAYS, type(None), str, int, float, type, ModuleType)
 
 
 def is_lifted(value: Any) -> bool:
@@ -55,7 +48,7 @@ def is_lifted(value: Any) -> bool:
 
 
 def has_own_axes(value: Any) -> bool:
-    """Whether `value` is a node that decides itself what an axis number means."""
+    """Whether `value` is a node that defines its own axis numbers, as a distribution does."""
     if isinstance(value, Tensor):
         return False
     node = NODES.get(type(value))
@@ -75,7 +68,7 @@ def is_inexact(value: Any) -> bool:
 
 
 def expand_keys(entries: Sequence[Any]) -> tuple[Any, ...]:
-    """A path with each `Keys` entry spelled out."""
+    """A path in which each `Keys` entry is replaced by the keys that it holds."""
     return tuple(key for entry in entries for key in (entry if type(entry) is Keys else (entry,)))
 
 
@@ -86,28 +79,33 @@ def show_path(path: Sequence[Any]) -> str:
 
 
 def is_iterator_or_view(leaf: Any) -> bool:
-    """Whether a leaf is an iterator or a dict view, as `module.parameters()` gives. No file is."""
-    return isinstance(leaf, (Iterator, MappingView)) and not isinstance(leaf, io.IOBase)
+    """Whether a leaf is a dict view or an iterator, like `module.parameters()`, but not a file."""
+    return isinstance(leaf, (abc.Iterator, abc.MappingView)) and not isinstance(leaf, io.IOBase)
 
 
 def hides_tensors(leaf: Any) -> bool:
     """Whether a leaf is an unregistered container, which a cut or a cast would miss."""
-    return not isinstance(leaf, _OPAQUE) and (is_iterator_or_view(leaf) or refers_to_tensors(leaf))
+    if isinstance(leaf, _NEVER_CONTAINERS):
+        return False
+    return is_iterator_or_view(leaf) or refers_to_tensors(leaf)
 
 
 def refers_to_tensors(leaf: Any, depth: int = 3) -> bool:
-    """The search ends `depth` levels down, since a constant may refer to any amount of things."""
-    if isinstance(leaf, _OPAQUE):
+    """Whether an object holds an array in its items or attributes.
+
+    The search stops `depth` levels down, because a constant may refer to any number of objects.
+    """
+    if isinstance(leaf, _NEVER_CONTAINERS):
         return False
     if isinstance(leaf, (Distribution, Transform)):
         return True
-    if isinstance(leaf, Mapping):
+    if isinstance(leaf, abc.Mapping):
         values = list(leaf.values())
-    elif isinstance(leaf, (list, tuple, set, frozenset, ValuesView, ItemsView)):
+    elif isinstance(leaf, (list, tuple, set, frozenset, abc.ValuesView, abc.ItemsView)):
         values = list(leaf)
     elif dataclasses.is_dataclass(leaf):
         values = [getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)]
-    elif callable(leaf):  # functions and modules are constants by intent
+    elif callable(leaf):  # a function or a module is meant as a constant
         return False
     else:
         values = list(_compat.attributes(leaf).values()) if hasattr(leaf, "__dict__") else []
@@ -118,7 +116,7 @@ def refers_to_tensors(leaf: Any, depth: int = 3) -> bool:
 
 
 def unregistered_error(leaf: Any, path: Sequence[Any]) -> StructureError:
-    """The error for a leaf for which `hides_tensors` holds."""
+    """The error for a leaf that `hides_tensors`, with the fix that suits its class."""
     name = type(leaf).__name__
     if is_iterator_or_view(leaf):
         fix = "Pass list(...) of it, or tt.TensorStruct.from_module(module) for a module's tensors."

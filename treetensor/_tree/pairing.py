@@ -1,7 +1,8 @@
 """Pair the parts of two trees. Every function that takes several trees goes through here.
 
-optree pairs trees of one structure quickly. Only when it finds a mismatch does `pair_subtrees` walk
-them in Python, to match keys that stand in another order or else to say where the trees differ.
+optree quickly pairs trees of identical structure. Only when it finds a mismatch does
+`pair_subtrees` walk them in Python, to match keys that are in another order, or to say where the
+trees differ.
 """
 
 import reprlib
@@ -32,9 +33,19 @@ Pairs = tuple[list[tuple[Path, Any, Any]], Callable[[list[Any]], Any]]
 
 
 def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
-    """Apply `fn` to each leaf, and to the matching leaves of the other trees.
+    """Apply a function to each leaf of a tree, and to the matching leaves of other trees.
 
-    Dicts and structs pair by key, and the result keeps the order of the first tree.
+    Args:
+        fn: A function that takes one leaf from each tree.
+        tree: Any tree.
+        *rest: More trees of the same structure. Dicts and structs are paired by key.
+        is_leaf: A function that returns True for the nodes to treat as leaves.
+
+    Returns:
+        A tree of the results, with the structure and the key order of `tree`.
+
+    Raises:
+        StructureError: If the trees differ in structure.
 
     >>> tt.tree_map(lambda x, y: x + y, {"a": 1, "b": 2}, {"b": 20, "a": 10})
     {'a': 11, 'b': 22}
@@ -49,7 +60,19 @@ def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = No
 def tree_map_with_path(
     fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None
 ) -> Any:
-    """Like `tree_map`, but `fn` takes the leaf's path first.
+    """Apply a function to each leaf of a tree, as `tree_map` does, and pass it the path too.
+
+    Args:
+        fn: A function that takes the path, and then one leaf from each tree.
+        tree: Any tree.
+        *rest: More trees of the same structure. Dicts and structs are paired by key.
+        is_leaf: A function that returns True for the nodes to treat as leaves.
+
+    Returns:
+        A tree of the results, with the structure and the key order of `tree`.
+
+    Raises:
+        StructureError: If the trees differ in structure.
 
     >>> tt.tree_map_with_path(lambda path, x: path[-1], {"a": {"b": 0}})
     {'a': {'b': 'b'}}
@@ -78,9 +101,12 @@ def pair_subtrees(
 ) -> Pairs:
     """Walk down two trees together, by key, until `stop(ours, theirs)` holds.
 
-    It gives a (path, ours, theirs) triple for each place where it stopped, and a function that
-    builds `tree` with new values at those places. `match(ours, theirs, path)` gives the children
-    of two nodes or raises, and is `matching_children` by default.
+    `match(ours, theirs, path)` gives the children of two nodes, or raises if they do not fit. The
+    default is `_matching_children`.
+
+    Returns:
+        A `(path, ours, theirs)` triple for each place where the walk stopped, and a function that
+        builds `tree` with new values at those places.
     """
     pairs: list[tuple[Path, Any, Any]] = []
 
@@ -89,7 +115,7 @@ def pair_subtrees(
             position = len(pairs)
             pairs.append((path, ours, theirs))
             return lambda values: values[position]
-        children, others = (match or matching_children)(ours, theirs, path)
+        children, others = (match or _matching_children)(ours, theirs, path)
         builders = [visit(child, others[key], (*path, key)) for key, child in children.items()]
         return lambda values: one_level(ours)[1]([build(values) for build in builders])
 
@@ -100,13 +126,14 @@ def pair_subtrees(
 
 
 def pair_with_prefix(tree: Any, prefix: Any, name: str, path: Path = ()) -> Pairs:
-    """`pair_subtrees` with a shorter tree, such as `in_dims`, whose leaves stand for subtrees.
+    """Pair a tree with a prefix, such as `in_dims`, whose leaves stand for whole subtrees.
 
-    torch pairs dicts by position here, which silently maps the wrong axis. We pair by key.
+    Dicts are paired by key. torch pairs them by position, which can silently map the wrong axis.
+    `name` is what error messages call the prefix, and the result is that of `pair_subtrees`.
     """
 
     def stop(node: Any, entry: Any) -> bool:
-        return entry is None or not is_node(_simplified(entry, node))
+        return entry is None or not is_node(_as_one_axis(entry, node))
 
     try:
         pairs, rebuild = pair_subtrees(tree, prefix, stop, _prefix_children, path)
@@ -114,11 +141,15 @@ def pair_with_prefix(tree: Any, prefix: Any, name: str, path: Path = ()) -> Pair
         raise StructureError(
             f"The {name} do not match the tree that they describe. {error}"
         ) from None
-    return [(at, node, _simplified(entry, node)) for at, node, entry in pairs], rebuild
+    return [(at, node, _as_one_axis(entry, node)) for at, node, entry in pairs], rebuild
 
 
-def _simplified(entry: Any, node: Any) -> Any:
-    """A node with one int at all leaves, as `tree_map` makes it, stands for that axis of `node`."""
+def _as_one_axis(entry: Any, node: Any) -> Any:
+    """Reduce a prefix entry that has the same int at all its leaves to that int.
+
+    This applies where `node` has its own axes, so that `tree_map(lambda _: 0, node)` means its axis
+    0. Any other entry is returned as it is.
+    """
     if type(entry) is not type(node) or not has_own_axes(node):
         return entry
     leaves = tree_leaves(entry, lambda leaf: leaf is None)
@@ -126,33 +157,60 @@ def _simplified(entry: Any, node: Any) -> Any:
 
 
 def _prefix_children(node: Any, entry: Any, path: Path) -> tuple[Children, Children]:
+    """The children of a node, and those of its entry in a prefix.
+
+    In a prefix, a dict may stand for a struct or a dataclass, and a list for a tuple.
+    """
     if node is None or not is_node(node):
         raise StructureError(
             f"They hold a {type(entry).__name__} at {show_path(path)}, where the tree has a leaf. "
             "Give one entry for it."
         )
-    # A dict may stand for a struct or a dataclass, and a list for a tuple.
     if isinstance(node, tuple) and type(entry) in (list, tuple) and len(entry) == len(node):
         children = one_level(node)[0]
         return children, dict(zip(children, entry))
     loose = type(entry) in (dict, list, tuple)
-    return (children_by_key if loose else matching_children)(node, entry, path)
+    return (_children_by_key if loose else _matching_children)(node, entry, path)
 
 
-def children_by_key(tree: Any, other: Any, path: Path) -> tuple[Children, Children]:
+def flatten_updates(tree: Any, treedef: PyTreeSpec, updates: Any) -> list[Any]:
+    """The update for each leaf of `tree`. A dict may stand for a struct, or the reverse."""
+    steps = match_exactly(treedef, updates)
+    if steps is None:
+        pairs = pair_subtrees(tree, updates, _is_single_update, _update_children)[0]
+        steps = [step for _, part, step in pairs for _ in tree_leaves(part)]
+    return steps
+
+
+def _is_single_update(part: Any, update: Any) -> bool:
+    return update is None or not is_node(part)  # one None may stand for a whole subtree
+
+
+def _update_children(part: Any, update: Any, path: Path) -> Any:
+    loose = _is_dict_or_struct(part) and _is_dict_or_struct(update)
+    return (_children_by_key if loose else _matching_children)(part, update, path)
+
+
+def _is_dict_or_struct(value: Any) -> bool:
+    """Whether `value` is a dict or a struct."""
+    node = NODES.get(type(value))
+    return isinstance(value, dict) and is_node(value) if node is None else node.level is not None
+
+
+def _children_by_key(tree: Any, other: Any, path: Path) -> tuple[Children, Children]:
     """The children of two nodes of any classes, which must have the same keys."""
     ours, theirs = one_level(tree)[0], one_level(other)[0]
     check_keys(ours, theirs, path)
     return ours, theirs
 
 
-def matching_children(tree: Any, other: Any, path: Path) -> tuple[Children, Children]:
+def _matching_children(tree: Any, other: Any, path: Path) -> tuple[Children, Children]:
     """The children of two nodes that differ at most in the order of their keys."""
     both_dicts = isinstance(tree, dict) and isinstance(other, dict) and is_node(other)
     if type(tree) is not type(other) and not both_dicts:
         raise StructureError(
-            f"The trees differ at {show_path(path)}: expected {_kind(tree)}, found {_kind(other)}. "
-            "Give all trees the same structure."
+            f"The trees differ at {show_path(path)}: expected {_class_phrase(tree)}, "
+            f"found {_class_phrase(other)}. Give all trees the same structure."
         )
     ours, theirs = one_level(tree)[0], one_level(other)[0]
     if isinstance(tree, Distribution) and list(ours) != list(theirs):
@@ -170,27 +228,29 @@ def matching_children(tree: Any, other: Any, path: Path) -> tuple[Children, Chil
         if first != second:
             raise StructureError(
                 f"The two {type(tree).__name__} nodes at {show_path(path)} differ in their static "
-                f"data: expected {_brief(first)}, found {_brief(second)}. Make them agree."
+                f"data: expected {_short(first)}, found {_short(second)}. Make them agree."
             )
     return ours, theirs
 
 
 def check_keys(expected: Children, found: Children, path: Path) -> None:
+    """Raise an error that names the missing and the extra keys, if there are any."""
     missing = [key for key in expected if key not in found]
     extra = [key for key in found if key not in expected]
     if missing or extra:
         problems = [f"lacks {reprlib.repr(missing)}"] * bool(missing)
         problems += [f"has the extra {reprlib.repr(extra)}"] * bool(extra)
         raise StructureError(
-            f"The trees differ at {show_path(path)}: expected the keys {reprlib.repr(list(expected))}, "
-            f"but the other one {' and '.join(problems)}. Give all trees the same keys."
+            f"The trees differ at {show_path(path)}: expected the keys "
+            f"{reprlib.repr(list(expected))}, but the other one {' and '.join(problems)}. "
+            "Give all trees the same keys."
         )
 
 
-def _kind(value: Any) -> str:
+def _class_phrase(value: Any) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
-def _brief(value: Any) -> str:
+def _short(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= 300 else text[:300] + "..."

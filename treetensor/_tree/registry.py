@@ -1,7 +1,8 @@
-"""One registration for torch, optree and files.
+"""Register a class as a node once, for torch, optree and saved files alike.
 
-Every `unflatten` must only store. torch.func calls `requires_grad_()` after unflattening, so a
-value computed there gets gradient 0, and it unflattens with ints and whole trees as leaves.
+An `unflatten` function must only store its children, and compute nothing from them. torch.func
+calls `requires_grad_()` after unflattening, so a value computed there would get a gradient of 0. It
+also unflattens with ints and whole trees in place of the tensors.
 """
 
 import ast
@@ -37,17 +38,19 @@ def _same(aux: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    """How to take one class apart and put it together again.
+    """How to take the objects of one class apart and put them together again.
 
     Attributes:
-        name: What files call the class.
-        keys: The path entry of each child, from the aux data. Positions by default.
+        name: The name of the class in saved files.
+        flatten: Gives an object's children and its static data, which the code calls `aux`.
+        unflatten: Builds an object from the static data and the children.
+        keys: Gives the path entry of each child, from the static data. The default is positions.
         attributes: Whether the keys are attribute names rather than subscripts.
-        dump, load: Turn the aux data into builtin values and back.
-        level: The children one key deep and a function that rebuilds from them, for a node
-            whose `flatten` goes deeper.
-        rank: How many leading axes, shared by all leaves, may be cut and joined.
-        rows: Splits nodes into `Slots`, for a node that gives its axes roles.
+        dump, load: Turn the static data into builtin values and back.
+        level: Gives the children one key deep, and a function that rebuilds the node from new ones.
+            Only a node whose `flatten` goes several keys deep needs it.
+        rank: Gives the number of leading axes that all leaves share, which may be cut and joined.
+        rows: Splits several nodes into `Slots`, for a class whose axes have roles.
         derivative: Marks a rebuilt node as holding derivatives rather than parameters.
     """
 
@@ -124,14 +127,14 @@ def register(node: Node) -> None:
 
 
 def pin_memory(tree: Any) -> Any:
-    """A copy whose tensors are in pinned memory."""
+    """A copy of `tree` whose tensors are in pinned memory."""
     return optree.tree_map(
         lambda x: x.pin_memory() if isinstance(x, torch.Tensor) else x, tree, namespace=NAMESPACE
     )
 
 
-def _pinnable(cls: type[T]) -> type[T]:
-    """A DataLoader pins only the objects that have this method."""
+def _add_pin_memory(cls: type[T]) -> type[T]:
+    """Give a class a `pin_memory` method, without which a DataLoader does not pin its tensors."""
     if not hasattr(cls, "pin_memory"):
         with contextlib.suppress(TypeError):  # a class written in C takes no attributes
             cls.pin_memory = pin_memory  # type: ignore[attr-defined]
@@ -143,11 +146,20 @@ def register_node(
     flatten: Callable[[T], tuple[Sequence[Any], Any]],
     unflatten: Callable[[Any, Sequence[Any]], T],
 ) -> type[T]:
-    """Make a class a node for torch.func, torch.compile, optree and `save`.
+    """Make a class a node for treetensor, torch.func, torch.compile, optree and `save`.
 
-    `flatten(obj)` gives `(children, aux)` and `unflatten(aux, children)` rebuilds. `aux` must be
-    hashable, and made of builtin values if the node is to be saved. `unflatten` must only store
-    the children: torch.func passes it placeholders, and does not differentiate what it computes.
+    Args:
+        cls: The class to register.
+        flatten: A function from an object to `(children, aux)`. `aux` is the static data. It must
+            be hashable, and made of builtin values if the node is to be saved.
+        unflatten: A function from `(aux, children)` to an object. It must only store the children,
+            because torch.func passes it placeholders and does not differentiate what it computes.
+
+    Returns:
+        `cls`.
+
+    Raises:
+        StructureError: If the class is a node already.
 
     >>> class Point:
     ...     def __init__(self, x, y):
@@ -157,14 +169,24 @@ def register_node(
     1
     """
     register(Node(cls, qualified_name(cls), flatten, lambda aux, xs: unflatten(aux, tuple(xs))))
-    return _pinnable(cls)
+    return _add_pin_memory(cls)
 
 
 def register_dataclass(cls: type[T]) -> type[T]:
-    """Make a dataclass a node whose children are its fields. It serves as a decorator too.
+    """Make a dataclass a node whose children are its fields. This works as a decorator too.
 
-    A field declared with `tt.field(static=True)` is part of the structure instead. Rebuilding
-    runs neither `__init__` nor `__post_init__`.
+    A field declared with `tt.field(static=True)` is part of the structure instead. Rebuilding an
+    object runs neither `__init__` nor `__post_init__`.
+
+    Args:
+        cls: The dataclass to register.
+
+    Returns:
+        `cls`.
+
+    Raises:
+        TypeError: If `cls` is not a dataclass.
+        StructureError: If the class is a node already.
 
     >>> import dataclasses
     >>> @tt.register_dataclass
@@ -199,11 +221,11 @@ def register_dataclass(cls: type[T]) -> type[T]:
         return obj
 
     register(Node(cls, qualified_name(cls), flatten, unflatten, lambda aux: aux[0], True))
-    return _pinnable(cls)
+    return _add_pin_memory(cls)
 
 
 def declaration(cls: type, name: str) -> Mapping[str, Any]:
-    """What `tt.field` says of a field. A subclass that only annotates it again keeps that."""
+    """The options that `tt.field` gave a field, even if a subclass annotates it again."""
     for base in cls.__mro__:
         field = getattr(base, "__dataclass_fields__", {}).get(name)
         if field is not None and "static" in field.metadata:
@@ -212,6 +234,6 @@ def declaration(cls: type, name: str) -> Mapping[str, Any]:
 
 
 def attribute_names(obj: Any, fields: Sequence[str]) -> list[str]:
-    """A dataclass's fields, then whatever else was set on the instance."""
+    """The names of a dataclass's fields, and then of any other attributes of the instance."""
     stored = _compat.attributes(obj) if type(obj).__dictoffset__ else {}
     return [*fields, *(name for name in stored if name not in fields)]

@@ -7,33 +7,41 @@ from typing import Any
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import is_inexact, show_path
 from treetensor._tree.pairing import pair_subtrees
-from treetensor._tree.walk import is_node, one_level, tree_flatten
+from treetensor._tree.walk import Tree, is_node, one_level, tree_flatten
 
 
-def tree_at(tree: Any, path: Sequence[Any] | str | int, value: Any) -> Any:
-    """A copy of `tree` with the subtree at `path` replaced. A lone key serves as a path.
+def tree_at(tree: Tree, path: Sequence[Any] | str | int, value: Any) -> Tree:
+    """Replace one part of a tree, and leave the original as it is.
+
+    Args:
+        tree: Any tree.
+        path: The keys that lead to the part, as a tuple or a list. A single key is a path too.
+        value: The leaf or subtree to put there.
+
+    Returns:
+        A new tree, which shares all its other parts with `tree`.
+
+    Raises:
+        StructureError: If the tree has no such path.
 
     >>> tt.tree_at({"a": [1, 2], "b": 3}, ("a", 0), 10)
     {'a': [10, 2], 'b': 3}
     """
     keys = tuple(path) if isinstance(path, (tuple, list)) else (path,)
-    trail = []
+    ancestors = []
     for depth, key in enumerate(keys):
         children, rebuild = one_level(tree) if is_node(tree) else ({}, None)
-        if (
-            isinstance(tree, (list, tuple))
-            and isinstance(key, int)
-            and -len(tree) <= key < len(tree)
-        ):
+        length = len(tree) if isinstance(tree, (list, tuple)) else 0
+        if isinstance(key, int) and -length <= key < length:
             key = list(children)[key]
         if rebuild is None or key not in children:
             raise StructureError(
                 f"There is no {key!r} at {show_path(keys[:depth])}: the keys there are "
                 f"{list(children)[:20]}. tt.tree_paths(tree) lists the paths."
             )
-        trail.append((children, key, rebuild))
+        ancestors.append((children, key, rebuild))
         tree = children[key]
-    for children, key, rebuild in reversed(trail):
+    for children, key, rebuild in reversed(ancestors):
         value = rebuild(list({**children, key: value}.values()))
     return value
 
@@ -41,8 +49,12 @@ def tree_at(tree: Any, path: Sequence[Any] | str | int, value: Any) -> Any:
 def partition(tree: Any, predicate: Callable[[Any], bool] | None = None) -> tuple[Any, Any]:
     """Split a tree in two: the leaves for which `predicate` holds, and the rest.
 
-    Each half has `None` where the other has a leaf. The default picks floating and complex
-    tensors.
+    Args:
+        tree: Any tree.
+        predicate: A function of one leaf. The default picks floating and complex tensors.
+
+    Returns:
+        Two trees, `(picked, rest)`. Each has `None` where the other has a leaf.
 
     >>> tt.partition({"w": torch.ones(1), "step": 3})
     ({'w': tensor([1.]), 'step': None}, {'w': None, 'step': 3})
@@ -56,7 +68,16 @@ def partition(tree: Any, predicate: Callable[[Any], bool] | None = None) -> tupl
 
 
 def combine(*trees: Any) -> Any:
-    """Undo `partition`: at each place, take the first tree's leaf that is not `None`.
+    """Merge trees that have `None` in each other's places. This undoes `partition`.
+
+    Args:
+        *trees: Trees of one structure, in which `None` may stand for any leaf or subtree.
+
+    Returns:
+        A tree that has, at each place, the first leaf that is not `None`.
+
+    Raises:
+        StructureError: If the trees differ in structure.
 
     >>> tt.combine({"w": 1, "step": None}, {"w": None, "step": 3})
     {'w': 1, 'step': 3}

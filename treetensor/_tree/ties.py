@@ -1,7 +1,8 @@
-"""Tied tensors: one object, or identical views of one storage.
+"""Find tied tensors: those that are one object, or identical views of one storage.
 
-A transform's wrapper is looked through, unless it carries a derivative: two variables may have one
-value. The compiler shows no storage, so there only one object is a tie.
+Inside torch.func, tensors are compared by the plain tensor beneath the transform's wrapper. A
+wrapper that carries a derivative is not opened, because two separate variables may share a value.
+Compiled code cannot see storage, so there tensors are tied only if they are one object.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -15,9 +16,12 @@ from treetensor import _compat
 
 
 def tie_key(tensor: Tensor) -> Hashable:
-    """A key that is equal for tied tensors, for as long as they are alive."""
+    """A key that is equal for tied tensors, for as long as they are alive.
+
+    The key is one flat tuple, because nested ones would make more work for the garbage collector.
+    """
     if is_compiling():
-        return tensor  # id() would recompile for each new tensor
+        return tensor  # with id(), each new tensor would cause a recompilation
     base, axes = _compat.beneath_constant(tensor)
     plain = type(base) in (Tensor, torch.nn.Parameter) and base.layout is torch.strided
     if not plain or _compat.is_wrapped(base) or _compat.has_tangent(base):
@@ -25,7 +29,6 @@ def tie_key(tensor: Tensor) -> Hashable:
     address = base.data_ptr()
     if not address or not base.numel():  # meta and empty tensors have no storage to share
         return id(base), *axes
-    # One flat tuple, as each container that outlives this call is work for the garbage collector.
     kind = base.dtype, base.device, base.is_conj(), base.is_neg(), base.ndim
     return address, *kind, *base.shape, *base.stride(), *axes
 
@@ -45,14 +48,17 @@ def find_ties(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
 
 
 def map_tied(fn: Callable[[Tensor], Any], leaves: Sequence[Any]) -> list[Any]:
-    """Apply `fn` to the tensors among `leaves`, once for each set of tied ones."""
-    # A tensor and its detached twin share storage, but only one may pass gradients on.
-    done: tuple[dict[Hashable, Any], ...] = ({}, {})
+    """Apply `fn` to the tensors among `leaves`, once for each set of tied ones.
+
+    A tensor and its detached copy share storage, but only the first passes gradients on. So tensors
+    that autograd tracks never share a result with those that it does not.
+    """
+    results_by_key: tuple[dict[Hashable, Any], ...] = ({}, {})
     results, eager = [], _compat.is_eager()
     for leaf in leaves:
         if isinstance(leaf, Tensor):
             tracked = leaf.requires_grad if eager else _compat.is_differentiated(leaf)
-            key, seen = tie_key(leaf), done[1 if tracked else 0]
+            key, seen = tie_key(leaf), results_by_key[1 if tracked else 0]
             if key not in seen:
                 seen[key] = fn(leaf)
             leaf = seen[key]
@@ -61,7 +67,11 @@ def map_tied(fn: Callable[[Tensor], Any], leaves: Sequence[Any]) -> list[Any]:
 
 
 def same_values(a: Any, b: Any) -> bool:
-    """Whether two leaves are equal, NaN included. Compiled code checks tensors as it runs."""
+    """Whether two leaves are equal. NaN counts as equal to NaN.
+
+    Compiled code cannot branch on a tensor's values. There the answer for tensors of one shape is
+    True, and the compiled program raises an error if they turn out to differ.
+    """
     if a is b:
         return True
     if not (hasattr(a, "shape") or hasattr(b, "shape")):

@@ -1,17 +1,18 @@
 """Flatten trees, and look into one node. optree does the walking."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import optree
 from optree import PyTreeSpec
 
 from treetensor._errors import StructureError
-from treetensor._tree.leaves import expand_keys, hides_tensors, unregistered_error
+from treetensor._tree.leaves import expand_keys, hides_tensors, show_path, unregistered_error
 from treetensor._tree.registry import NAMESPACE, NODES
 
 IsLeaf = Callable[[Any], bool] | None
 Path = tuple[Any, ...]
+Tree = TypeVar("Tree")
 
 
 def too_deep_error() -> StructureError:
@@ -22,7 +23,17 @@ def too_deep_error() -> StructureError:
 
 
 def tree_flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeSpec]:
-    """The leaves of a tree, in order, and its structure. `None` holds no leaf.
+    """Take a tree apart into its leaves and its structure. `None` holds no leaf.
+
+    Args:
+        tree: Any tree.
+        is_leaf: A function that returns True for the nodes to treat as leaves.
+
+    Returns:
+        The list of leaves, in order, and the structure, which `tree_unflatten` takes.
+
+    Raises:
+        StructureError: If the tree contains itself or is nested too deeply.
 
     >>> leaves, treedef = tt.tree_flatten({"b": 1, "a": (2, None)})
     >>> leaves
@@ -35,7 +46,17 @@ def tree_flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeSp
 
 
 def tree_unflatten(treedef: PyTreeSpec, leaves: Iterable[Any]) -> Any:
-    """Rebuild a tree from its structure and new leaves.
+    """Build a tree from a structure and new leaves.
+
+    Args:
+        treedef: A structure, from `tree_flatten` or `tree_structure`.
+        leaves: One value for each leaf of the structure, in order.
+
+    Returns:
+        A tree of that structure.
+
+    Raises:
+        StructureError: If there are too many or too few leaves.
 
     >>> tt.tree_unflatten(tt.tree_structure({"a": 0, "b": [0]}), [1, 2])
     {'a': 1, 'b': [2]}
@@ -50,7 +71,17 @@ def tree_unflatten(treedef: PyTreeSpec, leaves: Iterable[Any]) -> Any:
 
 
 def tree_leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
-    """The leaves of a tree, in order.
+    """List the leaves of a tree. `None` holds no leaf.
+
+    Args:
+        tree: Any tree.
+        is_leaf: A function that returns True for the nodes to treat as leaves.
+
+    Returns:
+        The leaves, in order.
+
+    Raises:
+        StructureError: If the tree contains itself or is nested too deeply.
 
     >>> tt.tree_leaves({"a": [1, None], "b": 2})
     [1, 2]
@@ -59,7 +90,17 @@ def tree_leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
 
 
 def tree_structure(tree: Any, is_leaf: IsLeaf = None) -> PyTreeSpec:
-    """The structure of a tree, as an optree `PyTreeSpec`. The order of keys is part of it.
+    """Get the structure of a tree: everything but its leaves.
+
+    Args:
+        tree: Any tree.
+        is_leaf: A function that returns True for the nodes to treat as leaves.
+
+    Returns:
+        An optree `PyTreeSpec`. The order of keys is part of it.
+
+    Raises:
+        StructureError: If the tree contains itself or is nested too deeply.
 
     >>> tt.tree_structure([1, 2]) == tt.tree_structure([3, 4])
     True
@@ -68,7 +109,17 @@ def tree_structure(tree: Any, is_leaf: IsLeaf = None) -> PyTreeSpec:
 
 
 def tree_paths(tree: Any, is_leaf: IsLeaf = None) -> list[Path]:
-    """The path of each leaf: a tuple of keys, field names and list positions.
+    """List the path of each leaf.
+
+    Args:
+        tree: Any tree.
+        is_leaf: A function that returns True for the nodes to treat as leaves.
+
+    Returns:
+        For each leaf, in order, a tuple of keys, field names and list positions.
+
+    Raises:
+        StructureError: If the tree contains itself or is nested too deeply.
 
     >>> tt.tree_paths({"a": [1, 2], "b": 3})
     [('a', 0), ('a', 1), ('b',)]
@@ -77,13 +128,14 @@ def tree_paths(tree: Any, is_leaf: IsLeaf = None) -> list[Path]:
 
 
 def paths_of(treedef: PyTreeSpec) -> list[Path]:
+    """The path of each leaf of a structure, with field names for named tuples."""
     paths: list[Path] = []
 
     def visit(spec: PyTreeSpec, path: Path) -> None:
         if spec.is_leaf():
             paths.append(path)
             return
-        for key, child in zip(_entries(spec), spec.children()):
+        for key, child in zip(_child_keys(spec.type, spec.entries()), spec.children()):
             visit(child, path + expand_keys([key]))
 
     try:
@@ -93,15 +145,20 @@ def paths_of(treedef: PyTreeSpec) -> list[Path]:
     return paths
 
 
-def _entries(spec: PyTreeSpec) -> Sequence[Any]:
-    cls: Any = spec.type
+def show_leaf_path(treedef: PyTreeSpec, position: int, root: Path = ()) -> str:
+    """The path of leaf number `position`, below `root`, as error messages print it."""
+    return show_path(root + paths_of(treedef)[position])
+
+
+def _child_keys(cls: Any, entries: Sequence[Any]) -> Sequence[Any]:
+    """The field names of a named tuple class. For any other class, optree's `entries`."""
     if optree.is_namedtuple_class(cls):
         return optree.namedtuple_fields(cls)
-    return optree.structseq_fields(cls) if optree.is_structseq_class(cls) else spec.entries()
+    return optree.structseq_fields(cls) if optree.is_structseq_class(cls) else entries
 
 
 def flatten_checked(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeSpec]:
-    """`tree_flatten` for functions that must reach every tensor."""
+    """Like `tree_flatten`, but refuse an unregistered container whose tensors would be missed."""
     leaves, treedef = tree_flatten(tree, is_leaf)
     for i, leaf in enumerate(leaves):
         if not (is_leaf is not None and is_leaf(leaf)) and hides_tensors(leaf):
@@ -119,8 +176,4 @@ def one_level(node: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]]:
     if known is not None and known.level is not None:
         return known.level(node)
     children, aux, keys, unflatten = optree.tree_flatten_one_level(node, namespace=NAMESPACE)
-    if optree.is_namedtuple(node):
-        keys = optree.namedtuple_fields(node)
-    elif optree.is_structseq(node):
-        keys = optree.structseq_fields(node)
-    return dict(zip(keys, children)), lambda new: unflatten(aux, new)
+    return dict(zip(_child_keys(type(node), keys), children)), lambda new: unflatten(aux, new)

@@ -1,6 +1,6 @@
-"""torch.func for mixed trees.
+"""The transforms of torch.func, for trees that hold strings, numbers and other leaves too.
 
-Each transform hands torch.func flat lists of tensors, and takes all other leaves around it.
+Each transform gives torch.func flat lists of tensors, and puts the other leaves back afterwards.
 """
 
 from treetensor.func._derivatives import grad, grad_and_value, jvp, vjp

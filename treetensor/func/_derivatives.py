@@ -14,58 +14,76 @@ from treetensor._tree.describe import describe
 from treetensor._tree.leaves import NUMBERS, Lifted, is_inexact, show_path
 from treetensor._tree.pairing import pair_with_prefix
 from treetensor._tree.ties import same_values
-from treetensor._tree.walk import Path, paths_of, tree_leaves
-from treetensor.func._flat_calls import (
-    Argnums,
-    FlatCall,
-    FlatResult,
-    SplitTree,
-    dense,
-    named_after,
-    or_dummy,
-)
+from treetensor._tree.walk import Path, Tree, show_leaf_path, tree_leaves
+from treetensor.func._flat_calls import Argnums, FlatCall, P, SplitTree, named_after, or_dummy
 
 
-def grad(
-    func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
-) -> Callable[..., Any]:
-    """The gradient of a scalar function by any tree. What has no derivative gets `None`.
+def grad(func: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
+    """Make a function that computes the gradient of `func` by any tree.
 
-    Tensors that are tied within an argument get their total derivative, tied.
+    Tensors that are tied within an argument get their total derivative, and stay tied.
+
+    Args:
+        func: A function that returns a 0-D tensor.
+        argnums: The position of the argument to differentiate by, or a tuple of positions.
+        has_aux: Whether `func` returns `(output, aux)`, where `aux` is any tree to pass on.
+
+    Returns:
+        A function with the parameters of `func`. It returns the gradient, or `(gradient, aux)` with
+        `has_aux`. The gradient has the structure of the argument, with `None` for each leaf that
+        has no derivative. A tuple of `argnums` gives a tuple of gradients.
+
+    Raises:
+        StructureError: At the call, if the output is not a 0-D tensor, or `argnums` is out of
+            range.
+        PlateError: At the call, if the output still has plates.
 
     >>> func.grad(lambda p: p["w"] ** p["n"])({"w": torch.tensor(3.0), "n": 2})
     {'w': tensor(6.), 'n': None}
     """
-    both = grad_and_value(func, argnums, has_aux)
+    with_value = grad_and_value(func, argnums, has_aux)
 
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        derivative, value = both(*args, **kwargs)
+        derivative, value = with_value(*args, **kwargs)
         return (derivative, value[1]) if has_aux else derivative
 
     return named_after(func, gradient)
 
 
 def grad_and_value(
-    func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
-) -> Callable[..., Any]:
-    """Like `grad`, but gives `(gradient, value)`, or `(gradient, (value, aux))` with `has_aux`.
+    func: Callable[P, Tree], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[P, tuple[Any, Tree]]:
+    """Make a function that computes both the gradient and the value of `func`.
+
+    Args:
+        func: A function that returns a 0-D tensor.
+        argnums: The position of the argument to differentiate by, or a tuple of positions.
+        has_aux: Whether `func` returns `(output, aux)`, where `aux` is any tree to pass on.
+
+    Returns:
+        A function with the parameters of `func`. It returns `(gradient, value)`, or `(gradient,
+        (value, aux))` with `has_aux`. The gradient is that of `grad`.
+
+    Raises:
+        StructureError: At the call, if the output is not a 0-D tensor, or `argnums` is out of
+            range.
+        PlateError: At the call, if the output still has plates.
 
     >>> func.grad_and_value(lambda x: (x * x, "train"), has_aux=True)(torch.tensor(3.0))
     (tensor(6.), (tensor(9.), 'train'))
     """
 
     def gradient_and_value(*args: Any, **kwargs: Any) -> Any:
-        call = FlatCall(func, args, kwargs, argnums)
-        result = FlatResult(call, has_aux)
+        call = FlatCall(func, args, kwargs, argnums, has_aux)
 
         def flat(primals: list[Tensor], fixed: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-            value, aux = result.run(primals, fixed)
+            value, aux = call.run(primals, fixed)
             _check_scalar(value, call)
-            return value, result.keep(aux)
+            return value, call.split_aux(aux)
 
         transformed = differentiating(torch.func.grad_and_value(flat, has_aux=True))
         gradients, (value, kept) = transformed(call.primals, call.fixed)
-        return call.derivative(gradients), (value, result.aux.fill(kept)) if has_aux else value
+        return call.derivative(gradients), (value, call.aux.fill(kept)) if has_aux else value
 
     return named_after(func, gradient_and_value)
 
@@ -96,73 +114,98 @@ def jvp(
     strict: bool = False,
     has_aux: bool = False,
 ) -> tuple[Any, ...]:
-    """`func(*primals)` and its derivative along `tangents`, by forward mode.
+    """Compute `func(*primals)` and its derivative along `tangents`, by forward mode.
 
-    The tangents pair with the primals by key. `None` stands for zeros, and tied primals take equal
-    tangents.
+    Args:
+        func: A function from trees to a tree.
+        primals: A tuple of the arguments.
+        tangents: A tuple with one tree for each argument, paired with it by key. `None` stands for
+            zeros, and tied primals need equal tangents.
+        strict: Whether to raise an error if an output does not depend on the primals.
+        has_aux: Whether `func` returns `(output, aux)`, where `aux` is any tree to pass on.
+
+    Returns:
+        `(output, derivative)`, or `(output, derivative, aux)` with `has_aux`. The derivative has
+        the structure of the output, with `None` for each leaf that has none.
+
+    Raises:
+        StructureError: If the tangents do not match the primals, or a leaf that has no derivative
+            gets a floating tangent other than zero.
 
     >>> func.jvp(lambda x, n: (x**n, "ok"), (torch.tensor(3.0), 2), (torch.tensor(1.0), None))
     ((tensor(9.), 'ok'), (tensor(6.), None))
     """
-    both = isinstance(primals, (tuple, list)) and isinstance(tangents, (tuple, list))
-    if not both or len(primals) != len(tangents):
+    sequences = isinstance(primals, (tuple, list)) and isinstance(tangents, (tuple, list))
+    if not sequences or len(primals) != len(tangents):
         raise StructureError(
             "jvp takes two tuples of one length, with an entry for each argument: "
             f"jvp(f, (x,), (tangent,)). Found {describe(primals)} and {describe(tangents)}."
         )
-    call = FlatCall(func, primals, {}, tuple(range(len(primals))))
-    result = FlatResult(call, has_aux)
+    call = FlatCall(func, primals, {}, tuple(range(len(primals))), has_aux)
     vectors = []
     for i, split in enumerate(call.variables):
-        entries = _entries(split, tangents[i], "tangents", (i,))
-        _check_unused(split, entries, (i,))
-        vectors += _vectors(split, split.tensors, entries, "tangents", (i,))
-    outputs, pushed, kept = outside_inference(torch.func.jvp)(
-        lambda xs: result.flat(xs, call.fixed),
-        (dense(call.primals),),
+        entries = _entry_per_leaf(split, tangents[i], "tangents", (i,))
+        _check_unused_tangents(split, entries, (i,))
+        vectors += _vector_per_tensor(split, split.tensors, entries, "tangents", (i,))
+    outputs, output_tangents, kept = outside_inference(torch.func.jvp)(
+        lambda xs: call.run_flat(xs, call.fixed),
+        (call.dense_primals(),),
         (or_dummy(vectors),),
         strict=strict,
         has_aux=True,
     )
-    output, aux = result.restore(outputs, kept)
-    pair = output, result.output.derivative(pushed)
+    output, aux = call.restore_result(outputs, kept)
+    pair = output, call.output.derivative(output_tangents)
     return (*pair, aux) if has_aux else pair
 
 
 def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """`func(*primals)` and a function that pulls a cotangent back to a tuple of derivatives.
+    """Compute `func(*primals)`, and a function that multiplies a cotangent by its Jacobian.
 
-    The cotangent pairs with the output by key, and `None` stands for zeros.
+    Args:
+        func: A function from trees to a tree.
+        *primals: The arguments.
+        has_aux: Whether `func` returns `(output, aux)`, where `aux` is any tree to pass on.
+
+    Returns:
+        `(output, pull_back)`, or `(output, pull_back, aux)` with `has_aux`. `pull_back` takes a
+        cotangent, which is paired with the output by key and in which `None` stands for zeros. It
+        returns a tuple with one derivative for each argument.
+
+    Raises:
+        StructureError: From `pull_back`, if the cotangent does not match the output.
 
     >>> out, pull = func.vjp(lambda x, n: {"y": x**n, "n": n}, torch.tensor(3.0), 2)
     >>> pull({"n": None, "y": torch.tensor(1.0)})
     (tensor(6.), None)
     """
-    call = FlatCall(func, primals, {}, tuple(range(len(primals))))
-    result = FlatResult(call, has_aux)
+    call = FlatCall(func, primals, {}, tuple(range(len(primals))), has_aux)
     outputs, pull, kept = differentiating(torch.func.vjp)(
-        lambda xs: result.flat(xs, call.fixed), call.primals, has_aux=True
+        lambda xs: call.run_flat(xs, call.fixed), call.primals, has_aux=True
     )
 
     def pull_back(
         cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None
     ) -> Any:
-        entries = _entries(result.output, cotangents, "cotangents", ())
-        vectors = _vectors(result.output, outputs, entries, "cotangents", ())
+        entries = _entry_per_leaf(call.output, cotangents, "cotangents", ())
+        vectors = _vector_per_tensor(call.output, outputs, entries, "cotangents", ())
         return call.derivative(pull(or_dummy(vectors), retain_graph, create_graph)[0])
 
-    output, aux = result.restore(outputs, kept)
+    output, aux = call.restore_result(outputs, kept)
     return (output, pull_back, aux) if has_aux else (output, pull_back)
 
 
-def _check_unused(split: SplitTree, tangents: Sequence[Any], root: Path) -> None:
-    """Refuse to drop a tangent. An integer for an integer is none: it only fills the place."""
+def _check_unused_tangents(split: SplitTree, tangents: Sequence[Any], root: Path) -> None:
+    """Refuse a nonzero tangent for a leaf that has no derivative, since it would be ignored.
+
+    An integer tangent for an integer primal is allowed, because it is only a placeholder.
+    """
     for i, (primal, tangent) in enumerate(zip(split.others, tangents)):
         if primal is None or not isinstance(tangent, (Tensor, np.ndarray, np.number, *NUMBERS)):
             continue
         if (_is_continuous(primal) or _is_continuous(tangent)) and not _is_zero(tangent):
             raise StructureError(
-                f"At {show_path(root + paths_of(split.treedef)[i])} the tangent is not zero, but the "
+                f"At {show_leaf_path(split.treedef, i, root)} the tangent is not zero, but the "
                 f"primal, {describe(primal)}, has no derivative. Make the primal a floating "
                 "tensor, or give None as its tangent."
             )
@@ -180,30 +223,34 @@ def _is_zero(value: Any) -> bool:
     return value == 0 if isinstance(value, NUMBERS) else not value.any()
 
 
-def _vectors(
+def _vector_per_tensor(
     split: SplitTree, tensors: Sequence[Tensor], entries: Sequence[Any], name: str, root: Path
 ) -> list[Tensor]:
-    """Those of the `entries` that belong to the `tensors` of `split`."""
+    """Pick the tangent or cotangent of each distinct tensor from `entries`, and check it."""
     found: dict[int, Tensor] = {}
-    for position, slot in zip(split.positions, split.slots):
-        tensor, entry = tensors[slot], entries[position]
+    for position, number in zip(split.positions, split.tensor_numbers):
+        tensor, entry = tensors[number], entries[position]
         vector = torch.zeros_like(tensor) if entry is None else entry
         if not isinstance(vector, Tensor) or vector.shape != tensor.shape:
             problem = f"{describe(entry)} for {describe(tensor)}. Give a tensor of that shape"
-        elif not same_values(found.setdefault(slot, vector), vector):
+        elif not same_values(found.setdefault(number, vector), vector):
             problem = "a second value for a tied tensor. Give all its places the same one"
         else:
             continue
-        path = root + paths_of(split.treedef)[position]
-        raise StructureError(f"At {show_path(path)} the {name} hold {problem}.")
+        where = show_leaf_path(split.treedef, position, root)
+        raise StructureError(f"At {where} the {name} hold {problem}.")
     return list(found.values())
 
 
-def _entries(split: SplitTree, given: Any, name: str, root: Path) -> Any:
+def _entry_per_leaf(split: SplitTree, given: Any, name: str, root: Path) -> Any:
+    """The entry of the tangent or cotangent tree `given` for each leaf of `split`.
+
+    If the structures are not identical, they are paired by key. The leaves are numbered first,
+    because a struct may flatten them in another order than that of its keys.
+    """
     entries = match_exactly(split.treedef, given)
     if entries is not None:
         return entries
-    # Positions as leaves, as a struct may list them in another order than its keys.
     numbered = split.treedef.unflatten(list(range(len(split.others))))
     entries = [None] * len(split.others)
     for path, subtree, entry in pair_with_prefix(numbered, given, name, root)[0]:

@@ -1,7 +1,8 @@
-"""Jacobians: the output's tree, with a tree like the argument's at each leaf.
+"""Jacobians. Each has the output's structure, with a tree like the argument at each leaf.
 
-A block has the output's axes and then the argument's. That is right as it stands for a plated
-argument, whose plates are its last axes. A plated output has to label its blocks itself.
+A block is the Jacobian of one output tensor by one argument tensor. It has the output's axes and
+then the argument's. A `Plated` keeps its plates as its last axes, so those of an argument are
+already in the right place. Those of an output are not, and `Lifted._jacobian` arranges them.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,26 +15,35 @@ from treetensor._compat import differentiating
 from treetensor._compat.function_mode import batchable
 from treetensor._tree.leaves import is_inexact, is_lifted
 from treetensor._tree.walk import tree_flatten
-from treetensor.func._flat_calls import (
-    Argnums,
-    FlatCall,
-    FlatResult,
-    dense,
-    mark_derivative,
-    named_after,
-    raw_of,
-    with_raw,
-)
+from treetensor.func._flat_calls import Argnums, FlatCall, P, mark_derivative, named_after
+from treetensor.func._raw_tensors import raw_of, with_raw
 
 
 def jacrev(
-    func: Callable[..., Any],
+    func: Callable[P, Any],
     argnums: Argnums = 0,
     *,
     has_aux: bool = False,
     chunk_size: int | None = None,
-) -> Callable[..., Any]:
-    """The Jacobian of any tree by any tree, by reverse mode: quick where there are few outputs.
+) -> Callable[P, Any]:
+    """Make a function that computes the Jacobian of `func` by reverse mode.
+
+    This is quicker than `jacfwd` where there are few outputs.
+
+    Args:
+        func: A function from trees to a tree.
+        argnums: The position of the argument to differentiate by, or a tuple of positions.
+        has_aux: Whether `func` returns `(output, aux)`, where `aux` is any tree to pass on.
+        chunk_size: How many rows of the Jacobian to compute at once. The default is all.
+
+    Returns:
+        A function with the parameters of `func`. It returns the Jacobian, or `(jacobian, aux)` with
+        `has_aux`. The Jacobian has the output's structure, with a tree like the argument at each
+        leaf, and `None` wherever there is no derivative.
+
+    Raises:
+        StructureError: At the call, if `argnums` is out of range, or names a module with
+            parameters.
 
     >>> func.jacrev(lambda p: {"y": p["x"] * p["n"]})({"x": torch.ones(1), "n": 3})
     {'y': {'x': tensor([[3.]]), 'n': None}}
@@ -43,36 +53,63 @@ def jacrev(
         mapped = differentiating(torch.func.jacrev(flat, has_aux=True, chunk_size=chunk_size))
         return mapped(call.primals, call.fixed)
 
-    return _jacobian(func, argnums, has_aux, transform)
+    return _jacobian_function(func, argnums, has_aux, transform)
 
 
 def jacfwd(
-    func: Callable[..., Any],
+    func: Callable[P, Any],
     argnums: Argnums = 0,
     has_aux: bool = False,
     *,
     randomness: str = "error",
-) -> Callable[..., Any]:
-    """The Jacobian of any tree by any tree, by forward mode: quick where there are few inputs.
+) -> Callable[P, Any]:
+    """Make a function that computes the Jacobian of `func` by forward mode.
+
+    This is quicker than `jacrev` where there are few inputs.
+
+    Args:
+        func: A function from trees to a tree.
+        argnums: The position of the argument to differentiate by, or a tuple of positions.
+        has_aux: Whether `func` returns `(output, aux)`, where `aux` is any tree to pass on.
+        randomness: How random operations in `func` behave, as in `vmap`.
+
+    Returns:
+        A function with the parameters of `func`, whose result is laid out like that of `jacrev`.
+
+    Raises:
+        StructureError: At the call, if `argnums` is out of range, or names a module with
+            parameters.
 
     >>> func.jacfwd(lambda x: (2 * x, "label"))(torch.ones(1))
     (tensor([[2.]]), None)
     """
 
     def transform(flat: Callable[..., Any], call: FlatCall) -> Any:
-        def draws(primals: list[Tensor], fixed: list[Tensor]) -> Any:
+        def flat_with_draws(primals: list[Tensor], fixed: list[Tensor]) -> Any:
             with batchable():
                 return flat(primals, fixed)
 
-        inner = flat if randomness == "error" else draws
+        inner = flat if randomness == "error" else flat_with_draws
         mapped = differentiating(torch.func.jacfwd(inner, has_aux=True, randomness=randomness))
-        return mapped(dense(call.primals), call.fixed)
+        return mapped(call.dense_primals(), call.fixed)
 
-    return _jacobian(func, argnums, has_aux, transform)
+    return _jacobian_function(func, argnums, has_aux, transform)
 
 
-def hessian(func: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
-    """The second derivatives of a function of any tree: `jacfwd` of `jacrev`.
+def hessian(func: Callable[P, Any], argnums: Argnums = 0) -> Callable[P, Any]:
+    """Make a function that computes the second derivatives of `func`: `jacfwd` of `jacrev`.
+
+    Args:
+        func: A function from trees to a tree, usually to a 0-D tensor.
+        argnums: The position of the argument to differentiate by, or a tuple of positions.
+
+    Returns:
+        A function with the parameters of `func`. For a scalar output, it returns a tree like the
+        argument, with another such tree at each leaf, and `None` wherever there is no derivative.
+
+    Raises:
+        StructureError: At the call, if `argnums` is out of range, or names a module with
+            parameters.
 
     >>> func.hessian(lambda p: p["x"] ** p["n"])({"x": torch.tensor(2.0), "n": 3})
     {'x': {'x': tensor(12.), 'n': None}, 'n': None}
@@ -80,23 +117,24 @@ def hessian(func: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any
     return jacfwd(jacrev(func, argnums), argnums)
 
 
-def _jacobian(
-    func: Callable[..., Any], argnums: Argnums, has_aux: bool, transform: Callable[..., Any]
-) -> Callable[..., Any]:
+def _jacobian_function(
+    func: Callable[P, Any], argnums: Argnums, has_aux: bool, transform: Callable[..., Any]
+) -> Callable[P, Any]:
+    """Make the function that `jacrev` and `jacfwd` return. `transform` runs torch's Jacobian."""
+
     def jacobian(*args: Any, **kwargs: Any) -> Any:
-        call = FlatCall(func, args, kwargs, argnums)
-        result = FlatResult(call, has_aux)
+        call = FlatCall(func, args, kwargs, argnums, has_aux)
 
         def flat(primals: list[Tensor], fixed: list[Tensor]) -> Any:
-            outputs, kept = result.flat(primals, fixed)
+            outputs, kept = call.run_flat(primals, fixed)
             return outputs, (outputs, kept)
 
         rows, (outputs, kept) = transform(flat, call)
-        output, aux = result.restore(outputs, kept)
+        output, aux = call.restore_result(outputs, kept)
         leaves, treedef = tree_flatten(output, is_lifted)
         remaining = iter(rows)
         blocks = [
-            _row(leaf, next(remaining), call) if is_inexact(raw_of(leaf)) else None
+            _derivative_of_leaf(leaf, next(remaining), call) if is_inexact(raw_of(leaf)) else None
             for leaf in leaves
         ]
         derivative = mark_derivative(treedef.unflatten(blocks))
@@ -105,17 +143,19 @@ def _jacobian(
     return named_after(func, jacobian)
 
 
-def _row(output: Any, blocks: Sequence[Tensor], call: FlatCall) -> Any:
+def _derivative_of_leaf(output: Any, blocks: Sequence[Tensor], call: FlatCall) -> Any:
     """The derivative of one output leaf, as a tree like the arguments."""
     trees = []
     for split, part in zip(call.variables, call.per_argument(blocks)):
         arguments, treedef = tree_flatten(split.fill(split.tensors), is_lifted)
         raw = split.leaves(part, [None] * len(split.others))
-        trees.append(treedef.unflatten([_label(output, x, a) for x, a in zip(raw, arguments)]))
+        plated = [_with_plates(output, block, leaf) for block, leaf in zip(raw, arguments)]
+        trees.append(treedef.unflatten(plated))
     return call.as_argnums(trees)
 
 
-def _label(output: Any, block: Tensor | None, argument: Any) -> Any:
+def _with_plates(output: Any, block: Tensor | None, argument: Any) -> Any:
+    """Give a block the plates of the output and the argument that it belongs to."""
     if block is None:
         return None
     return output._jacobian(block, argument) if is_lifted(output) else with_raw(argument, block)

@@ -1,4 +1,4 @@
-"""vmap for mixed trees. Each node says which of its axes a number means: see `_tree.slots`."""
+"""`vmap` for any tree. `_axes/slots.py` works out what an axis number means for each node."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,38 +10,47 @@ from torch.compiler import is_compiling
 
 from treetensor import _compat
 from treetensor._axes.rows import Rows
-from treetensor._axes.slots import (
-    HIDE,
-    REVEAL,
-    Slot,
-    Slots,
-    common_size,
-    concat_slots,
-    first_value,
-    slots_along,
-)
+from treetensor._axes.slots import HIDE, REVEAL, common_size, concat_slots, fixed_slot, slots_along
 from treetensor._compat.function_mode import batchable
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import Lifted, is_inexact, show_path
 from treetensor._tree.pairing import pair_with_prefix
-from treetensor._tree.walk import flatten_checked
-from treetensor.func._flat_calls import named_after, raw_of, with_raw
+from treetensor._tree.walk import Tree, flatten_checked
+from treetensor.func._flat_calls import P, named_after
+from treetensor.func._raw_tensors import raw_of, with_raw
 
 
 def vmap(
-    func: Callable[..., Any],
+    func: Callable[P, Tree],
     in_dims: Any = 0,
     out_dims: Any = 0,
     randomness: str = "error",
     *,
     chunk_size: int | None = None,
-) -> Callable[..., Any]:
-    """Map `func` over one axis of any tree. Strings, numbers and `None` pass through, in and out.
+) -> Callable[P, Tree]:
+    """Make a function that runs `func` on each row of its arguments, all at once.
 
-    `in_dims` and `out_dims` pair by key. They count the batch axes of a distribution, the element
-    axes of a `Plated`, and the batch and then the sequence of a `TensorWrapper`. With
-    `randomness="different"`, every distribution draws anew for each row.
+    Strings, numbers and `None` pass through unchanged, in both the arguments and the result. Axis
+    numbers count the batch axes of a distribution, the element axes of a `Plated`, and the batch
+    and then the sequence of a `TensorWrapper`.
+
+    Args:
+        func: A function of one row. Its keyword arguments are not mapped.
+        in_dims: The axis to map: an int, or a prefix of the positional arguments, paired with them
+            by key. `None` marks a part that is not mapped.
+        out_dims: Where the mapped axis goes in the result, in the same form.
+        randomness: "error" forbids random operations, "same" gives all rows the same draw, and
+            "different" draws anew for each row, from every distribution.
+        chunk_size: How many rows to compute at once. The default is all.
+
+    Returns:
+        A function with the parameters of `func`, which returns its results stacked.
+
+    Raises:
+        StructureError: At the call, if the dims do not match their trees, the mapped sizes differ,
+            there is no tensor to map, or a result that differs between rows gets no axis.
+        TypeError: At the call, if the dims hold something other than ints and `None`.
 
     >>> scale = func.vmap(lambda row: {"y": row["x"] * row["k"], "mode": "train"})
     >>> scale({"x": torch.tensor([1, 2]), "k": 10})
@@ -49,16 +58,16 @@ def vmap(
     """
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        inputs = _Mapped(args, in_dims, HIDE)
+        inputs = _MappedTree(args, in_dims, HIDE)
         _check_inputs(inputs, in_dims)
         results = []
 
         def flat(*tensors: Tensor) -> list[Tensor]:
             with batchable():
                 result = func(*inputs.fill(tensors), **kwargs)
-            # As in torch, a tuple of one axis serves for a lone tensor.
+            # As in torch, out_dims may be a tuple of one axis if the result is one tensor.
             lone = isinstance(result, Tensor) and type(out_dims) is tuple and len(out_dims) == 1
-            outputs = _Mapped(result, out_dims[0] if lone else out_dims, REVEAL)
+            outputs = _MappedTree(result, out_dims[0] if lone else out_dims, REVEAL)
             _check_outputs(outputs)
             results.append(outputs)
             return outputs.tensors
@@ -73,16 +82,22 @@ def vmap(
     return named_after(func, mapped)
 
 
-class _Mapped:
-    """The distinct tensors of a tree that have, or will get, the mapped axis, and those axes."""
+class _MappedTree:
+    """The arguments or the result of a mapped function, split into tensors and the rest.
+
+    Attributes:
+        tensors: The distinct raw tensors that have the mapped axis, or will get it.
+        axes: That axis, for each of them.
+        positions: For each slot, the position of its tensor in `tensors`. None if it is not mapped.
+    """
 
     def __init__(self, tree: Any, dims: Any, change: str) -> None:
         name = "in_dims" if change == HIDE else "out_dims"
         parts, outer = pair_with_prefix(tree, dims, name)
-        groups: list[Slots] = []
+        groups = []
         for path, subtree, dim in parts:
             if dim is None:
-                groups.append(([Slot(path, [subtree], None)], first_value))
+                groups.append(fixed_slot([subtree], path))
             elif isinstance(dim, int) and not isinstance(dim, bool):
                 groups.append(slots_along([subtree], dim, change, path))
             else:
@@ -107,6 +122,7 @@ class _Mapped:
             self.positions.append(position)
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:
+        """The tree, with new `tensors` in place of the mapped ones."""
         values = [
             slot.values[0] if i is None else with_raw(slot.values[0], tensors[i])
             for slot, i in zip(self.slots, self.positions)
@@ -114,8 +130,13 @@ class _Mapped:
         return self.rebuild(values)
 
 
-def _run_empty(run: Callable[..., Any], inputs: _Mapped) -> Any:
-    """torch reads the first row to find the dtype of arithmetic on 0-D tensors, so lend it one."""
+def _run_empty(run: Callable[..., Any], inputs: _MappedTree) -> Any:
+    """Run a mapped function on zero rows.
+
+    torch reads the first row to find the dtype of arithmetic on 0-D tensors, and fails if there is
+    none. The function then runs on one made-up row, which is sliced off again. The results are
+    detached, because a gradient through that row could be 0 times infinity.
+    """
     try:
         return run(*inputs.tensors)
     except IndexError:
@@ -123,16 +144,15 @@ def _run_empty(run: Callable[..., Any], inputs: _Mapped) -> Any:
             x.new_full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), 1 if is_inexact(x) else 0)
             for x, axis in zip(inputs.tensors, inputs.axes)
         ]
-        # The made-up row must send nothing back, not even 0 times infinity.
         return [x.detach()[:0] for x in run(*rows)]
 
 
-def _check_inputs(inputs: _Mapped, in_dims: Any) -> None:
+def _check_inputs(inputs: _MappedTree, in_dims: Any) -> None:
     for slot in inputs.slots:
         if slot.axis is not None and isinstance(slot.values[0], np.ndarray):
             raise StructureError(
-                f"vmap cannot map the NumPy array at {show_path(slot.path)}. Make it a tensor, or give "
-                "it None in in_dims."
+                f"vmap cannot map the NumPy array at {show_path(slot.path)}. Make it a tensor, "
+                "or give it None in in_dims."
             )
     if not inputs.tensors:
         raise StructureError(
@@ -142,19 +162,21 @@ def _check_inputs(inputs: _Mapped, in_dims: Any) -> None:
     common_size([slot for slot, i in zip(inputs.slots, inputs.positions) if i is not None])
 
 
-def _check_outputs(outputs: _Mapped) -> None:
+def _check_outputs(outputs: _MappedTree) -> None:
+    """Refuse a result that differs between rows but gets no mapped axis."""
     for slot, position in zip(outputs.slots, outputs.positions):
         value = slot.values[0]
         if type(value) is Rows:  # compiled code must not read a list that holds no tensor
             value = None if value.sealed else value.value
-        if position is None and any(_varies(leaf) for leaf in flatten_checked(value)[0]):
+        if position is None and any(_varies_by_row(leaf) for leaf in flatten_checked(value)[0]):
             raise StructureError(
-                f"The result at {show_path(slot.path)} differs from row to row, but it gets no mapped "
-                "axis. " + (slot.hint or "Give it an axis in out_dims.")
+                f"The result at {show_path(slot.path)} differs from row to row, but it gets no "
+                "mapped axis. " + (slot.hint or "Give it an axis in out_dims.")
             )
 
 
-def _varies(leaf: Any) -> bool:
+def _varies_by_row(leaf: Any) -> bool:
+    """Whether a leaf is a tensor that the innermost running `vmap` maps."""
     if not (isinstance(leaf, Tensor) and _compat.is_batched(leaf)):
         return False
     return is_compiling() or _compat.is_at_top_level(leaf)
