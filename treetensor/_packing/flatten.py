@@ -1,7 +1,10 @@
-"""flatten_params: choose the tensors to pack, and give each its slot."""
+"""`flatten_params`: choose the tensors to pack, and number them.
+
+In this package, the *slot* of a tensor is its number among the packed ones. Tied tensors share one.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -14,24 +17,34 @@ from treetensor._tree.leaves import is_inexact, show_path
 from treetensor._tree.ties import find_ties
 from treetensor._tree.walk import Path
 
+T = TypeVar("T")
 Where = Callable[[Path, Tensor], bool] | None
 
 
 def flatten_params(
-    tree: Any, *, unique: bool = True, where: Where = None, like: Any = None
-) -> tuple[Tensor, Callable[[Any], Any]]:
+    tree: T, *, unique: bool = True, where: Where = None, like: Any = None
+) -> tuple[Tensor, Callable[[Any], T]]:
     """Pack the floating and complex tensors of a tree, object or module into one vector.
 
-    It gives the vector and `unflatten`, which builds a copy of `tree` from a tensor or NumPy array
-    of shape `(..., N)`. That restores each dtype, and is differentiable under every transform. All
-    that is not packed is carried along. A module gives its parameters, and its copy is callable.
-    That has the training mode of this moment and, inside a transform, buffers of its own.
+    All that is not packed is carried along. A module gives its parameters, and its copy is
+    callable. The copy has the training mode that the module has at this call and, inside a
+    transform, buffers of its own.
 
     Args:
-        unique: Whether tied tensors take one slot, and come back as one object.
+        tree: A tree, a plain object or a module.
+        unique: Whether tied tensors are packed once, and come back as one object.
         where: Packs only the tensors for which `where(path, tensor)` holds.
         like: The parameters that `tree` is the gradient of. Their order, ties and selection are
             used, and `None` in `tree` counts as zeros.
+
+    Returns:
+        The vector, and a function `unflatten` that builds a copy of `tree` from a tensor or NumPy
+        array of shape `(..., N)`. It restores each dtype, and is differentiable under every
+        transform.
+
+    Raises:
+        StructureError: If a tensor to pack is sparse or nested, `where` picks only one of two tied
+            tensors, `tree` does not match `like`, or something that holds tensors cannot be copied.
 
     >>> w = torch.tensor([1.0, 2.0])
     >>> flat, unflatten = tt.flatten_params({"a": w, "b": w, "step": 7})
@@ -42,21 +55,21 @@ def flatten_params(
     """
     graph = ObjectGraph(tree if like is None else like)
     needs_paths = not unique or where is not None or like is not None
-    paths = graph.by_path() if needs_paths else graph
-    packed, slots = _assign_slots(paths.places, unique, where)
+    by_path = graph.by_path() if needs_paths else graph
+    packed, slots = _assign_slots(by_path.places, unique, where)
     tensors = [place.tensor for place in packed]
     layout = VectorLayout(tensors, [place.path for place in packed])
     if like is not None:
         graph = ObjectGraph(tree).by_path()
-        tensors, slots = match_gradient(graph, paths, slots, packed)
-    elif unique:  # what was shared stays shared
-        by_tensor = {id(place.tensor): slot for place, slot in zip(paths.places, slots)}
+        tensors, slots = match_gradient(graph, by_path, slots, packed)
+    elif unique:  # a container that was shared is shared in the copy too
+        by_tensor = {id(place.tensor): slot for place, slot in zip(by_path.places, slots)}
         slots = [by_tensor[id(place.tensor)] for place in graph.places]
     else:
-        graph = paths
+        graph = by_path
     plan = Plan(graph, slots, len(packed))
 
-    def unflatten(flat: Any) -> Any:
+    def unflatten(flat: Any) -> T:
         """Build the tree from a vector, or from a batch of them."""
         return plan.build(layout.unpack(flat))
 
@@ -66,7 +79,10 @@ def flatten_params(
 def _assign_slots(
     places: Sequence[Place], unique: bool, where: Where
 ) -> tuple[list[Place], list[int | None]]:
-    """The first place of each tensor to pack, and for each place its slot, or None."""
+    """Return the first place of each tensor to pack, and the slot of each place.
+
+    The slot is None for a tensor that is not packed.
+    """
     groups = find_ties([place.tensor for place in places])[1] if unique else range(len(places))
     packed: list[Place] = []
     slots: list[int | None] = []
@@ -81,8 +97,8 @@ def _assign_slots(
         if bool(wanted) != (slot is not None):
             other = places[first[group]]
             raise StructureError(
-                f"The tensors at {show_path(other.path)} and {show_path(place.path)} are tied, but `where` "
-                "picks only one. Pick both or neither, or untie them with unique=False."
+                f"The tensors at {show_path(other.path)} and {show_path(place.path)} are tied, but "
+                "`where` picks only one. Pick both or neither, or untie them with unique=False."
             )
         slots.append(slot)
     return packed, slots

@@ -1,4 +1,7 @@
-"""Open one value: a node, a plain object, a module, or a function bound to one of these."""
+"""Take one value apart: a node, a plain object, a module, or a function bound to one of these.
+
+Pickles of a `Packer` name `_Fields`, `_shell`, `_fill` and the `_build_*` functions.
+"""
 
 import functools
 import types
@@ -14,11 +17,8 @@ from treetensor._compat.names import COMPILED_CALL
 from treetensor._tree.registry import NAMESPACE, NODES
 from treetensor._tree.walk import is_node, one_level
 
-# Nothing can be inside these, and nothing can change them.
-ATOMS = (
-    *(type(None), bool, int, float, complex, str, bytes),
-    *(type, types.FunctionType, types.ModuleType),
-)
+_SCALARS = (type(None), bool, int, float, complex, str, bytes)
+ATOMS = (*_SCALARS, type, types.FunctionType, types.ModuleType)  # never opened, and never copied
 _COPYABLE_BASES = (object, types.SimpleNamespace, dict, OrderedDict, defaultdict, list)
 _DEFINED_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
@@ -38,14 +38,17 @@ class ObjectParts(NamedTuple):
 
 
 def open_value(value: Any) -> ObjectParts | None:
-    """The parts of `value`, or None if it can only be carried along whole."""
+    """Return the parts of `value`, or None if it can only be carried along whole.
+
+    An unregistered distribution is not opened, as its attributes hold each parameter in several
+    forms.
+    """
     cls = type(value)
     if cls is dict or cls is OrderedDict:
         return ObjectParts(tuple(value), list(value.values()), _build_dict, (cls, tuple(value)))
     if cls is list or cls is tuple:
-        return ObjectParts(
-            range(len(value)), list(value), _build_list if cls is list else _build_tuple
-        )
+        build: Any = _build_list if cls is list else _build_tuple
+        return ObjectParts(range(len(value)), list(value), build)
     if cls in NODES:
         node = NODES[cls]
         children, aux = node.flatten(value)
@@ -60,7 +63,6 @@ def open_value(value: Any) -> ObjectParts | None:
     if cls is functools.partial:
         children = [value.func, value.args, value.keywords]
         return ObjectParts(["func", "args", "keywords"], children, _build_partial)
-    # The attributes of an unregistered distribution hold each parameter in several forms.
     return None if isinstance(value, (Distribution, Transform)) else _open_object(value)
 
 
@@ -99,6 +101,7 @@ class _Fields(NamedTuple):
 
 
 def _open_object(value: Any) -> ObjectParts | None:
+    """Return the parts of a plain object, or None if a base class written in C hides its state."""
     cls = type(value)
     base = next(base for base in cls.__mro__ if _is_native(base))
     if base not in _COPYABLE_BASES:
@@ -121,11 +124,13 @@ def _open_object(value: Any) -> ObjectParts | None:
 
 
 def _is_native(cls: type) -> bool:
+    """Whether `cls` is written in C."""
     made_in_c = isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
     return made_in_c or not cls.__flags__ & _DEFINED_AT_RUN_TIME
 
 
 def _shell(fields: _Fields) -> Any:
+    """Make an empty object of the class, without running its `__init__`."""
     return fields.base.__new__(fields.cls)
 
 

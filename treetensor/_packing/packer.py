@@ -1,4 +1,4 @@
-"""xitorch's Packer, on the same walk and plan as flatten_params."""
+"""`Packer`, which has the interface of xitorch's and shares its work with `flatten_params`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,9 +16,15 @@ from treetensor._tree.ties import find_ties
 class Packer:
     """Take the tensors out of any object, and build copies of it around others.
 
-    The list forms cover every tensor, a module's buffers included. The vector forms cover the
-    floating and complex ones, as `flatten_params` does. With `unique=True`, tied tensors count
-    once. All else is deep-copied, so later changes to `obj` do not reach the packer.
+    The methods for lists cover every tensor, a module's buffers included. The methods for vectors
+    cover the floating and complex ones, as `flatten_params` does.
+
+    Args:
+        obj: A tree, a plain object or a module. All but its tensors is deep-copied, so later
+            changes to it do not reach the packer.
+
+    Raises:
+        StructureError: If something in `obj` holds tensors but cannot be copied.
 
     >>> a = torch.tensor(1.0)
     >>> packer = tt.Packer({"a": a, "b": 3 * a, "c": a})
@@ -33,13 +39,16 @@ class Packer:
     def __init__(self, obj: Any) -> None:
         graph = ObjectGraph(obj, buffers=True)
         self._unique = _View(graph, unique=True)
-        # Shared containers can have very many paths, so those are listed only on demand.
         self._every = None if graph.shared else _View(graph, unique=False)
 
     def __repr__(self) -> str:
         return f"Packer({describe(self._unique.tensors)})"
 
     def _view(self, unique: bool) -> "_View":
+        """Return the tensors with or without repeats.
+
+        Shared containers can have very many paths, so their repeats are listed only on demand.
+        """
         if unique:
             return self._unique
         if self._every is None:
@@ -48,11 +57,28 @@ class Packer:
         return self._every
 
     def get_param_tensor_list(self, unique: bool = True) -> list[Tensor]:
-        """The tensors themselves, in the order in which they were put into the object."""
+        """List the tensors of the object.
+
+        Args:
+            unique: Whether tied tensors count once.
+
+        Returns:
+            The tensors themselves, in the order in which they were put into the object.
+        """
         return list(self._view(unique).tensors)
 
     def get_param_tensor(self, unique: bool = True) -> Tensor | None:
-        """One vector of the tensors. A lone tensor is returned as it is, and none gives None."""
+        """Pack the floating and complex tensors into one vector.
+
+        Args:
+            unique: Whether tied tensors count once.
+
+        Returns:
+            The vector. A lone tensor is returned as it is, and no tensor gives None.
+
+        Raises:
+            StructureError: If one of several tensors to pack is sparse or nested.
+        """
         view = self._view(unique)
         tensors = [view.tensors[i] for i in view.packed]
         if len(tensors) > 1:
@@ -60,7 +86,19 @@ class Packer:
         return tensors[0] if tensors else None
 
     def construct_from_tensor_list(self, tensors: Sequence[Tensor], unique: bool = True) -> Any:
-        """A copy of the object that holds `tensors`, which follow `get_param_tensor_list`."""
+        """Build a copy of the object that holds other tensors.
+
+        Args:
+            tensors: The new tensors, in the order and shapes of `get_param_tensor_list`.
+            unique: Whether tied tensors count once.
+
+        Returns:
+            The copy.
+
+        Raises:
+            StructureError: If the number of tensors or a shape is wrong. It is a `RuntimeError`
+                too.
+        """
         view = self._view(unique)
         if len(tensors) != len(view.tensors):
             raise SizeError(
@@ -76,7 +114,18 @@ class Packer:
         return view.build(tensors)
 
     def construct_from_tensor(self, a: Any, unique: bool = True) -> Any:
-        """A copy of the object that holds the values of `a`, which follows `get_param_tensor`."""
+        """Build a copy of the object that holds the values of a vector.
+
+        Args:
+            a: The new values, laid out as `get_param_tensor` gives them.
+            unique: Whether tied tensors count once.
+
+        Returns:
+            The copy.
+
+        Raises:
+            StructureError: If `a` has the wrong shape. It is a `RuntimeError` too.
+        """
         view = self._view(unique)
         tensors = list(view.tensors)
         if len(view.packed) == 1:
@@ -104,7 +153,7 @@ class _View:
         self._layout: VectorLayout | None = None
 
     def layout(self) -> VectorLayout:
-        """Made on demand, as the list forms take sparse tensors too."""
+        """The layout of the vector. It is made on demand, as lists may hold sparse tensors."""
         if self._layout is None:
             tensors = [self.tensors[i] for i in self.packed]
             self._layout = VectorLayout(tensors, [self.paths[i] for i in self.packed])

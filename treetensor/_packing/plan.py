@@ -26,18 +26,27 @@ Step = tuple[Callable[[Any, list[Any]], Any], Any, tuple[int, ...]]
 class Plan:
     """How to rebuild a graph in which the tensor at `graph.places[i]` becomes number `slots[i]`.
 
-    A replay fills one list: the constants, the `count` new tensors, the empty objects, and then the
-    result of each step, whose children are positions in that list. A place whose slot is None keeps
-    its tensor, and an object that leads to no new tensor is a constant.
+    `build` fills one list: the constants, the `count` new tensors, the empty objects, and then the
+    result of each step. A place whose slot is None keeps its tensor, and an object that leads to no
+    new tensor is a constant. A module is always copied, or `eval()` on the copy would reach the
+    original.
+
+    Attributes:
+        constants: The values that each copy takes over unchanged.
+        buffers: For each buffer of a module, its positions among the constants.
+        shells: How to make each empty object, as (function, argument).
+        steps: How to build each container or fill each object, as (function, static data, the
+            positions of its children in the list).
+        root: The position of the result in the list.
+        with_rows: The steps that build a wrapper, whose static data holds its lists.
     """
 
     def __init__(self, graph: ObjectGraph, slots: Sequence[int | None], count: int) -> None:
-        replaced = _replaced(graph, slots)
+        replaced = _replaced_slots(graph, slots)
         holders = _ancestors(graph, replaced)
         _check_closures(graph, holders)
-        # Even a module with no parameters is copied, or eval() on the copy would reach it.
         copied = _ancestors(graph, [*holders, *graph.modules])
-        constants, objects, containers = _schedule(graph.root, copied, replaced)
+        constants, objects, containers = _build_order(graph.root, copied, replaced)
         position = {vertex: i for i, vertex in enumerate(constants)}
         position |= {vertex: len(constants) + slot for vertex, slot in replaced.items()}
         start = len(constants) + count
@@ -48,7 +57,7 @@ class Plan:
         for i, value in enumerate(self.constants):
             if isinstance(value, Tensor) and id(value) in buffers and not value.is_sparse:
                 places.setdefault(id(value), []).append(i)
-        self.buffers = list(places.values())  # where each one stands among the constants
+        self.buffers = list(places.values())
         self.shells: list[tuple[Callable[[Any], Any], Any]] = []
         self.steps: list[Step] = []
         for vertex in containers + objects:
@@ -59,13 +68,16 @@ class Plan:
                 children.append(position[vertex])
             self.steps.append((parts.build, parts.aux, tuple(children)))
         self.root = position[graph.root]
-        # A wrapper keeps its lists in its aux data.
         nodes = [NODES.get(type(vertex.value)) for vertex in containers]
         self.with_rows = [i for i, node in enumerate(nodes) if node and node.rows]
 
     def build(self, tensors: Sequence[Any]) -> Any:
+        """Build a copy of the graph around `tensors`.
+
+        Inside a transform the copy gets buffers of its own. A transform refuses writes to a tensor
+        from outside, and a batch norm writes to its buffers.
+        """
         values = [*self.constants, *tensors]
-        # A transform lets no function write to a tensor that it captured, as a batch norm does.
         for positions in self.buffers if _compat.in_transform() else ():
             own = values[positions[0]].clone()
             for i in positions:
@@ -77,7 +89,7 @@ class Plan:
         return values[self.root]
 
     def isolated(self) -> "Plan":
-        """This plan with deep copies of its Python data. Compiled code cannot make them."""
+        """Return this plan with deep copies of its Python data. Compiled code makes no copies."""
         if is_compiling():
             return self
         plan = copy.copy(self)
@@ -89,7 +101,7 @@ class Plan:
         return plan
 
 
-def _replaced(graph: ObjectGraph, slots: Sequence[int | None]) -> dict[Vertex, int]:
+def _replaced_slots(graph: ObjectGraph, slots: Sequence[int | None]) -> dict[Vertex, int]:
     """The slot of each tensor that is replaced: at its places, and wherever else it is held."""
     first: dict[int, int] = {}
     at_places = {}
@@ -121,17 +133,19 @@ def _ancestors(graph: ObjectGraph, vertices: Iterable[Vertex]) -> set[Vertex]:
 
 
 def _check_closures(graph: ObjectGraph, holders: set[Vertex]) -> None:
+    """Refuse a function on a module that has captured something which the copy replaces."""
     originals = {id(vertex.value) for vertex in holders}
     for path, function in graph.functions:
-        if any(id(getattr(x, "__self__", x)) in originals for x in _captured(function)):
+        if any(id(getattr(x, "__self__", x)) in originals for x in _captured_values(function)):
             raise StructureError(
-                f"The function at {show_path(path)} has captured the original module or a parameter, so "
-                "a copy would go on using the old values. Make it a method, or, if it comes from "
-                "torch.compile, pack the module first and compile the function that uses it."
+                f"The function at {show_path(path)} has captured the original module or a "
+                "parameter, so a copy would go on using the old values. Make it a method, or, if "
+                "it comes from torch.compile, pack the module first and compile the function that "
+                "uses it."
             )
 
 
-def _captured(function: Any) -> list[Any]:
+def _captured_values(function: Any) -> list[Any]:
     values = []
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # a variable that was never set
@@ -139,7 +153,7 @@ def _captured(function: Any) -> list[Any]:
     return values
 
 
-def _schedule(
+def _build_order(
     root: Vertex, copied: set[Vertex], replaced: dict[Vertex, int]
 ) -> tuple[list[Vertex], list[Vertex], list[Vertex]]:
     """The constants, the objects to copy, and the containers to build, children first."""

@@ -1,4 +1,4 @@
-"""Where each tensor lies in the vector, and the way there and back."""
+"""Where each tensor lies in the vector, and how to pack and unpack it."""
 
 import functools
 from collections.abc import Sequence
@@ -23,7 +23,14 @@ class SizeError(StructureError, RuntimeError):
 
 
 class VectorLayout:
-    """The shapes, dtypes and devices of some tensors. Complex ones are real pairs."""
+    """The shapes, dtypes and devices of some tensors. A complex one is packed as real pairs.
+
+    Attributes:
+        conversions: (position, dtype, device, is complex) for each tensor that is not simply a view
+            of the vector.
+        models: A meta tensor of each shape, with which `split_like` cuts the vector in one call. It
+            is None if a tensor is empty, since `split_like` would lose that shape.
+    """
 
     def __init__(self, tensors: Sequence[Tensor], paths: Sequence[Path]) -> None:
         for tensor, path in zip(tensors, paths):
@@ -34,9 +41,8 @@ class VectorLayout:
                 )
         shapes = ((*x.shape, 2) if x.is_complex() else tuple(x.shape) for x in tensors)
         distinct: dict[Any, Any] = {}  # equal shapes are one object, to spare the garbage collector
-        self.shapes = (
-            [distinct.setdefault(x, x) for x in shapes] if _compat.is_eager() else [*shapes]
-        )
+        eager = _compat.is_eager()
+        self.shapes = [distinct.setdefault(x, x) for x in shapes] if eager else [*shapes]
         self.sizes = [x.numel() * (2 if x.is_complex() else 1) for x in tensors]
         self.size = sum(self.sizes)
         dtypes = [x.real.dtype if x.is_complex() else x.dtype for x in tensors]
@@ -48,9 +54,8 @@ class VectorLayout:
             for i, (x, dtype) in enumerate(zip(tensors, dtypes))
             if dtype != self.dtype or x.is_complex() or not one_device
         ]
-        # split_like does all the cutting in one call, but loses the shape of an empty tensor.
         self.models = None
-        if tensors and all(self.sizes) and _compat.is_eager():
+        if tensors and all(self.sizes) and eager:
             models = {shape: torch.empty(shape, device="meta") for shape in distinct}
             self.models = [models[shape] for shape in self.shapes]
 
@@ -60,34 +65,33 @@ class VectorLayout:
         kind = self.dtype, self.device
         alike = all(type(x) in _PLAIN and (x.dtype, x.device) == kind for x in tensors)
         if alike and len(tensors) > 1 and self.models and _compat.is_eager():
-            return fast_paths.join_flat(
-                list(tensors)
-            )  # with no Python object for each reshaped tensor
+            return fast_paths.join_flat(list(tensors))  # makes no Python object for each tensor
         real = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in tensors]
         return torch.cat([x.reshape(-1).to(self.device, self.dtype) for x in real])
 
     def unpack(self, flat: Any) -> list[Tensor]:
-        """Views of `flat`, of shape (..., size), wherever the dtype allows."""
-        flat = self._checked(flat)
-        lead = tuple(flat.shape[:-1])
+        """Cut `flat`, of shape (..., size), into tensors, which are views if the dtype allows.
+
+        It is cut by one split, since the backward pass of one slice for each tensor is quadratic.
+        """
+        flat = self._checked_vector(flat)
+        batch = tuple(flat.shape[:-1])
         plain = type(flat) in _PLAIN
-        if not lead and plain and _compat.is_eager() and self.models and not _records(flat):
-            tensors = fast_paths.split_like(flat, self.models)
+        if not batch and plain and _compat.is_eager() and self.models and not _needs_grad(flat):
+            tensors = list(fast_paths.split_like(flat, self.models))
         else:
-            # One split, since the backward pass of a slice for each tensor is quadratic.
             pieces = flat.split_with_sizes(self.sizes, -1)
             tensors = [
-                piece if len(shape) == 1 else piece.view(lead + shape)
+                piece if len(shape) == 1 else piece.view(batch + shape)
                 for piece, shape in zip(pieces, self.shapes)
             ]
-        tensors = list(tensors)
         for i, dtype, device, is_complex in self.conversions:
             tensor = tensors[i].to(device=device, dtype=dtype)
             # view_as_complex would need an even offset in the vector.
             tensors[i] = torch.complex(tensor[..., 0], tensor[..., 1]) if is_complex else tensor
         return tensors
 
-    def _checked(self, flat: Any) -> Any:
+    def _checked_vector(self, flat: Any) -> Any:
         if isinstance(flat, np.ndarray):
             flat = torch.from_numpy(flat.copy()).to(self.device)  # SciPy reuses its arrays
         if not isinstance(flat, (Tensor, Lifted)):
@@ -107,11 +111,11 @@ class VectorLayout:
         return vector if vector.dtype == self.dtype else vector.to(self.dtype)
 
 
-def _records(flat: Tensor) -> bool:
+def _needs_grad(flat: Tensor) -> bool:
     return flat.requires_grad and torch.is_grad_enabled()
 
 
 def _common_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
-    # torch promotes no 8-bit float.
+    """The dtype that can hold all others. 8-bit floats, which torch cannot promote, count as 32."""
     wide = [torch.float32 if dtype.itemsize == 1 else dtype for dtype in dict.fromkeys(dtypes)]
     return functools.reduce(torch.promote_types, wide) if wide else torch.get_default_dtype()

@@ -1,7 +1,7 @@
 """The values that a struct may hold: tensors, and nodes of tensors.
 
-A distribution caches what it derives from its parameters, and a write to their rows would leave
-that stale. So a struct keeps the parameters alone, and builds the distribution anew when asked.
+A distribution caches what it derives from its parameters, and a write to their rows would make that
+cache wrong. So a struct hands out a rebuilt copy of a distribution each time it is read.
 """
 
 from collections.abc import Sequence
@@ -11,43 +11,38 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from treetensor._tree.leaves import (
-    Lifted,
-    has_own_axes,
-    hides_tensors,
-    show_path,
-    unregistered_error,
-)
+from treetensor._tree import leaves
+from treetensor._tree.leaves import Lifted, has_own_axes, show_path
 from treetensor._tree.pairing import tree_map
 from treetensor._tree.walk import Path, is_node, tree_flatten, tree_leaves
 
 TENSORS = (Tensor, Lifted)
-_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
 def all_plain(values: Sequence[Any]) -> bool:
     """Whether all values are ordinary tensors, as the fast paths need."""
-    return set(map(type, values)) <= _PLAIN
+    return set(map(type, values)) <= _PLAIN_TYPES
 
 
 def admit(value: Any, path: Path) -> Any:
-    """`value` as a struct stores it, or a `TypeError`."""
+    """Return `value` as a struct stores it, or raise `TypeError` if it is not allowed."""
     if isinstance(value, TENSORS):
         return value
     for leaf in [None] if value is None else tree_leaves(value, has_own_axes):
         if isinstance(leaf, Tensor) or has_own_axes(leaf):
             continue
-        if hides_tensors(leaf):
-            raise TypeError(str(unregistered_error(leaf, path)))
+        if leaves.hides_tensors(leaf):
+            raise TypeError(str(leaves.unregistered_error(leaf, path)))
         raise TypeError(
             f"A TensorStruct holds tensors and nodes of tensors, but found {type(leaf).__name__} "
             f"at {show_path(path)}. Convert it with torch.as_tensor, or use a tt.TensorWrapper."
         )
-    return _rebuild_distributions(value, _dense)
+    return _rebuild_distributions(value, _unexpanded)
 
 
-def fresh(value: Any) -> Any:
-    """`value`, without what its distributions have derived from their parameters."""
+def without_caches(value: Any) -> Any:
+    """Return `value` with its distributions rebuilt, so that they have nothing cached."""
     return value if isinstance(value, TENSORS) else _rebuild_distributions(value, lambda x: x)
 
 
@@ -56,10 +51,11 @@ def _is_distribution(value: Any) -> bool:
 
 
 def _rebuild_distributions(value: Any, fn: Any) -> Any:
-    leaves, treedef = tree_flatten(value, _is_distribution)
-    if not any(_is_distribution(leaf) for leaf in leaves):
+    """Rebuild each distribution within `value`, with `fn` applied to its parameters."""
+    parts, treedef = tree_flatten(value, _is_distribution)
+    if not any(_is_distribution(part) for part in parts):
         return value
-    return treedef.unflatten([tree_map(fn, x) if _is_distribution(x) else x for x in leaves])
+    return treedef.unflatten([tree_map(fn, x) if _is_distribution(x) else x for x in parts])
 
 
 def is_expanded(tensor: Tensor) -> bool:
@@ -69,5 +65,5 @@ def is_expanded(tensor: Tensor) -> bool:
     return any(step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape))
 
 
-def _dense(leaf: Any) -> Any:
+def _unexpanded(leaf: Any) -> Any:
     return leaf.contiguous() if isinstance(leaf, Tensor) and is_expanded(leaf) else leaf

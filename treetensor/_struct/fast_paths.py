@@ -1,7 +1,7 @@
-"""Short cuts for structs of ordinary tensors, outside transforms and the compiler.
+"""Fast paths for structs of ordinary tensors, outside transforms and the compiler.
 
-Each declines whatever is unusual or wrong, before it has changed anything. The general code then
-does the job, or raises the error that names the key.
+Each returns None or False if its input is unusual or wrong, before it has changed anything. The
+general code then does the job, or raises the error that names the key.
 """
 
 import operator
@@ -24,7 +24,7 @@ FUSED: dict[str, Any] = {
     "__mul__": foreach("mul"),
     "__truediv__": foreach("div"),
 }
-_NOWHERE = 0  # the address of a meta tensor, which has nothing to copy
+_META_ADDRESS = 0  # a meta tensor has this address, and nothing to copy
 _copy_all: Any = foreach("copy_")
 _shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
@@ -33,23 +33,27 @@ def _has_derivatives(tensors: list[Tensor]) -> bool:
     return _compat.in_dual_level() or (torch.is_grad_enabled() and any_requires_grad(tensors))
 
 
-def _as_tensor(index: Any) -> Any:
-    """Positions as a tensor, converted once rather than for each leaf."""
+def _converted_index(index: Any) -> Any:
+    """Convert a list or array of positions to a tensor once, rather than once for each leaf."""
     if isinstance(index, np.ndarray) or (type(index) is list and set(map(type, index)) == {int}):
         return torch.tensor(np.array(index))
     return (index,) if type(index) is list else index  # torch may take a nested list for a tuple
 
 
 def _is_positions(index: Any) -> bool:
-    # Off the CPU, index_select would not raise for a negative position, but stop the device.
+    """Whether `index` is a vector of positions on the CPU.
+
+    On a GPU, `index_select` would not raise an error for a negative position, but stop the device.
+    """
     return type(index) is Tensor and index.ndim == 1 and index.is_cpu and index.dtype == torch.int64
 
 
 def index_plain(tensors: list[Any], index: Any) -> list[Tensor] | None:
+    """Index each tensor, or return None to leave that to the general code."""
     if not all_plain(tensors):
         return None
     try:
-        index = _as_tensor(index)
+        index = _converted_index(index)
         if _is_positions(index) and len(index) > 1:  # a 0-D tensor would accept one position
             return [tensor.index_select(0, index) for tensor in tensors]
         return list(map(operator.itemgetter(index), tensors))
@@ -58,6 +62,7 @@ def index_plain(tensors: list[Any], index: Any) -> list[Tensor] | None:
 
 
 def join_plain(structs: list[Any], join: Callable[..., Tensor], dim: int) -> Any:
+    """Stack or concatenate structs of one class and layout, or return None."""
     first = structs[0]
     if set(map(type, structs)) != {type(first)} or len({s._layout.text for s in structs}) > 1:
         return None
@@ -71,8 +76,12 @@ def join_plain(structs: list[Any], join: Callable[..., Tensor], dim: int) -> Any
     return first._new(first._layout, joined) if all_plain(joined) else None
 
 
-def fused(name: str, struct: Store, other: Any) -> Any:
-    """An operator on a struct and a number or another struct, as one call."""
+def fused_operator(name: str, struct: Store, other: Any) -> Any:
+    """Apply an operator to a struct and a number or another struct in one call, or return None.
+
+    Tensors with derivatives are left to the general code, because all results of a fused call would
+    require grad if one did.
+    """
     layout, values = struct._layout, struct._values()
     if isinstance(other, Store) and other._layout.text == layout.text:
         other = other._values()
@@ -81,7 +90,6 @@ def fused(name: str, struct: Store, other: Any) -> Any:
         tensors = values
     else:
         return None
-    # The results of a fused call would all require grad if one did.
     if not values or layout.outline is None or not all_plain(tensors) or _has_derivatives(tensors):
         return None
     try:
@@ -92,42 +100,49 @@ def fused(name: str, struct: Store, other: Any) -> Any:
 
 
 def write_plain(targets: list[Any], index: Any, rows: list[Any]) -> bool:
-    """Write rows of just the right shapes and dtypes to dense, separate tensors."""
+    """Write rows whose shapes and dtypes fit exactly, and return whether that was done.
+
+    The targets must be contiguous and share no memory. None has derivatives, so the write bypasses
+    autograd, whose tracking of views would take a third of the time.
+    """
     tensors = targets + rows
     if not (targets and all_plain(tensors)) or _has_derivatives(tensors):
         return False
     try:
         if not all(map(Tensor.is_contiguous, targets)):
             return False
-        # There is nothing to record, and tracking the views would take a third of the time.
         with below_autograd():
             if type(index) is int:
                 done = _write_row(targets, index, rows)
             else:
-                done = _write_rows(targets, _as_tensor(index), rows)
+                done = _write_rows(targets, _converted_index(index), rows)
     except (IndexError, RuntimeError):
         return False
     if done:
-        increment_version(targets)  # so that a backward pass which saved them still objects
+        increment_version(targets)  # a backward pass that saved them must notice the write
     return done
 
 
 def _write_row(targets: list[Tensor], index: int, rows: list[Tensor]) -> bool:
+    """Write one row, unless two targets, or a target and a new row, start at one address."""
     views = list(map(operator.itemgetter(index), targets))
-    places = {_NOWHERE, *map(Tensor.data_ptr, views)}
-    if len(places) <= len(views) or not places.isdisjoint(map(Tensor.data_ptr, rows)):
+    addresses = {_META_ADDRESS, *map(Tensor.data_ptr, views)}
+    if len(addresses) <= len(views) or not addresses.isdisjoint(map(Tensor.data_ptr, rows)):
         return False
     return _copy_if_alike(views, rows)
 
 
 def _write_rows(targets: list[Tensor], index: Any, rows: list[Tensor]) -> bool:
-    gathers = _is_positions(index) and len(index) > 0
-    if not (gathers or type(index) is slice) or len(set(map(Tensor.data_ptr, targets))) < len(rows):
+    """Write at a slice or at positions, unless memory is shared or something does not fit."""
+    by_position = _is_positions(index) and len(index) > 0
+    if not (by_position or type(index) is slice):
         return False
-    sources = [*rows, index] if gathers else rows
-    if not {_NOWHERE, *_storages(targets)}.isdisjoint(_storages(sources)):
+    if len(set(map(Tensor.data_ptr, targets))) < len(rows):
         return False
-    if not gathers:
+    sources = [*rows, index] if by_position else rows
+    if not {_META_ADDRESS, *_storage_addresses(targets)}.isdisjoint(_storage_addresses(sources)):
+        return False
+    if not by_position:
         return _copy_if_alike([target[index] for target in targets], rows)
     low, high = (int(end) for end in index.aminmax())
     for target, row in zip(targets, rows):
@@ -141,6 +156,7 @@ def _write_rows(targets: list[Tensor], index: Any, rows: list[Tensor]) -> bool:
 
 
 def _copy_if_alike(views: list[Tensor], rows: list[Tensor]) -> bool:
+    """Copy each row into its view if all shapes and dtypes agree, and return whether they do."""
     for read in (_shape, _dtype):
         if any(map(operator.ne, map(read, views), map(read, rows))):
             return False
@@ -148,5 +164,5 @@ def _copy_if_alike(views: list[Tensor], rows: list[Tensor]) -> bool:
     return True
 
 
-def _storages(tensors: list[Tensor]) -> set[int]:
+def _storage_addresses(tensors: list[Tensor]) -> set[int]:
     return {tensor.untyped_storage().data_ptr() for tensor in tensors}

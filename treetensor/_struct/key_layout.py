@@ -24,16 +24,12 @@ class KeyLayout:
 
     Attributes:
         outline: None for one value, or a (key, outline) pair for each key. Files store this.
-        children: The start, stop and layout of each key.
+        children: For each key, where its values start and stop in the list, and their layout.
         paths: The keys that lead to each value.
         text: The outline as one string, which is quick to compare.
     """
 
     __slots__ = ("children", "outline", "paths", "size", "text")
-
-    paths: tuple[Keys, ...]
-    size: int
-    text: str
 
     def __init__(self, parts: "dict[str, KeyLayout] | None") -> None:
         self.children: dict[str, tuple[int, int, KeyLayout]] = {}
@@ -45,9 +41,9 @@ class KeyLayout:
             outline.append((key, part.outline))
             texts.append(f"{key!r}: {part.text}")
         self.outline: Any = None if parts is None else tuple(outline)
-        self.paths = tuple(paths)
-        self.size = len(paths)
-        self.text = "*" if parts is None else "{" + ", ".join(texts) + "}"
+        self.paths: tuple[Keys, ...] = tuple(paths)
+        self.size: int = len(paths)
+        self.text: str = "*" if parts is None else "{" + ", ".join(texts) + "}"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, KeyLayout) and self.text == other.text
@@ -62,16 +58,14 @@ class KeyLayout:
         return load_layout, (self.outline,)
 
     def nest(self, values: Sequence[Any], offset: int = 0) -> Any:
-        """The nested dict of `values`."""
+        """Arrange the flat list `values` as a nested dict."""
         if self.outline is None:
             return values[offset]
-        return {
-            key: part.nest(values, offset + start)
-            for key, (start, _, part) in self.children.items()
-        }
+        children = self.children.items()
+        return {key: part.nest(values, offset + start) for key, (start, _, part) in children}
 
     def pick(self, data: dict[str, Any], values: list[Any]) -> bool:
-        """Append the tensors of a plain nested dict to `values`, if it has just these keys."""
+        """Append the tensors of a nested dict to `values`. Return whether it has this layout."""
         if data.keys() != self.children.keys() or self.outline is None:
             return False
         for key, (_, _, part) in self.children.items():
@@ -83,7 +77,7 @@ class KeyLayout:
         return True
 
     def arrange(self, layout: "KeyLayout", values: list[Any], path: Path = ()) -> list[Any]:
-        """`values`, which follow `layout`, in the order of this one. The keys must agree."""
+        """Reorder `values` from the order of `layout` to this one. The keys must agree."""
         if self.text == layout.text:
             return values
         if self.outline is None or layout.outline is None:
@@ -103,7 +97,7 @@ class KeyLayout:
         return "one value" if self.outline is None else f"a dict with the keys {keys}"
 
 
-BARE = KeyLayout(None)
+BARE = KeyLayout(None)  # the layout of a bare struct, which has one value and no keys
 
 
 def check_depth(depth: int) -> None:

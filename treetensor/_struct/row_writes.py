@@ -1,8 +1,8 @@
-"""Writes to the rows of a struct: in place and all or nothing, or pure.
+"""Write to the rows of a struct, either in place or into a new struct.
 
-`_plan` turns one index into an index for each tensor, as `tree_index` counts axes, so that both
-kinds of write meet plain tensors only. A wrapper's lists and NumPy arrays are replaced, not
-changed, because its clones share them.
+A write in place changes all tensors or none. Both kinds of write first turn the one index into an
+index for each tensor, counting axes as `tree_index` does, and from then on deal with tensors only.
+A wrapper's lists and NumPy arrays are replaced, not changed, because its clones share them.
 """
 
 import reprlib
@@ -20,7 +20,7 @@ from treetensor._axes.joining import agreed_value, stack
 from treetensor._axes.rows import Rows, derive_rows, python_values
 from treetensor._axes.slots import KEEP, Slot, Slots, concat_slots, leaf_columns, slots_along
 from treetensor._errors import PlateError, StructureError
-from treetensor._struct.allowed_values import TENSORS, all_plain, fresh, is_expanded
+from treetensor._struct.allowed_values import TENSORS, all_plain, is_expanded, without_caches
 from treetensor._struct.fast_paths import write_plain
 from treetensor._struct.leafwise import constant
 from treetensor._struct.store import Store, take_apart
@@ -33,38 +33,40 @@ Index = tuple[Any, ...]
 
 
 class OutOfRangeError(StructureError, IndexError):
-    """A refused write is a `ValueError`, and torch's callers expect an `IndexError`."""
+    """An index is out of range. It is an `IndexError` too, which torch's callers expect."""
 
 
 def write(struct: Store, index: Any, rows: Any) -> None:
-    """`struct[index] = rows`."""
+    """Carry out `struct[index] = rows`."""
     if not (isinstance(rows, (dict, Store)) or struct._is_bare()):
         raise StructureError(
             f"Rows are written from a dict or a TensorStruct, not a {type(rows).__name__}. "
             "Use s[key][index] = value for one tensor, or s.at[index].set(value) for all."
         )
-    targets, sources = struct._values(), _sources(struct, rows)
+    targets, sources = struct._values(), _new_values(struct, rows)
     if _compat.is_eager() and write_plain(targets, index, sources):
         return
     slots, rebuild = _plan_all(struct, index, sources)
-    steps = [_prepare(slot.path, *slot.values) for slot in slots]
+    steps = [_checked_write(slot.path, *slot.values) for slot in slots]
     paths = [slot.path for slot in slots]
     _check_ties(steps, paths)
-    _check_whole(slots)
+    _check_not_sliced(slots)
     _commit(steps, paths)
     if not all_plain(targets):
-        struct._replace([fresh(value) for value in rebuild([slot.values[0] for slot in slots])])
+        values = rebuild([slot.values[0] for slot in slots])
+        struct._replace([without_caches(value) for value in values])
 
 
 def updated(struct: Store, index: Any, rows: Any, add: bool) -> Any:
     """A new struct, in which `rows` replace those at `index` or are added to them."""
     whole = isinstance(rows, (dict, Store))
-    sources = _sources(struct, rows) if whole else [rows] * struct._layout.size
+    sources = _new_values(struct, rows) if whole else [rows] * struct._layout.size
     slots, rebuild = _plan_all(struct, index, sources, add)
     return struct._new(struct._layout, rebuild([_put(s.path, add, *s.values) for s in slots]))
 
 
-def _sources(struct: Store, rows: Any) -> list[Any]:
+def _new_values(struct: Store, rows: Any) -> list[Any]:
+    """The values of `rows`, in the order of the values of `struct`."""
     if type(rows) is dict and not is_compiling():
         values: list[Any] = []
         if struct._layout.pick(rows, values):
@@ -82,7 +84,7 @@ def _plan_all(struct: Store, index: Any, sources: list[Any], add: bool = False) 
 
 
 def _plan(target: Any, index: Index, row: Any, path: Path, add: bool) -> Slots:
-    """A (target, index, row) slot for each tensor in `target`, and how to rebuild it."""
+    """Return a (target, index, row) slot for each tensor in `target`, and how to rebuild it."""
     if isinstance(target, np.ndarray):
         return constant(_put(path, add, torch.tensor(target.copy()), index, row).numpy())
     if isinstance(target, TENSORS):
@@ -91,9 +93,9 @@ def _plan(target: Any, index: Index, row: Any, path: Path, add: bool) -> Slots:
         return constant(agreed_value(Slot(path, (target, row), None)))
     node = NODES[type(target)] if has_own_axes(target) else None
     if node is not None and node.rows is not None:
-        return _plan_roles(target, index, row, path, add)
-    found, paths, treedef = leaf_columns([target, row], is_lifted if node else has_own_axes, path)
-    indices = [index] * len(found)
+        return _plan_wrapper(target, index, row, path, add)
+    columns, paths, treedef = leaf_columns([target, row], is_lifted if node else has_own_axes, path)
+    indices = [index] * len(columns)
     if node is not None and node.rank is not None:
         rank = node.rank(target)
         if sum(axes_used(part) for part in index) > rank:
@@ -101,20 +103,20 @@ def _plan(target: Any, index: Index, row: Any, path: Path, add: bool) -> Slots:
                 f"The {type(target).__name__} at {show_path(path)} has {rank} batch axes, but the "
                 "index uses more. Index its batch axes only."
             )
-        indices = [_leading(index, getattr(x, "ndim", rank) - rank) for x, _ in found]
-        _check_events(found, paths, rank)
-    parts = [_plan(x, i, y, p, add) for (x, y), i, p in zip(found, indices, paths)]
+        indices = [_spare_last_axes(index, getattr(x, "ndim", rank) - rank) for x, _ in columns]
+        _check_events(columns, paths, rank)
+    parts = [_plan(x, i, y, p, add) for (x, y), i, p in zip(columns, indices, paths)]
     return concat_slots(parts, treedef.unflatten)
 
 
-def _leading(index: Index, trailing: int) -> Index:
-    """`index` for a tensor with some more axes at its end, which it must leave whole."""
+def _spare_last_axes(index: Index, trailing: int) -> Index:
+    """Extend `index` so that a `...` in it leaves the last `trailing` axes of a tensor whole."""
     return index + (slice(None),) * trailing if any(part is ... for part in index) else index
 
 
-def _check_events(found: Sequence[Any], paths: Sequence[Path], rank: int) -> None:
-    """Broadcasting must not stretch an event, or take a batch axis for one."""
-    for (target, row), path in zip(found, paths):
+def _check_events(columns: Sequence[Any], paths: Sequence[Path], rank: int) -> None:
+    """Refuse new parameters whose event axes differ, which broadcasting would let through."""
+    for (target, row), path in zip(columns, paths):
         event = tuple(getattr(target, "shape", ())[rank:])
         if event and tuple(row.shape[-len(event) :]) != event:
             raise StructureError(
@@ -123,7 +125,11 @@ def _check_events(found: Sequence[Any], paths: Sequence[Path], rank: int) -> Non
             )
 
 
-def _plan_roles(target: Any, index: Index, row: Any, path: Path, add: bool) -> Slots:
+def _plan_wrapper(target: Any, index: Index, row: Any, path: Path, add: bool) -> Slots:
+    """Do what `_plan` does for a wrapper, whose fields each have their own batch axis.
+
+    If the wrapper has lists or NumPy arrays, its slots get an `owner`, for `_check_not_sliced`.
+    """
     if len(index) != 1 or type(row) is not type(target):
         raise StructureError(
             f"The {type(target).__name__} at {show_path(path)} is written by whole rows: give one "
@@ -141,14 +147,15 @@ def _plan_roles(target: Any, index: Index, row: Any, path: Path, add: bool) -> S
         else:
             value = agreed_value(slot) if slot.axis is None else _put_list(slot, where, add)
             parts.append(constant(value))
-    found, rebuild = concat_slots(parts, rebuild)
+    writes, rebuild = concat_slots(parts, rebuild)
     if any(slot.axis is not None and not isinstance(slot.values[0], TENSORS) for slot in slots):
-        for slot in found:
+        for slot in writes:
             slot.owner = path
-    return found, rebuild
+    return writes, rebuild
 
 
 def _put_list(slot: Slot, index: Any, add: bool) -> Rows:
+    """Return a copy of a wrapper's list with new entries at `index`."""
     if add or slot.axis != 0:
         raise StructureError(
             f"The list at {show_path(slot.path)} can only have whole rows set. Use .set, not .add, "
@@ -163,8 +170,8 @@ def _set_entries(lists: list[Any], index: Any, path: Path) -> list[Any]:
     positions = _read(np.arange(len(entries)), (index,), path).tolist()
     if len(new) != len(positions) or len(set(positions)) != len(positions):
         raise StructureError(
-            f"The list at {show_path(path)} takes one new entry for each row, and each row once, but "
-            f"got {len(new)} entries for the rows {reprlib.repr(positions)}."
+            f"The list at {show_path(path)} takes one new entry for each row, and each row once, "
+            f"but got {len(new)} entries for the rows {reprlib.repr(positions)}."
         )
     for position, entry in zip(positions, new):
         entries[position] = entry
@@ -172,12 +179,12 @@ def _set_entries(lists: list[Any], index: Any, path: Path) -> list[Any]:
 
 
 def _read(target: Any, index: Index, path: Path) -> Any:
+    """Return `target[index]`, and name the path if the index is out of range."""
     try:
         return target[index]
     except IndexError as error:
-        raise OutOfRangeError(
-            f"At {show_path(path)}, of shape {tuple(target.shape)}: {error}"
-        ) from None
+        shape = tuple(target.shape)
+        raise OutOfRangeError(f"At {show_path(path)}, of shape {shape}: {error}") from None
 
 
 @_compat.run_while_tracing
@@ -185,8 +192,8 @@ def _can_cast(source: torch.dtype, target: torch.dtype) -> bool:
     return torch.can_cast(source, target)
 
 
-def _fit(row: Any, old: Tensor, path: Path) -> Tensor:
-    """`row` with the shape, dtype and device of the entries `old` that it replaces."""
+def _fit_row(row: Any, old: Tensor, path: Path) -> Tensor:
+    """Give `row` the shape, dtype and device of the entries `old` that it replaces."""
     if isinstance(row, (np.ndarray, np.generic)):
         row = torch.tensor(row.copy())
     if not isinstance(row, (Tensor, int, float, complex)):
@@ -196,8 +203,8 @@ def _fit(row: Any, old: Tensor, path: Path) -> Tensor:
     dtype = row.dtype if isinstance(row, Tensor) else torch.as_tensor(row).dtype
     if not _can_cast(dtype, old.dtype):
         raise StructureError(
-            f"The tensor at {show_path(path)} has dtype {old.dtype}, which cannot hold the {dtype} of "
-            "the new rows. Cast them first."
+            f"The tensor at {show_path(path)} has dtype {old.dtype}, which cannot hold the {dtype} "
+            "of the new rows. Cast them first."
         )
     try:
         row = row.to(old.device, old.dtype) if isinstance(row, Tensor) else old.new_full((), row)
@@ -216,75 +223,86 @@ def _fit(row: Any, old: Tensor, path: Path) -> Tensor:
 
 
 def _put(path: Path, add: bool, target: Any, index: Index, row: Any) -> Any:
+    """Return a copy of `target` with `row` set or added at `index`.
+
+    It uses `index_put`. Unlike a write into a copy, that works under vmap whichever argument is
+    mapped, and adds once for each time that a position is named.
+    """
     for value in (target, row, *index):
         if isinstance(value, Lifted):
             return value._call_per_element(lambda *xs: _put(path, add, *xs), target, index, row)
-    # Unlike a write into a copy, index_put works under vmap whichever argument is mapped, and
-    # adds once for each time that a position is named.
     positions = torch.arange(target.numel(), device=target.device).view(target.shape)
     positions = _read(positions, index, path)
-    row = _fit(row, target.new_empty(()).expand(positions.shape), path)
+    row = _fit_row(row, target.new_empty(()).expand(positions.shape), path)
     flat = target.reshape(-1).index_put((positions.reshape(-1),), row.reshape(-1), add)
     return flat.view(target.shape)
 
 
-def _prepare(path: Path, target: Any, index: Index, row: Any) -> tuple[Tensor, Index, Tensor]:
-    """A write of plain tensors that has passed all checks."""
+def _checked_write(path: Path, target: Any, index: Index, row: Any) -> tuple[Tensor, Index, Tensor]:
+    """Check one write in place, and return its target, index and row as plain tensors.
+
+    The index and the row are copied, because the write to another tensor may change them, as in
+    `s[s["done"]] = rows` or `s[1:] = s[:-1]`.
+    """
     if any(map(is_lifted, index)) or (is_lifted(row) and not is_lifted(target)):
-        raise _new_plates(path)
+        raise _new_plates_error(path)
     old = _read(target, index, path)
     if isinstance(target, Lifted):
-        row = old._call_per_element(lambda new, old: _fit(new, old, path), row, old)
+        row = old._call_per_element(lambda new, old: _fit_row(new, old, path), row, old)
         if tree_structure(row) != tree_structure(old):
-            raise _new_plates(path)
+            raise _new_plates_error(path)
         (raw,), (row,) = tree_leaves(target), tree_leaves(row)
-        return _prepare(path, raw, _leading(index, raw.ndim - target.ndim), row)
+        return _checked_write(path, raw, _spare_last_axes(index, raw.ndim - target.ndim), row)
     if is_expanded(target):
         raise StructureError(
-            f"The tensor at {show_path(path)} is expanded, so its rows share memory. Write to s.clone()."
+            f"The tensor at {show_path(path)} is expanded, so its rows share memory. Write to "
+            "s.clone()."
         )
     if torch.is_grad_enabled() and target.requires_grad and target.is_leaf:
         raise StructureError(
             f"The tensor at {show_path(path)} requires grad, so it cannot be written in place. Use "
             "s.at[index].set(rows), or write under torch.no_grad()."
         )
-    # Another step may write to what this one reads, as in s[s["done"]] = rows or s[1:] = s[:-1].
     index = tuple([part.clone() if isinstance(part, Tensor) else part for part in index])
-    return target, index, _fit(row, old, path).clone()
+    return target, index, _fit_row(row, old, path).clone()
 
 
-def _new_plates(path: Path) -> PlateError:
+def _new_plates_error(path: Path) -> PlateError:
     return PlateError(
-        f"A write in place cannot give the tensor at {show_path(path)} new plates, nor take a plated "
-        "index. Use s.at[index].set(rows)."
+        f"A write in place cannot give the tensor at {show_path(path)} new plates, nor take a "
+        "plated index. Use s.at[index].set(rows)."
     )
 
 
 def _check_ties(steps: list[Any], paths: list[Path]) -> None:
+    """Refuse to write different rows to tied tensors."""
     seen: dict[Any, int] = {}
     for i, (target, _, row) in enumerate(steps):
         first = seen.setdefault(tie_key(target), i)
         if not same_values(steps[first][2], row):
             raise StructureError(
-                f"The tensors at {show_path(paths[first])} and {show_path(paths[i])} are tied, but their new "
-                "rows differ. Write to s.clone(), whose tensors are separate."
+                f"The tensors at {show_path(paths[first])} and {show_path(paths[i])} are tied, but "
+                "their new rows differ. Write to s.clone(), whose tensors are separate."
             )
 
 
-def _check_whole(slots: list[Slot]) -> None:
-    """A write through a slice would reach the tensors of its source, but not the lists."""
+def _check_not_sliced(slots: list[Slot]) -> None:
+    """Refuse to write to a slice of a wrapper that has lists.
+
+    The write would reach the tensors of the wrapper that was sliced, but not its lists.
+    """
     for slot in slots if _compat.is_eager() else ():
         target = slot.values[0]
         owned = slot.owner is not None and type(target) is Tensor
         if owned and target.numel() and target.untyped_storage().nbytes() > target.nbytes:
             raise StructureError(
-                f"The tensor at {show_path(slot.path)} is part of a larger one, whose lists would not "
-                "follow this write. Write to the whole struct, or to s.clone()."
+                f"The tensor at {show_path(slot.path)} is part of a larger one, whose lists would "
+                "not follow this write. Write to the whole struct, or to s.clone()."
             )
 
 
 def _commit(steps: list[Any], paths: list[Path]) -> None:
-    """Write all. If torch refuses one for a reason of its own, put the earlier ones back."""
+    """Carry out all writes. If torch refuses one, undo the earlier ones."""
     done: list[tuple[Tensor, Index, Tensor]] = []
     try:
         for target, index, row in steps:

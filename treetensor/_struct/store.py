@@ -1,7 +1,7 @@
 """How a struct holds its values, and reaches them by key.
 
-The struct under a key is a span of its parent's list, so a change to either shows in both. As with
-nested dicts, that lasts until the parent's key is bound to something else.
+The struct under a key is a view: it uses a stretch of its parent's list, so a change to either
+shows in both. As with nested dicts, that lasts until the parent's key is bound to something else.
 """
 
 import difflib
@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 
 from treetensor._axes.slots import leaf_columns
 from treetensor._errors import StructureError
-from treetensor._struct.allowed_values import TENSORS, admit, fresh
+from treetensor._struct.allowed_values import TENSORS, admit, without_caches
 from treetensor._struct.key_layout import BARE, KeyLayout, check_depth
 from treetensor._tree.leaves import has_own_axes, show_path
 from treetensor._tree.registry import Keys, is_custom_node
@@ -20,7 +20,14 @@ from treetensor._tree.walk import Path
 
 
 class Store:
-    """A span of a flat list of values, and its layout: the base of `TensorStruct`."""
+    """The base of `TensorStruct`: a stretch of a flat list of values, and its layout.
+
+    Attributes:
+        _layout: The nested keys.
+        _store: The list of values, which the structs above and below this one share.
+        _start: Where the values of this struct begin in that list.
+        _views: The nested structs that were handed out, by key.
+    """
 
     __slots__ = ("__weakref__", "_layout", "_start", "_store", "_views")
 
@@ -45,20 +52,24 @@ class Store:
             self._store[position] = value
 
     def _is_bare(self) -> bool:
+        """Whether the struct is one value without keys, as `TensorStruct(tensor)` is."""
         return self._layout.outline is None
 
     def _child(self, key: str) -> Any:
         start, _, layout = self._layout.children[key]
         if layout.outline is None:
-            return fresh(self._store[self._start + start])
-        if is_compiling():  # noting the view would change the input, and so recompile
+            return without_caches(self._store[self._start + start])
+        if is_compiling():  # storing the view would change the input, and so recompile
             return self._new(layout, self._store, self._start + start)
         if key not in self._views:
             self._views.setdefault(key, self._new(layout, self._store, self._start + start))
         return self._views[key]
 
     def _level(self) -> tuple[dict[Any, Any], Callable[[list[Any]], Self]]:
-        """The children one key deep, and a function that rebuilds from new ones."""
+        """Return the children one key deep, and a function that rebuilds from new ones.
+
+        A struct or dict that is held as one value, as in a Jacobian, stays one value.
+        """
         if self._is_bare():
             return {Keys(()): self._values()[0]}, lambda new: self._new(BARE, list(new))
         children = {key: self._child(key) for key in self._layout.children}
@@ -66,7 +77,6 @@ class Store:
         def rebuild(new: list[Any]) -> Any:
             parts, values = {}, []
             for (key, old), child in zip(children.items(), new):
-                # A struct or dict that is held as one value, as in a Jacobian, stays one.
                 whole = self._layout.children[key][2].outline is None
                 whole = whole and not isinstance(old, TENSORS)
                 parts[key], found = (BARE, [child]) if whole else take_apart(child)
@@ -76,6 +86,7 @@ class Store:
         return children, rebuild
 
     def _rebind(self, key: str, value: Any, path: Path) -> None:
+        """Carry out `self[key] = value`. An earlier view of that key keeps the old values."""
         start, _, layout = self._layout.children[key]
         if layout.outline is not None and is_compiling():
             raise StructureError(
@@ -98,10 +109,11 @@ class Store:
         old = self._store[self._start + start : self._start + stop]
         for keys, before, after in zip(layout.paths, old, values):
             if before is not None and after is not None:
-                _check_kinds(before, after, (*path, keys))
+                _check_same_types(before, after, (*path, keys))
         return values
 
     def _move(self, store: list[Any], offset: int) -> None:
+        """Make this struct and its views use another list, in which they start `offset` earlier."""
         self._store, self._start = store, self._start - offset
         for view in self._views.values():
             view._move(store, offset)
@@ -110,7 +122,11 @@ class Store:
 def take_apart(
     data: Any, check: Callable[[Any, Path], Any] | None = None, path: Path = ()
 ) -> tuple[KeyLayout, list[Any]]:
-    """The layout and values of a nested dict, in which structs count as dicts."""
+    """Return the layout and values of a nested dict, in which structs count as dicts.
+
+    Each value that is not already in a struct is replaced by `check(value, path)`, if that is
+    given.
+    """
     if isinstance(data, Store):
         if path:
             check_depth(len(path) + max([0, *map(len, data._layout.paths)]) - 1)
@@ -131,11 +147,12 @@ def take_apart(
 
 
 def _is_dict(value: Any) -> bool:
-    # A subclass that is a node of its own, as a transformers output is, keeps its class.
+    """Whether `value` is a dict that has no node class of its own, as a transformers output has."""
     return isinstance(value, dict) and not is_custom_node(value)
 
 
-def _check_kinds(before: Any, after: Any, path: Path) -> None:
+def _check_same_types(before: Any, after: Any, path: Path) -> None:
+    """Refuse a new value whose structure or types differ from those of the old one."""
     found, paths, _ = leaf_columns([before, after], has_own_axes, path)
     for (x, y), inner in zip(found, paths):
         if type(x) is not type(y) and not (isinstance(x, TENSORS) and isinstance(y, TENSORS)):
@@ -158,12 +175,12 @@ def as_keys(index: Any) -> tuple[str, ...] | None:
 
 
 def has_key(value: Any, key: str) -> bool:
-    # A Jacobian holds whole structs as its values, and their keys go on from there.
+    """Whether `value` is a struct with `key`. It may be the value of another, as in a Jacobian."""
     return isinstance(value, Store) and key in value._layout.children
 
 
 def owner_of(struct: Store, keys: tuple[str, ...]) -> Store:
-    """The struct that holds the last of `keys`."""
+    """Follow `keys`, and return the struct that holds the last one, or raise `KeyError`."""
     for depth, key in enumerate(keys):
         if not has_key(struct, key):
             known = list(struct._layout.children) if isinstance(struct, Store) else []

@@ -1,10 +1,10 @@
 """The static data of a TensorWrapper, and its form in files.
 
-`dump` gives `(fields, frame)`, which files and exported programs store, so it must stay as it is:
+`dump` gives `(fields, lost)`, which files and exported programs store, so it must stay as it is:
 
     fields   {name: outline}
     outline  None for a child, ("data", value), ("dict", {key: outline}) or ("tuple", [outline])
-    frame    None, "batch" if `batched`, or ([(path, batch, sequence, rank)], gone, hidden, flat)
+    lost     None, "batch" if `batched`, or ([(path, batch, sequence, rank)], gone, hidden, flat)
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from treetensor._wrapper.boxes import CHILD, has_child, holds_tensors
 from treetensor._wrapper.dataclass_setup import schema_of
 from treetensor._wrapper.roles import BATCH, SEQUENCE, LostAxes
 
-_BATCH = "batch"
+_BATCHED = "batch"
 
 
 class Blueprint:
@@ -26,17 +26,20 @@ class Blueprint:
     Only the outlines count for equality, so rows built by hand pair with rows cut from a batch.
 
     Attributes:
+        outlines: The outline of each field, as `boxes.py` defines it.
+        frame: The wrapper's `LostAxes`, or None if it has lost none. Pickles hold this name.
         keys: The fields that have a child.
-        ranks: The number of axes in each child when it was flattened. Stock vmap lowers them.
+        ranks: The number of axes in each child when it was flattened. If there are fewer later,
+            `torch.func.vmap` has taken one.
         batched: Whether a join made the wrapper. If not, `pad` takes it for one row.
     """
 
     __slots__ = ("batched", "frame", "keys", "outlines", "ranks")
 
     def __init__(
-        self, outlines: dict[str, Any], frame: LostAxes | None, old: "Blueprint | None" = None
+        self, outlines: dict[str, Any], lost: LostAxes | None, old: "Blueprint | None" = None
     ) -> None:
-        self.outlines, self.frame = outlines, frame
+        self.outlines, self.frame = outlines, lost
         self.ranks: dict[str, int] | None = None if old is None else old.ranks
         self.batched: bool = False if old is None else old.batched
         self.keys = tuple([name for name in outlines if has_child(outlines[name])])
@@ -50,16 +53,17 @@ class Blueprint:
         return hash(self.keys)
 
     def __repr__(self) -> str:
-        parts = [
-            name if part is CHILD else f"{name}={part!r}" for name, part in self.outlines.items()
-        ]
+        parts = [name if x is CHILD else f"{name}={x!r}" for name, x in self.outlines.items()]
         return f"({', '.join(parts)})"
 
 
 def dump(blueprint: Blueprint) -> tuple[Any, Any]:
     fields = {name: _dump_outline(outline) for name, outline in blueprint.outlines.items()}
-    whole = blueprint.batched and blueprint.frame is None
-    return fields, _BATCH if whole else _dump_frame(blueprint.frame)
+    lost = blueprint.frame
+    if lost is None:
+        return fields, _BATCHED if blueprint.batched else None
+    roles = [(path, *role) for path, role in lost.roles.items()]
+    return fields, (roles, lost.gone, lost.hidden, lost.flat)
 
 
 def _dump_outline(outline: Any) -> Any:
@@ -72,43 +76,33 @@ def _dump_outline(outline: Any) -> Any:
     return "tuple", [_dump_outline(part) for part in outline]
 
 
-def _dump_frame(frame: LostAxes | None) -> Any:
-    if frame is None:
-        return None
-    roles = [(path, *role) for path, role in frame.roles.items()]
-    return roles, frame.gone, frame.hidden, frame.flat
-
-
 def load(cls: Any, data: Any) -> Blueprint:
     """Undo `dump`, and check the result against the class."""
     match data:
-        case (dict(fields), frame) if all(type(name) is str for name in fields):
+        case (dict(fields), lost) if all(type(name) is str for name in fields):
             pass
         case _:
             raise _malformed("fields and a frame", data)
     declared = schema_of(cls).axes
     lacking = [f.name for f in dataclasses.fields(cls) if f.init and f.name not in fields]
-    # Another attribute must have a place on the instance, and must not shadow a method.
-    surplus = [
-        name
-        for name in fields
-        if name not in declared
-        and (not cls.__dictoffset__ or _is_behaviour(getattr(cls, name, None)) or name[:2] == "__")
-    ]
+    surplus = [name for name in fields if name not in declared and not _can_store(cls, name)]
     if lacking or surplus:
         raise FormatError(
             f"The saved {cls.__name__} has the fields {reprlib.repr(list(fields))}, but the class "
             f"has {list(declared)}. Load it with the class as it was defined when it was saved."
         )
-    whole = type(frame) is str and frame == _BATCH
+    batched = type(lost) is str and lost == _BATCHED
     outlines = {name: _load_outline(fields[name]) for name in fields}
-    blueprint = Blueprint(outlines, None if whole else _load_frame(frame))
-    blueprint.batched = whole
+    blueprint = Blueprint(outlines, None if batched else _load_lost_axes(lost))
+    blueprint.batched = batched
     return blueprint
 
 
-def _is_behaviour(attribute: Any) -> bool:
-    return callable(attribute) or hasattr(attribute, "__get__")
+def _can_store(cls: Any, name: str) -> bool:
+    """Whether an instance has room for an undeclared attribute, which would hide no method."""
+    attribute = getattr(cls, name, None)
+    hides_method = callable(attribute) or hasattr(attribute, "__get__")
+    return bool(cls.__dictoffset__) and not hides_method and name[:2] != "__"
 
 
 def _load_outline(data: Any) -> Any:
@@ -124,7 +118,7 @@ def _load_outline(data: Any) -> Any:
     raise _malformed("the outline of a field", data)
 
 
-def _load_frame(data: Any) -> LostAxes | None:
+def _load_lost_axes(data: Any) -> LostAxes | None:
     match data:
         case None:
             return None

@@ -1,8 +1,13 @@
 """Split the value of a field into tensors and Python data, and put it together again.
 
-A value has three forms. *Plain* is what the user sees. *Boxed* has `Rows` in place of each list
-or constant, within the same dicts and tuples. Its *outline* has `CHILD` in place of everything
-else: the outline is the static data of the node, and what it leaves out is the node's child.
+A value has three forms:
+
+    The *plain* form is what the user sees, such as `{"x": tensor, "names": ["a"]}`.
+    The *boxed* form has a `Rows` box in place of each list or constant.
+    The *outline* is the boxed form with `CHILD` in place of all that is not in a box.
+
+The outline is the static data of the node, and what it leaves out is the node's child. The dicts
+and tuples, which all three forms keep, are called *branches*.
 """
 
 from collections.abc import Callable
@@ -29,13 +34,13 @@ def entries(branch: Any) -> dict[Any, Any]:
     return branch if type(branch) is dict else dict(enumerate(branch))
 
 
-def like(branch: Any, parts: list[Any]) -> Any:
-    """A dict or tuple with the keys of `branch` and new parts."""
+def with_parts(branch: Any, parts: list[Any]) -> Any:
+    """Return a dict or tuple with the keys of `branch` and new parts."""
     return {key: parts[i] for i, key in enumerate(branch)} if type(branch) is dict else (*parts,)
 
 
 def _map(fn: Callable[[Any], Any], branch: Any) -> Any:
-    return like(branch, [fn(part) for part in entries(branch).values()])
+    return with_parts(branch, [fn(part) for part in entries(branch).values()])
 
 
 def is_list(value: Any) -> bool:
@@ -58,23 +63,30 @@ def holds_tensors(value: Any) -> bool:
 
 
 def _starts_with_text(value: Any) -> bool:
-    """The compiler would trace a step for each token, if all were looked at."""
+    """Whether the first entry of nested lists is a str.
+
+    Compiled code looks no further, as the compiler would trace a step for each token.
+    """
     while type(value) is list and len(value) > 0:
         value = value[0]
     return isinstance(value, str)
 
 
 def _is_child(value: Any) -> bool:
+    """Whether `value` stays out of a box, so that the tree functions see it.
+
+    That holds for all that has tensors. It also holds for a node with lists, such as an
+    OrderedDict, because cuts must reach those lists.
+    """
     if holds_tensors(value) or has_own_axes(value):
         return True
     if value is None or type(value) is list or not is_node(value):
         return False
-    # Cuts must reach the lists in a node of another kind, such as an OrderedDict.
     return any(is_list(leaf) for leaf in tree_leaves(value, is_list))
 
 
 def is_current(known: Any, value: Any) -> bool:
-    """Whether `known` is a box of `value`. Compiled code cannot look, and takes it on trust."""
+    """Whether `known` is still the box of `value`. Compiled code cannot check, and assumes so."""
     if type(known) is not Rows:
         return False
     if is_compiling():
@@ -94,7 +106,7 @@ def box(value: Any, known: Any = UNKNOWN) -> Any:
     if is_branch(value):
         before = entries(known) if is_branch(known) else {}
         parts = entries(value).items()
-        return like(value, [box(part, before.get(key, UNKNOWN)) for key, part in parts])
+        return with_parts(value, [box(part, before.get(key, UNKNOWN)) for key, part in parts])
     return value if _is_child(value) else sealed_rows(value)
 
 
@@ -121,7 +133,10 @@ def has_child(outline: Any) -> bool:
 
 
 def child_of(outline: Any, boxed: Any) -> Any:
-    """What the outline leaves out. A mixed tuple gives a dict by position, so paths stay true."""
+    """Return what the outline leaves out of a boxed value.
+
+    A tuple that is partly Python data gives a dict by position, so that paths stay the same.
+    """
     if outline is CHILD:
         return boxed
     parts = entries(boxed)
@@ -129,7 +144,7 @@ def child_of(outline: Any, boxed: Any) -> Any:
 
 
 def fill(outline: Any, child: Any) -> Any:
-    """The boxed value with this outline and child."""
+    """Undo `child_of`: put a child into an outline, and return the boxed value."""
     if outline is CHILD:
         return child
     if not has_child(outline):
@@ -138,4 +153,4 @@ def fill(outline: Any, child: Any) -> Any:
     keys = [key for key in parts if has_child(parts[key])]
     if type(child) is not dict or len(child) != len(keys) or any(key not in child for key in keys):
         return box(child)  # the whole field was replaced, as by tree_at
-    return like(outline, [fill(part, child.get(key)) for key, part in parts.items()])
+    return with_parts(outline, [fill(part, child.get(key)) for key, part in parts.items()])

@@ -1,4 +1,4 @@
-"""Copies of a tree with other arrays in it: NumPy's, torch's, or fresh ones."""
+"""Copies of a wrapper: with NumPy arrays in place of tensors, or with nothing shared."""
 
 from typing import Any, TypeVar
 
@@ -26,7 +26,7 @@ def to_numpy(tree: T) -> T:
 
 
 def _needs_tensors(value: Any) -> bool:
-    # A TensorStruct holds nothing but tensors too.
+    """Whether `value` cannot hold NumPy arrays: a struct, a distribution or a plated value."""
     takes_torch_calls = not isinstance(value, Tensor) and hasattr(type(value), "__torch_function__")
     return takes_torch_calls or (has_own_axes(value) and not isinstance(value, WrapperBase))
 
@@ -34,11 +34,11 @@ def _needs_tensors(value: Any) -> bool:
 def clone(tree: T) -> T:
     leaves, treedef = flatten_checked(tree)
     leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
-    result: T = _copy_data(treedef.unflatten(map_tied(lambda x: x.clone(), leaves)))
-    return result
+    return _copy_data(treedef.unflatten(map_tied(lambda x: x.clone(), leaves)))
 
 
 def _copy_data(value: Any) -> Any:
+    """Copy the lists, dicts and tuples in the boxes of all wrappers within `value`."""
     if type(value) is Rows:
         return derive_rows(_copy_first, [value], (), value.depth)
     if not isinstance(value, WrapperBase):
@@ -56,9 +56,9 @@ def _copy_first(values: list[Any]) -> Any:
 
 
 def _copy_containers(value: Any) -> Any:
-    """Unlike deepcopy, this shares other objects, such as a tokenizer."""
+    """Copy lists, dicts and tuples. Unlike deepcopy, share other objects, such as a tokenizer."""
     if type(value) is list:
         return [x if type(x) is str else _copy_containers(x) for x in value]
     if boxes.is_branch(value):
-        return boxes.like(value, [_copy_containers(x) for x in boxes.entries(value).values()])
+        return boxes.with_parts(value, [_copy_containers(x) for x in boxes.entries(value).values()])
     return value

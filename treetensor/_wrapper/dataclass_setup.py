@@ -1,7 +1,7 @@
 """Make each subclass of TensorWrapper a true dataclass, with or without @dataclass on top.
 
-A decorator runs after `__init_subclass__`, and a class cannot be processed twice. So ours waits
-until someone needs the fields, and by then a decorator has taken its place if there is one.
+A decorator runs after `__init_subclass__`, and a class cannot be made a dataclass twice. So we wait
+until the fields are first needed, and call `dataclass` then, unless a decorator has done so.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from treetensor._tree.registry import declaration
 from treetensor._wrapper.roles import EXCLUDED, UNDECLARED, Declared
 
 _FIELDS = "__dataclass_fields__"
-_TEXT = re.compile(r"(list\[)+str\]+( \| None)?")
+_TEXT_ANNOTATION = re.compile(r"(list\[)+str\]+( \| None)?")
 _LOCK = threading.RLock()
 
 
@@ -25,9 +25,9 @@ class Schema:
 
     Attributes:
         axes: The declared axes of each field, in order.
-        static: The fields that are never split.
-        text: The fields annotated as lists of strings. Compiled code boxes those unseen.
-        computed: The properties, cached or not, whose values are no state of an instance.
+        static: The fields declared with `static=True`, which stay whole in one box.
+        text: The fields annotated as lists of strings. Compiled code boxes those unread.
+        computed: The properties, cached or not, whose values are not stored with an instance.
     """
 
     def __init__(self, cls: Any) -> None:
@@ -38,7 +38,7 @@ class Schema:
             name: EXCLUDED if name in self.static else declared[name].get("axes", UNDECLARED)
             for name in declared
         }
-        self.text = tuple(f.name for f in fields if _TEXT.fullmatch(str(f.type)))
+        self.text = tuple(f.name for f in fields if _TEXT_ANNOTATION.fullmatch(str(f.type)))
         self.computed = tuple(
             name
             for base in cls.__mro__
@@ -48,13 +48,15 @@ class Schema:
 
 
 class _LazyFields:
+    """Stands in for `__dataclass_fields__`, and makes the class a dataclass when it is read."""
+
     def __get__(self, instance: Any, cls: type) -> Any:
         prepare(cls)
         return vars(cls)[_FIELDS]
 
 
 class _Default:
-    """A default on the class, which would otherwise hide a value that is still in its box."""
+    """A field's default on the class. A plain one would hide a value that is still in its box."""
 
     def __init__(self, name: str, default: Any) -> None:
         self.name, self.default = name, default
@@ -90,11 +92,14 @@ def _is_generated(method: Any) -> bool:
 
 
 def defer(cls: Any) -> None:
-    """Set up a new subclass. With slots=True, @dataclass makes a second one, already processed."""
+    """Set up a new subclass to become a dataclass later.
+
+    With slots=True, @dataclass makes a second class, which is a dataclass already. The inherited
+    special methods are set on the class itself, because @dataclass then does not replace them.
+    """
     cls._schema = None
     if _FIELDS not in vars(cls):
         setattr(cls, _FIELDS, _LazyFields())
-    # @dataclass leaves alone what the class itself defines.
     for name in ("__eq__", "__repr__", "__getstate__", "__setstate__"):
         methods = [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
         setattr(cls, name, next(method for method in methods if not _is_generated(method)))
@@ -102,6 +107,7 @@ def defer(cls: Any) -> None:
 
 @_compat.run_while_tracing
 def prepare(cls: Any) -> bool:
+    """Make `cls` a dataclass if it is none yet, and record its schema."""
     with _LOCK:
         if cls._schema is not None:
             return True
@@ -127,5 +133,4 @@ def default_of(cls: Any, name: str) -> Any:
 def schema_of(cls: Any) -> Schema:
     if cls._schema is None:
         prepare(cls)
-    schema: Schema = cls._schema
-    return schema
+    return cls._schema

@@ -1,4 +1,7 @@
-"""Equality of wrappers. It goes by values, since a blueprint depends on a wrapper's history."""
+"""Equality of wrappers.
+
+It compares the values of the fields, since a blueprint also depends on how a wrapper was made.
+"""
 
 from typing import Any
 
@@ -15,14 +18,15 @@ TOLERANCE = 1e-5
 
 
 def equal(a: Any, b: Any) -> bool:
+    """Whether two wrappers are equal. Values that cannot be read, as under vmap, differ."""
     try:
         return _equal(a, b)
     except (StructureError, RuntimeError, TypeError, ValueError):
-        # Structures that differ, and values that cannot be read or compared, as under vmap.
         return False
 
 
 def _is_whole(a: Any, b: Any) -> bool:
+    """Whether two values are compared as they are, and not taken apart first."""
     return a is b or isinstance(a, WrapperBase) or not (is_node(a) or is_node(b))
 
 
@@ -32,10 +36,10 @@ def _equal(a: Any, b: Any) -> bool:
     if type(a) is str:
         return type(b) is str and a == b
     if isinstance(a, WrapperBase):
-        pairs = (
-            pair_subtrees(values_of(a), values_of(b), _is_whole)[0] if type(a) is type(b) else None
-        )
-        return pairs is not None and all(_equal(x, y) for _, x, y in pairs)
+        if type(a) is not type(b):
+            return False
+        pairs = pair_subtrees(values_of(a), values_of(b), _is_whole)[0]
+        return all(_equal(x, y) for _, x, y in pairs)
     if isinstance(a, Tensor) != isinstance(b, Tensor):
         return False
     if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):

@@ -1,8 +1,8 @@
 """Read a wrapper's fields in boxed form, and build a wrapper without running its __init__.
 
-Each wrapper keeps its last `Blueprint` in `_blueprint`, so lists are scanned once and compiled code
-finds their boxes without touching them. One that is built in compiled code leaves the attributes
-with Python data unset, and keeps them boxed in `_held` until they are read.
+Each wrapper keeps its last `Blueprint` in `_blueprint`. So lists are scanned only once, and
+compiled code finds their boxes without touching them. A wrapper that is built in compiled code
+leaves the attributes with Python data unset, and keeps them boxed in `_held` until they are read.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ BLANK = Blueprint({}, None)
 
 
 class WrapperBase:
-    """The storage of `TensorWrapper`, for the modules that it is built from."""
+    """The base of `TensorWrapper`, for the modules that it imports and that cannot import it."""
 
     __slots__ = ("_blueprint", "_held")
 
@@ -35,6 +35,7 @@ class WrapperBase:
 
 
 def blank(cls: Any, blueprint: Blueprint = BLANK) -> Any:
+    """Make a wrapper whose fields are not set yet."""
     wrapper = object.__new__(cls)
     object.__setattr__(wrapper, "_blueprint", blueprint)
     object.__setattr__(wrapper, "_held", {})
@@ -42,7 +43,7 @@ def blank(cls: Any, blueprint: Blueprint = BLANK) -> Any:
 
 
 def names_of(wrapper: Any) -> list[str]:
-    """The fields, then the other attributes by name."""
+    """The names of the fields in order, and then those of the other attributes, sorted."""
     schema, known = schema_of(type(wrapper)), wrapper._blueprint.outlines
     if is_compiling() and len(known) > 0:
         return list(known)
@@ -62,6 +63,7 @@ def values_of(wrapper: Any) -> dict[str, Any]:
 
 
 def box_field(cls: type, name: str, value: Any, known: Any = UNKNOWN) -> Any:
+    """Box the value of one field. `known` is the outline that the field had before."""
     schema = schema_of(cls)
     if is_compiling() and known is UNKNOWN and name in schema.text:
         return sealed_rows(value)
@@ -95,13 +97,14 @@ def boxed_fields(wrapper: Any) -> dict[str, Any]:
 
 
 def blueprint_of(
-    boxed: dict[str, Any], frame: LostAxes | None, old: Blueprint | None = None
+    boxed: dict[str, Any], lost: LostAxes | None, old: Blueprint | None = None
 ) -> Blueprint:
-    """The blueprint of boxed fields, which keeps what `old` remembers beside its frame."""
-    return Blueprint({name: boxes.outline_of(boxed[name]) for name in boxed}, frame, old)
+    """Make the blueprint of boxed fields. It takes `ranks` and `batched` from `old`."""
+    return Blueprint({name: boxes.outline_of(boxed[name]) for name in boxed}, lost, old)
 
 
 def build(cls: type, boxed: dict[str, Any], blueprint: Blueprint) -> Any:
+    """Make a wrapper from boxed fields and their blueprint, without running `__init__`."""
     wrapper = blank(cls, blueprint)
     held = {}
     for name, value in boxed.items():
@@ -137,7 +140,8 @@ def flatten(wrapper: Any) -> tuple[list[Any], Blueprint]:
     blueprint = blueprint_of(boxed, old.frame, old)
     children = [boxes.child_of(blueprint.outlines[name], boxed[name]) for name in blueprint.keys]
     if not under_stock_vmap(wrapper, boxed):
-        blueprint.ranks = {name: _rank(_arrays(x)) for name, x in zip(blueprint.keys, children)}
+        named = zip(blueprint.keys, children)
+        blueprint.ranks = {name: _total_rank(_arrays(child)) for name, child in named}
     return children, blueprint
 
 
@@ -152,23 +156,23 @@ def unflatten(cls: type, blueprint: Blueprint, children: Sequence[Any]) -> Any:
     for name, child in zip(blueprint.keys, children):
         mixed = mixed or boxed[name] is not CHILD
         boxed[name] = boxes.fill(boxed[name], child)
-    return build(
-        cls, boxed, blueprint_of(boxed, blueprint.frame, blueprint) if mixed else blueprint
-    )
+    if mixed:
+        blueprint = blueprint_of(boxed, blueprint.frame, blueprint)
+    return build(cls, boxed, blueprint)
 
 
-def _is_opaque(value: Any) -> bool:
+def _is_lifted_or_wrapper(value: Any) -> bool:
     return is_lifted(value) or isinstance(value, WrapperBase)
 
 
 def _arrays(value: Any) -> list[Any]:
-    """The arrays of a field, apart from those of nested wrappers, which keep their own count."""
+    """The arrays of a field, apart from those of nested wrappers, which record their own ranks."""
     if isinstance(value, Tensor):
         return [value]
-    return [leaf for leaf in tree_leaves(value, _is_opaque) if isinstance(leaf, ARRAYS)]
+    return [leaf for leaf in tree_leaves(value, _is_lifted_or_wrapper) if isinstance(leaf, ARRAYS)]
 
 
-def _rank(arrays: list[Any]) -> int:
+def _total_rank(arrays: list[Any]) -> int:
     return sum([array.ndim for array in arrays])
 
 
@@ -178,7 +182,7 @@ def under_stock_vmap(wrapper: Any, boxed: dict[str, Any]) -> bool:
         return False
     for name, rank in wrapper._blueprint.ranks.items():
         arrays = _arrays(boxed.get(name))
-        if _rank(arrays) < rank and any(_is_mapped(array) for array in arrays):
+        if _total_rank(arrays) < rank and any(_is_mapped(array) for array in arrays):
             return True
     return False
 

@@ -17,8 +17,6 @@ from treetensor._wrapper import field_slots
 from treetensor._wrapper.roles import BATCH, SEQUENCE
 from treetensor._wrapper.wrapper import TensorWrapper
 
-__all__ = ["pad"]
-
 W = TypeVar("W", bound=TensorWrapper)
 
 
@@ -30,9 +28,18 @@ def pad(wrappers: Iterable[W], value: Any = 0, side: str = "right") -> W:
 
     Args:
         wrappers: Rows or batches of one class.
-        value: What pads numbers, while bools get False and strings "". A dict gives a value of
-            any type by field, and the fields that it leaves out get 0, False or "".
-        side: "right" or "left".
+        value: What pads numbers, while bools get False and strings "". A dict gives a value of any
+            type by field, and the fields that it leaves out get 0, False or "".
+        side: Where the padding goes: "right" or "left".
+
+    Returns:
+        One wrapper of the same class with all the rows, each as long as the longest.
+
+    Raises:
+        StructureError: If there are no wrappers, they do not match, one has lost its sequence axis,
+            or `value` does not fit a field.
+        TypeError: If an item is not a `TensorWrapper`.
+        ValueError: If `side` is neither "left" nor "right".
 
     >>> class Text(tt.TensorWrapper):
     ...     ids: torch.Tensor
@@ -51,41 +58,41 @@ def pad(wrappers: Iterable[W], value: Any = 0, side: str = "right") -> W:
         if not isinstance(wrapper, TensorWrapper):
             raise TypeError(f"pad joins TensorWrapper objects, not a {type(wrapper).__name__}.")
     batches = _as_batches(given)
-    # A batch made of rows with no sequence is 1-D, and there the batch must not stand in for one.
+    # With flat=False, a 1-D batch is not mistaken for a sequence and padded.
     views = [field_slots.along_axis([batch], SEQUENCE, KEEP, flat=False) for batch in batches]
-    _check_fields(
-        value, [expand_keys(slot.path) for slot in views[0][0] if slot.axis is not None], ()
-    )
+    paths = [expand_keys(slot.path) for slot in views[0][0] if slot.axis is not None]
+    _check_fields(value, paths, ())
     try:
         sizes = [common_size(slots) or 0 for slots, _ in views]
     except StructureError as error:
-        raise _explained(error, given) from None
-    longest, left, samples = max(sizes), side == "left", _samples(views)
+        raise _with_row_hint(error, given) from None
+    longest, left, samples = max(sizes), side == "left", _sample_entries(views)
     padded = [
         rebuild([_grow(slot, longest - size, value, left, samples) for slot in slots])
         for (slots, rebuild), size in zip(views, sizes)
     ]
     try:
-        result: W = cat(padded)
+        return cat(padded)
     except StructureError as error:
-        raise _explained(error, given) from None
-    return result
+        raise _with_row_hint(error, given) from None
 
 
 def _as_batches(given: list[Any]) -> list[Any]:
-    frames = [wrapper._blueprint.frame for wrapper in given]
-    if any(frame is not None and (frame.gone, frame.hidden) != ((BATCH,), ()) for frame in frames):
+    """Turn each single row into a batch of one."""
+    all_lost = [wrapper._blueprint.frame for wrapper in given]
+    if any(lost is not None and (lost.gone, lost.hidden) != ((BATCH,), ()) for lost in all_lost):
         raise StructureError(
             "pad takes rows or batches that have their sequence axis, outside vmap. To join single "
             "steps, call tt.stack(steps, dim=1)."
         )
     return [
-        wrapper if frame is None and wrapper._blueprint.batched else stack([wrapper])
-        for wrapper, frame in zip(given, frames)
+        wrapper if lost is None and wrapper._blueprint.batched else stack([wrapper])
+        for wrapper, lost in zip(given, all_lost)
     ]
 
 
-def _explained(error: StructureError, given: list[Any]) -> StructureError:
+def _with_row_hint(error: StructureError, given: list[Any]) -> StructureError:
+    """Add to `error` how `pad` treats a wrapper that was built by hand, if there is one."""
     if all(w._blueprint.frame is not None or w._blueprint.batched for w in given):
         return error
     return StructureError(
@@ -96,19 +103,20 @@ def _explained(error: StructureError, given: list[Any]) -> StructureError:
 
 
 def _check_fields(value: Any, paths: list[Path], at: Path) -> None:
+    """Refuse a padding value for a field that is not among `paths`, which have a sequence."""
     if not isinstance(value, dict):
         return
     keys = list(dict.fromkeys([path[0] for path in paths if path]))
     for key in value:
         if key not in keys:
             raise StructureError(
-                f"There is a padding value for {show_path((*at, key))}, but no sequence to pad there. "
-                f"The fields with one are {keys}."
+                f"There is a padding value for {show_path((*at, key))}, but no sequence to pad "
+                f"there. The fields with one are {keys}."
             )
         _check_fields(value[key], [path[1:] for path in paths if path[:1] == (key,)], (*at, key))
 
 
-def _value_at(value: Any, path: Path) -> tuple[Any, bool]:
+def _padding_at(value: Any, path: Path) -> tuple[Any, bool]:
     """The padding for a path, and whether it was given for that very field."""
     if not isinstance(value, dict):
         return value, False
@@ -121,10 +129,11 @@ def _value_at(value: Any, path: Path) -> tuple[Any, bool]:
 
 
 def _grow(slot: Slot, count: int, value: Any, left: bool, samples: dict[Path, Rows]) -> Any:
+    """Return the value of a slot with `count` entries of padding along its axis."""
     array, axis = slot.values[0], slot.axis
     if axis is None:
         return array
-    fill, exact = _value_at(value, slot.path)
+    fill, exact = _padding_at(value, slot.path)
     if type(array) is Rows:
         facts = (axis, count, fill, exact, left)
         return derive_rows(_grow_list, [array, samples[slot.path]], facts, array.depth)
@@ -136,11 +145,12 @@ def _grow(slot: Slot, count: int, value: Any, left: bool, samples: dict[Path, Ro
             array, fill = array.astype(np.promote_types(array.dtype, text.dtype)), text
         all_widths = [widths if i == axis else (0, 0) for i in range(array.ndim)]
         return np.pad(array, all_widths, constant_values=fill)
-    # functional.pad would round a large integer to a float.
+    # torch.nn.functional.pad would round a large integer to a float.
     return torch.constant_pad_nd(array, (0, 0) * (array.ndim - axis - 1) + widths, fill)
 
 
 def _fill_for(dtype: Any, fill: Any, exact: bool, path: Path) -> Any:
+    """The padding for an array of `dtype`. `exact` says that `fill` was given for this field."""
     if isinstance(dtype, torch.dtype):
         inexact = dtype.is_floating_point or dtype.is_complex
         kind = "b" if dtype == torch.bool else "f" if inexact else "i"
@@ -160,8 +170,8 @@ def _fill_for(dtype: Any, fill: Any, exact: bool, path: Path) -> Any:
     return fill
 
 
-def _samples(views: Sequence[Slots]) -> dict[Path, Rows]:
-    """An entry of each list field, which shows what pads it, even in a row that is empty."""
+def _sample_entries(views: Sequence[Slots]) -> dict[Path, Rows]:
+    """Find one entry of each list field, whose type decides the padding even of an empty row."""
     found: dict[Path, list[Slot]] = {}
     for slots, _ in views:
         for slot in slots:

@@ -1,7 +1,11 @@
 """Which axis of a field is the batch, and which the sequence.
 
-Roles describe the batched form. A wrapper that has lost an axis can no longer tell them from its
-shapes (one step of `ids` looks like `labels`), so it carries a `LostAxes` with the roles it had.
+A `Declared` pair is what a field says about its batch and its sequence axis: each is an int, None
+or `AUTO`. A `Role` is what follows for one value: those two axes and its number of axes, which is
+None for a list. All are counted in the batched form.
+
+A wrapper that has lost an axis cannot tell the roles from its shapes: one step of `ids` looks like
+`labels`. So it carries a `LostAxes` with the roles that it had.
 """
 
 import dataclasses
@@ -10,18 +14,14 @@ from typing import Any
 from treetensor._errors import StructureError
 from treetensor._tree.walk import Path
 
-__all__ = ["field"]
-
 BATCH, SEQUENCE = 0, 1
 NAMES = ("batch", "sequence")
 AUTO = "auto"
 
-# The batch and the sequence axis as declared: each an int, None or AUTO.
 Declared = tuple[Any, Any]
 UNDECLARED: Declared = (AUTO, AUTO)
 EXCLUDED: Declared = (None, None)
-# The two axes and the rank of a value in the batched form. A list has the rank None.
-Role = tuple[Any, Any, int | None]
+Role = tuple[Any, Any, int | None]  # batch axis, sequence axis, number of axes
 
 
 def field(
@@ -31,14 +31,23 @@ def field(
     static: bool = False,
     **options: Any,
 ) -> Any:
-    """Declare the axes of a `TensorWrapper` field. `options` go to `dataclasses.field`.
+    """Declare the axes of a `TensorWrapper` field.
 
     Args:
         batch: The batch axis in the batched form, or None if all rows share the value. With
             `batch=0`, a Python value that differs between rows is stacked into a list.
         sequence: The sequence axis in the batched form, or None. By default it is the first axis
             beside the batch, and a field with no batch axis has none.
-        static: The value is part of the structure: it is never cut, and holds no tensor.
+        static: Whether the value is part of the structure. If so, it is never cut, and holds no
+            tensor.
+        **options: Passed to `dataclasses.field`, such as `default`.
+
+    Returns:
+        A dataclass field, to assign in the body of the class.
+
+    Raises:
+        TypeError: If an axis is not an int or None.
+        StructureError: If the batch and the sequence are one axis, or a static field has an axis.
 
     >>> class Step(tt.TensorWrapper):
     ...     attention: torch.Tensor = tt.field(batch=0, sequence=2)

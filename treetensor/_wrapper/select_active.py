@@ -1,4 +1,4 @@
-"""`select_active`, which runs at each step of a generation loop and so has a short way."""
+"""The mask check and the fast path of `select_active`, which runs at each step of generation."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def row_mask(given: Any) -> Tensor:
     if mask.dtype == torch.bool:
         return mask
     bools = mask.bool()
-    # torch.equal is the quicker by far, but transforms cannot run it.
+    # torch.equal is much quicker, but transforms cannot run it.
     if not (torch.equal if _compat.is_eager() else same_values)(mask, bools.to(mask.dtype)):
         raise StructureError(
             "The mask holds values other than 0 and 1. To pick rows by position, call slice_batch."
@@ -35,7 +35,7 @@ def row_mask(given: Any) -> Tensor:
 
 
 def keep_plain_rows(wrapper: Any, mask: Tensor) -> Any:
-    """The rows of a whole batch of tensors, lists and constants. None for any other wrapper."""
+    """Select rows from a whole batch of tensors, lists and constants. Else return None."""
     if wrapper._blueprint.frame is not None or not _compat.is_eager():
         return None
     schema, boxed, size = schema_of(type(wrapper)), fields.boxed_fields(wrapper), mask.shape[0]

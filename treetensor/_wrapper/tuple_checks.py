@@ -1,7 +1,9 @@
-"""Refuse a cut that would pass by a tuple which looks like per-row data.
+"""Refuse a cut that would skip a tuple which looks like it has one entry for each row.
 
-In a wrapper a list follows an axis, while a tuple is a record of parts. But `zip(*rows)` gives
-tuples, and those would stay whole beside tensors that were cut. Only their length gives them away.
+In a wrapper, a list is cut with its axis, while a tuple is a record whose parts all stay. But
+`zip(*rows)` gives tuples, and those would stay whole beside tensors that were cut. The only sign of
+that mistake is a tuple as long as the axis. The cut knows that length, so the checks are added to a
+slot's `doubts` for it to run.
 """
 
 from typing import Any
@@ -17,36 +19,37 @@ from treetensor._wrapper import boxes
 def check_tuple_on_cut(boxed: Any, slots: list[Slot], path: Path, name: str) -> None:
     """Have a cut check the length of `boxed`, if it is a tuple of Python data."""
 
-    def doubt(_: Slot, size: int) -> None:
+    def check(_: Slot, size: int) -> None:
         if len(boxed) == size:
-            raise _refusal("The tuple", path, size, name, "static=True")
+            raise _tuple_error("The tuple", path, size, name, "static=True")
 
     if type(boxed) is tuple and slots and not boxes.has_child(boxes.outline_of(boxed)):
-        slots[0].doubts += (doubt,)
+        slots[0].doubts += (check,)
 
 
 def check_entries_on_cut(boxed: Any, slots: list[Slot], path: Path, name: str) -> None:
-    """Have a cut of the sequence check a list that it passes by, or one row of it, for tuples."""
+    """Have a cut of the sequence look for tuples in a list that it skips, or in one row of it."""
 
-    def doubt(slot: Slot, size: int) -> None:
-        rows = slot.values[0]  # compiled code must not read it, so there the check waits
+    def check(slot: Slot, size: int) -> None:
+        rows = slot.values[0]  # compiled code must not read it, so the check runs later
         slot.values = [derive_rows(_without_tuples, [rows], (size, path, name), rows.depth)]
 
     if any(slot.axis is not None for slot in slots):
         return
     check_tuple_on_cut(boxed, slots, path, name)
     if type(boxed) is Rows and boxed.sealed:
-        slots[0].doubts += (doubt,)
+        slots[0].doubts += (check,)
 
 
 def _without_tuples(values: list[Any], size: int, path: Path, name: str) -> Any:
+    """Return the first of `values` unchanged, unless a row of it is a tuple of `size` entries."""
     for row in values[0] if type(values[0]) is list else values:
         if type(row) is tuple and len(row) == size:
-            raise _refusal("A row's tuple", path, size, name, "sequence=None")
+            raise _tuple_error("A row's tuple", path, size, name, "sequence=None")
     return values[0]
 
 
-def _refusal(what: str, path: Path, size: int, name: str, option: str) -> StructureError:
+def _tuple_error(what: str, path: Path, size: int, name: str, option: str) -> StructureError:
     static = "" if option == "static=True" else " (static=True, if no cut should touch it)"
     return StructureError(
         f"{what} at {show_path(path)} has {size} entries, as the axis that is cut has, but a tuple "

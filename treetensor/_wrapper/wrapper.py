@@ -14,24 +14,14 @@ from treetensor._tree.arithmetic import map_tensors, to_torch, tree_detach, tree
 from treetensor._tree.describe import clipped, describe
 from treetensor._tree.leaves import ARRAYS
 from treetensor._tree.registry import Node, qualified_name, register
-from treetensor._wrapper import (
-    blueprint,
-    boxes,
-    conversion,
-    dataclass_setup,
-    field_slots,
-    fields,
-    select_active,
-)
+from treetensor._wrapper import blueprint, boxes, conversion, dataclass_setup, field_slots, fields
 from treetensor._wrapper.equality import equal
-from treetensor._wrapper.fields import WrapperBase
 from treetensor._wrapper.roles import BATCH, NAMES, SEQUENCE, field
-
-__all__ = ["TensorWrapper"]
+from treetensor._wrapper.select_active import keep_plain_rows, row_mask
 
 
 @dataclass_transform(field_specifiers=(field, dataclasses.field))
-class TensorWrapper(WrapperBase):
+class TensorWrapper(fields.WrapperBase):
     """A dataclass of tensors and Python data, with a batch axis and a sequence axis.
 
     A subclass is a dataclass and a node, with or without `@dataclass` on top. Axis 0 of each
@@ -48,41 +38,39 @@ class TensorWrapper(WrapperBase):
 
     __module__ = "treetensor"
     __slots__ = ()
-    # Python would iterate through __getitem__, along the sequence. `unstack` gives the rows.
+    # Without this, Python would iterate along the sequence. `unstack` gives the rows.
     __iter__: ClassVar[None] = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         dataclass_setup.check_names(cls, TensorWrapper)
         dataclass_setup.defer(cls)
-        if not hasattr(cls.__post_init__, "_notes"):
-            cls.__post_init__ = _noting(cls.__post_init__)  # type: ignore[method-assign]
-        register(
-            Node(
-                cls,
-                qualified_name(cls),
-                fields.flatten,
-                lambda aux, children: fields.unflatten(cls, aux, children),
-                keys=lambda aux: aux.keys,
-                attributes=True,
-                dump=blueprint.dump,
-                load=functools.partial(blueprint.load, cls),
-                rows=field_slots.along_dim,
-            )
+        if not hasattr(cls.__post_init__, "_records_fields"):
+            cls.__post_init__ = _recording(cls.__post_init__)  # type: ignore[method-assign]
+        node = Node(
+            cls,
+            qualified_name(cls),
+            fields.flatten,
+            lambda aux, children: fields.unflatten(cls, aux, children),
+            keys=lambda aux: aux.keys,
+            attributes=True,
+            dump=blueprint.dump,
+            load=functools.partial(blueprint.load, cls),
+            rows=field_slots.along_dim,
         )
+        register(node)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         if cls is TensorWrapper:
             raise TypeError("TensorWrapper has no fields. Subclass it, and annotate them there.")
         dataclass_setup.prepare(cls)
-        wrapper: Self = fields.blank(cls)
-        return wrapper
+        return fields.blank(cls)
 
     def __post_init__(self, *args: Any) -> None:
         pass
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # __init__ is followed by one note of all fields.
+        """Set an attribute and update the blueprint. During `__init__` that waits until the end."""
         if not self._blueprint.outlines or not fields.is_state(type(self), name):
             object.__setattr__(self, name, value)
             return
@@ -96,8 +84,11 @@ class TensorWrapper(WrapperBase):
         fields.record_change(self, name, boxes.UNKNOWN)
 
     def __getattr__(self, name: str) -> Any:
+        """Unbox a field that compiled code left in `_held`.
+
+        Any other name raises the usual error, or the one that its property raised.
+        """
         if name == "_held" or name not in self._held:
-            # This raises the usual error, or the one that a property met.
             return object.__getattribute__(self, name)
         value = boxes.unbox(self._held[name])
         if not is_compiling():
@@ -129,7 +120,19 @@ class TensorWrapper(WrapperBase):
         return equal(self, other)
 
     def __getitem__(self, index: Any) -> Self:
-        """Cut the sequence by an int, a slice, a mask or positions."""
+        """Cut the sequence.
+
+        Args:
+            index: An int, a slice, a mask or positions. An int removes the axis.
+
+        Returns:
+            A wrapper of the same class with the chosen steps.
+
+        Raises:
+            StructureError: If the index is of another kind, a mask has the wrong length, the
+                wrapper has no sequence axis, or its fields differ in size along it.
+            IndexError: If a position is out of range.
+        """
         if isinstance(index, tuple):
             raise StructureError(
                 "A TensorWrapper is cut one axis at a time, and w[index] cuts the sequence. For "
@@ -138,13 +141,35 @@ class TensorWrapper(WrapperBase):
         return self._cut(SEQUENCE, index)
 
     def slice_batch(self, index: Any) -> Self:
-        """Cut the batch by an int, a slice, a mask or positions."""
+        """Cut the batch.
+
+        Args:
+            index: An int, a slice, a mask or positions. An int removes the axis.
+
+        Returns:
+            A wrapper of the same class with the chosen rows.
+
+        Raises:
+            StructureError: If the index is of another kind, a mask has the wrong length, the
+                wrapper has no batch axis, or its fields differ in size along it.
+            IndexError: If a position is out of range.
+        """
         return self._cut(BATCH, index)
 
     def select_active(self, mask: Any) -> Self:
-        """Keep the rows where `mask` holds. It is `(B,)` or `(B, 1)`, of bools or 0 and 1."""
-        mask = select_active.row_mask(mask)
-        kept: Self | None = select_active.keep_plain_rows(self, mask)
+        """Keep the rows where a mask holds.
+
+        Args:
+            mask: Bools, or 0 and 1, of shape `(B,)` or `(B, 1)`.
+
+        Returns:
+            A wrapper of the same class with those rows.
+
+        Raises:
+            StructureError: If the mask has another shape or other values.
+        """
+        mask = row_mask(mask)
+        kept = keep_plain_rows(self, mask)
         return self._cut(BATCH, mask) if kept is None else kept
 
     def _cut(self, axis: int, index: Any) -> Self:
@@ -157,46 +182,83 @@ class TensorWrapper(WrapperBase):
                 f"No field of this {type(self).__name__} has a {NAMES[axis]} axis. Declare one "
                 f"with tt.field({NAMES[axis]}=...), or stack single rows first."
             )
-        result: Self = rebuild(cut_slots(slots, index))
-        return result
+        return rebuild(cut_slots(slots, index))
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Move or cast the tensors, as `tree_to` does. A floating dtype leaves integers alone."""
-        result: Self = tree_to(self, *args, **kwargs)
-        return result
+        """Move or cast the tensors, as `tree_to` does. A floating dtype leaves integers alone.
+
+        Args:
+            *args: The arguments of `Tensor.to`, such as a device or a dtype.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            A wrapper of the same class with the converted tensors.
+        """
+        return tree_to(self, *args, **kwargs)
 
     def detach(self) -> Self:
-        """A wrapper whose tensors are detached from the autograd graph."""
-        result: Self = tree_detach(self)
-        return result
+        """Detach the tensors from the autograd graph.
+
+        Returns:
+            A wrapper of the same class, whose tensors share memory with these.
+        """
+        return tree_detach(self)
 
     def pin_memory(self) -> Self:
-        """A wrapper whose tensors are in pinned memory. A `DataLoader` calls this."""
-        result: Self = map_tensors(lambda x: x.pin_memory(), self)
-        return result
+        """Copy the tensors to pinned memory. A `DataLoader` calls this.
+
+        Returns:
+            A wrapper of the same class with the pinned tensors.
+        """
+        return map_tensors(lambda x: x.pin_memory(), self)
 
     def numpy(self) -> Self:
-        """A wrapper of NumPy arrays. bfloat16, which NumPy lacks, becomes float32.
+        """Convert the tensors to NumPy arrays. bfloat16, which NumPy lacks, becomes float32.
 
-        Distributions and plated values need tensors, and keep them.
+        Returns:
+            A wrapper of the same class. Distributions, structs and plated values in it need
+            tensors, and keep them.
         """
         return conversion.to_numpy(self)
 
     def torch(self) -> Self:
-        """A wrapper with tensors in place of its numeric NumPy arrays."""
+        """Convert the numeric NumPy arrays to tensors.
+
+        Returns:
+            A wrapper of the same class. Its tensors share the arrays' memory where torch can.
+        """
         return to_torch(self)
 
     def clone(self) -> Self:
-        """A copy that shares no tensor, array or list with this wrapper. Gradients flow."""
+        """Copy the wrapper. Gradients flow through the copy.
+
+        Returns:
+            A wrapper of the same class that shares no tensor, array or list with this one.
+        """
         return conversion.clone(self)
 
     def clone_empty(self) -> Self:
-        """A copy of the fields that start with an underscore. Others get their default or None."""
+        """Copy only the fields that start with an underscore.
+
+        Returns:
+            A wrapper of the same class, whose other fields have their default or None.
+        """
         defaults = {name: dataclass_setup.default_of(type(self), name) for name in self.to_dict()}
         return self.replace(**defaults).clone()
 
     def replace(self, /, **changes: Any) -> Self:
-        """A wrapper with new values in some fields. `__post_init__` does not run again."""
+        """Make a wrapper with new values in some fields. `__post_init__` does not run again.
+
+        Args:
+            **changes: The new values, by the name of their field.
+
+        Returns:
+            A wrapper of the same class, which shares the other values with this one.
+
+        Raises:
+            TypeError: If the wrapper has no field of a given name.
+            StructureError: If a static field is given a tensor.
+        """
         boxed, old = fields.boxed_fields(self), self._blueprint
         for name, value in changes.items():
             if name not in boxed:
@@ -205,20 +267,23 @@ class TensorWrapper(WrapperBase):
                 )
             boxed[name] = fields.box_field(type(self), name, value)
         new = fields.blueprint_of(boxed, old.frame, old)
-        result: Self = fields.build(type(self), boxed, new)
-        return result
+        return fields.build(type(self), boxed, new)
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields by name, apart from those that start with an underscore."""
-        return {
-            name: value
-            for name, value in fields.values_of(self).items()
-            if not name.startswith("_")
-        }
+        """Convert the wrapper to a dict.
+
+        Returns:
+            The fields by name, apart from those that start with an underscore.
+        """
+        values = fields.values_of(self)
+        return {name: value for name, value in values.items() if not name.startswith("_")}
 
 
-def _noting(post_init: Callable[..., None]) -> Callable[..., None]:
-    """A frozen dataclass bypasses __setattr__, so its fields are boxed after __post_init__."""
+def _recording(post_init: Callable[..., None]) -> Callable[..., None]:
+    """Extend a `__post_init__` so that it ends by boxing all fields.
+
+    `__setattr__` cannot do that, because a frozen dataclass bypasses it.
+    """
 
     @functools.wraps(post_init)
     def __post_init__(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -234,5 +299,5 @@ def _noting(post_init: Callable[..., None]) -> Callable[..., None]:
                 )
         fields.record_fields(self)
 
-    __post_init__._notes = True  # type: ignore[attr-defined]
+    __post_init__._records_fields = True  # type: ignore[attr-defined]
     return __post_init__
