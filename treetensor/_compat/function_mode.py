@@ -73,9 +73,9 @@ class _Batchable(TorchFunctionMode):
 
         Swapping its contents is safe only while no view of it exists and its level is running.
         """
-        target, *sources = [arg for arg in args if isinstance(arg, Tensor)] or [None]
         if not is_write(name) or self._made[id(args[0])][0]() is not args[0]:
             return
+        target, *sources = [arg for arg in args if isinstance(arg, Tensor)]
         if name in RANDOM_CALLS and levels.draws_differ():
             sources.append(_no_noise(target))
         sources = [source for source in sources if levels.is_mapped(source)]

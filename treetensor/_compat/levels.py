@@ -123,7 +123,7 @@ def draws_differ() -> bool:
     )
 
 
-def shares_memory(tensor: Tensor) -> bool:
+def shares_memory(tensor: Any) -> bool:
     """Whether a view, or a value saved for a backward pass, uses the memory of `tensor`."""
     storage = physical(tensor).untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2 or tensor._use_count() > 1
