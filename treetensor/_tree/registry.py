@@ -52,6 +52,9 @@ class Node:
         rank: Gives the number of leading axes that all leaves share, which may be cut and joined.
         rows: Splits several nodes into `Slots`, for a class whose axes have roles.
         derivative: Marks a rebuilt node as holding derivatives rather than parameters.
+        complete: Takes the static data and the children that a file holds, and gives both with the
+            defaults of the fields that the class has gained since. `load` calls it before
+            `unflatten`.
     """
 
     cls: type
@@ -66,6 +69,7 @@ class Node:
     rank: Callable[[Any], int] | None = None
     rows: Callable[..., Any] | None = None
     derivative: Callable[[Any], None] | None = None
+    complete: Callable[[Any, Sequence[Any]], tuple[Any, Sequence[Any]]] | None = None
 
 
 _BUILTIN = (dict, list, tuple, collections.OrderedDict, collections.defaultdict, collections.deque)
