@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH ?= 2.11.0
 
-.PHONY: test quick lint demo bench notebooks reference test-torch
+.PHONY: test quick sweep lint demo bench notebooks reference test-torch
 
 test: lint
 	$(BIN)/pytest -q -n auto --maxprocesses 4
@@ -11,6 +11,10 @@ test: lint
 # A part of the tests, which takes about a minute.
 quick: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --quick
+
+# All of torch's samples of its operators and modules, of which make test runs a slice.
+sweep: $(VENV)/.test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --sweep tests/sweep
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

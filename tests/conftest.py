@@ -54,6 +54,7 @@ SLOW = """test_notebooks test_inert test_torchrun test_parallel_modules test_col
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run a part of the tests, in a minute")
+    parser.addoption("--sweep", action="store_true", help="run all of tests/sweep, not a slice")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -62,7 +63,9 @@ def pytest_collection_modifyitems(config, items):
         return
     cases = {}
     for item in items:
-        slow = item.get_closest_marker("slow") or item.path.stem in SLOW
+        slow = (
+            item.get_closest_marker("slow") or item.path.stem in SLOW or "sweep" in item.path.parts
+        )
         if not (slow or "compiled" in item.fixturenames or "compile" in item.name):
             cases.setdefault(item.nodeid.split("[")[0], []).append(item)
     items[:] = [item for group in cases.values() for item in group[:: len(group) // 4 + 1]]
