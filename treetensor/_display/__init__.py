@@ -20,14 +20,17 @@ _FOLDING = "treetensor._display.folding"
 
 
 def _repr_html(tree: Any) -> str:
+    """The HTML that a notebook shows: a folding tree, or a table if treescope is missing."""
     if importlib.util.find_spec("treescope") is None:
         return table(outline(tree))
-    page: str = importlib.import_module(_FOLDING).page(outline(tree))
-    return page
+    return importlib.import_module(_FOLDING).page(outline(tree))
 
 
 def _treescope_repr(tree: Any, path: str | None, subtree_renderer: Any) -> Any:
-    """The children are not handed to `subtree_renderer`, which would show every one of them."""
+    """What treescope shows for one of our nodes.
+
+    The children are not handed to `subtree_renderer`, which would show every one of them.
+    """
     return importlib.import_module(_FOLDING).part(outline(tree), path)
 
 

@@ -1,4 +1,4 @@
-"""The few numbers of an array that a display reads. A large one is cut before any copy is made."""
+"""The few numbers of an array that a display reads. A large array is sliced before it is copied."""
 
 import dataclasses
 import math
@@ -18,9 +18,9 @@ MAX_SIDE = 64
 MAX_TILES = 8  # along each axis before the last two
 MAX_RANK = 8
 
-_KEPT = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float64 complex64 complex128"
+_UNCHANGED = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float64 complex64 complex128"
 _AS_FLOAT32 = "float32 float16 bfloat16 float8_e4m3fn float8_e5m2"
-_READ_AS = {getattr(torch, name): getattr(torch, name) for name in _KEPT.split()}
+_READ_AS = {getattr(torch, name): getattr(torch, name) for name in _UNCHANGED.split()}
 _READ_AS |= {getattr(torch, name): torch.float32 for name in _AS_FLOAT32.split()}
 
 
@@ -40,8 +40,8 @@ class Excerpt:
 
 
 def excerpt(leaf: Any) -> Excerpt | None:
-    """None for a leaf that has no numbers, or none that are cheap and safe to read."""
-    if not _compat.is_eager():  # a transform wraps even what is cut from a plain tensor
+    """What to show of a leaf's numbers, or None if it has none that are cheap and safe to read."""
+    if not _compat.is_eager():  # inside a transform, even a slice of a plain tensor is unreadable
         return None
     array, plates = leaf, []
     if isinstance(leaf, Plated):
@@ -53,10 +53,11 @@ def excerpt(leaf: Any) -> Excerpt | None:
         return None  # tree_map has put some other array in the place of the plated one
     order = [*range(rank, array.ndim), *range(rank)]
     array = array.detach().permute(order) if isinstance(array, Tensor) else array.transpose(order)
-    return _read(array, [plate.name for plate in plates] + [f"axis {i}" for i in range(rank)])
+    return _excerpt_of(array, [plate.name for plate in plates] + [f"axis {i}" for i in range(rank)])
 
 
 def _is_readable(array: Any) -> bool:
+    """Whether `array` is a plain, dense array of numbers that NumPy can show."""
     if type(array) is np.ndarray:
         return array.dtype.kind in "biufc"
     # A subclass may be fake, or sharded so that reading it would wait for the other ranks.
@@ -66,16 +67,17 @@ def _is_readable(array: Any) -> bool:
     return dense and array.dtype in _READ_AS
 
 
-def _read(array: Any, names: list[str]) -> Excerpt:
+def _excerpt_of(array: Any, names: list[str]) -> Excerpt:
+    """The excerpt of a readable array, whose axes are called `names`."""
     count = math.prod(array.shape)
     if count <= MAX_LISTED and array.ndim <= 1:
         listed = ", ".join(_number(value) for value in _to_numpy(array).ravel())
         return Excerpt(f"[{listed}]" if array.ndim else listed)
     corner = _to_numpy(array[tuple(map(slice, _corner_shape(array.shape)))])
     if count <= MAX_SUMMARISED:
-        summary = _range(_to_numpy(array))
+        summary = _range_text(_to_numpy(array))
     else:
-        summary = f"{_range(corner)} in the first {' x '.join(map(str, corner.shape))}"
+        summary = f"{_range_text(corner)} in the first {' x '.join(map(str, corner.shape))}"
     labels = [
         f"{name}: {size}" if shown == size else f"{name}: {shown} of {size}"
         for name, shown, size in zip(names, corner.shape, array.shape)
@@ -84,7 +86,10 @@ def _read(array: Any, names: list[str]) -> Excerpt:
 
 
 def _corner_shape(shape: tuple[int, ...]) -> list[int]:
-    """The last two axes make a tile, such as an image, and so keep more of their entries."""
+    """How many entries to show along each axis, with at most `MAX_CELLS` in all.
+
+    The last two axes make a tile, such as an image, and so keep more of their entries.
+    """
     limits = [MAX_TILES] * (len(shape) - 2) + [MAX_SIDE] * min(len(shape), 2)
     sizes = [min(size, limit) for size, limit in zip(shape, limits)]
     while math.prod(sizes) > MAX_CELLS:
@@ -99,7 +104,8 @@ def _to_numpy(array: Any) -> np.ndarray:
     return np.asarray(array)
 
 
-def _range(values: np.ndarray) -> str:
+def _range_text(values: np.ndarray) -> str:
+    """The range of the finite values and counts of the others, or how many bools are true."""
     if values.dtype == bool:
         return f"{values.sum():,} true"
     finite, facts = values[np.isfinite(values)], []

@@ -24,21 +24,26 @@ _FOLDS = {True: parts.ExpandState.EXPANDED, False: parts.ExpandState.COLLAPSED}
 # Where scripts do not run, as in a notebook that is not yet trusted, the table stays in view.
 _HIDE_TABLE = "<style>treescope-container:defined ~ .treetensor-table {display:none}</style>"
 # treescope writes axis labels into a script element as they are, where "</script>" would end it.
-_INERT = str.maketrans("<>", "\u2039\u203a")
+_SAFE_BRACKETS = str.maketrans("<>", "\u2039\u203a")
 
 
 def page(root: Item) -> str:
+    """The HTML of an outline: the folding tree, and a table for where scripts do not run."""
     line = parts.build_full_line_with_annotations(part(root, None))
     tree = lowering.render_to_html_as_root(line, compressed=True)
     return f"<div>{tree}{_HIDE_TABLE}{table(root)}</div>"
 
 
 def part(root: Item, path: str | None) -> Any:
-    return _draw(root, _plan(root), path)
+    """An outline as a part that treescope can place in a larger rendering."""
+    return _draw(root, _plan_folds(root), path)
 
 
-def _plan(root: Item) -> dict[int, bool]:
-    """The items that fold, by id, and whether each starts open. The upper levels come first."""
+def _plan_folds(root: Item) -> dict[int, bool]:
+    """For each item that can fold, by id, whether it starts open.
+
+    Only so many lines and pictures start open, and the upper levels get them first.
+    """
     plan, lines, pictures = {}, 0, 0
     queue = collections.deque([(root, True)])
     while queue:
@@ -54,6 +59,7 @@ def _plan(root: Item) -> dict[int, bool]:
 
 
 def _draw(item: Item, plan: dict[int, bool], path: str | None = None) -> Any:
+    """The treescope part for an item and its children."""
     if not item.close:
         return _leaf(item, plan, path)
     count = len(item.children) + item.hidden
@@ -74,11 +80,11 @@ def _faint(text: str) -> Any:
 
 
 def _leaf(item: Item, plan: dict[int, bool], path: str | None) -> Any:
+    """The treescope part for a leaf: one line, which unfolds to pictures if it is in `plan`."""
     if item.excerpt is None:
         return parts.build_one_line_tree_node(item.text, path)
-    label = parts.siblings(
-        parts.abbreviation_color(parts.text(item.text)), _faint(f" {item.excerpt.summary}")
-    )
+    text = parts.abbreviation_color(parts.text(item.text))
+    label = parts.siblings(text, _faint(f" {item.excerpt.summary}"))
     if id(item) not in plan:
         return parts.build_one_line_tree_node(label, path)
     pictures = parts.indented_children(_pictures(item.excerpt.corner, item.excerpt.labels))
@@ -87,14 +93,15 @@ def _leaf(item: Item, plan: dict[int, bool], path: str | None) -> Any:
 
 
 def _pictures(values: Any, names: tuple[str, ...]) -> list[Any]:
-    labels = {axis: name[-80:].translate(_INERT) for axis, name in enumerate(names)}
+    """One picture of an array, or two for the real and imaginary parts of a complex one."""
+    labels = {axis: name[-80:].translate(_SAFE_BRACKETS) for axis, name in enumerate(names)}
     if np.iscomplexobj(values):
         return ["real", _picture(values.real, labels), "imag", _picture(values.imag, labels)]
     return [_picture(values, labels)]
 
 
 def _picture(values: np.ndarray, labels: dict[Any, str]) -> Any:
-    # A tall matrix lies on its side, where a notebook has room for it.
+    # Draw a tall matrix transposed, since a notebook has more room across than down.
     is_tall = values.ndim == 2 and len(values) > max(values.shape[1], MAX_UPRIGHT)
     axes = range(values.ndim)[:: 1 if is_tall else -1]
     # treescope draws in 32 bits: larger integers would wrap, and larger floats turn infinite.

@@ -1,7 +1,7 @@
-"""What is shown of a tree: a bounded outline in plain text, which both renderers draw.
+"""What is shown of a tree: an outline of bounded size in plain text, which both renderers draw.
 
-The walk goes level by level, so a huge tree loses its depths and keeps its top. It never flattens
-a whole tree, since flattening a distribution may copy its parameters.
+The walk goes level by level, so a huge tree keeps its top levels and loses the deep ones. It never
+flattens a whole tree, since flattening a distribution may copy its parameters.
 """
 
 import collections
@@ -27,15 +27,15 @@ from treetensor._wrapper.wrapper import TensorWrapper
 
 MAX_ITEMS = 200
 MAX_CHILDREN = 30
-MAX_ROWS = 8  # of a list of token lists
+MAX_ROWS = 8  # the children shown of a list of rows, such as token lists
 MAX_DEPTH = 16
 MAX_TEXT = 160
 
 _ATOMS = (str, bytes, int, float, complex, type(None))
 _BRACKETS: dict[type, tuple[str, str]] = {dict: ("{", "}"), list: ("[", "]"), tuple: ("(", ")")}
-_WORDS = reprlib.Repr()
-_WORDS.maxlist = _WORDS.maxtuple = 16
-_WORDS.maxstring = 60
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlist = _BRIEF.maxtuple = 16
+_BRIEF.maxstring = 60
 
 
 @dataclasses.dataclass
@@ -58,19 +58,20 @@ class Item:
 
 
 def outline(tree: Any) -> Item:
+    """The root item of the outline of `tree`, which has at most `MAX_ITEMS` items."""
     root, room = Item(""), MAX_ITEMS - 1
     queue = collections.deque([(root, tree, 0)])
     while queue:
         item, value, depth = queue.popleft()
-        if _is_words(value):
-            item.text = _clip(_WORDS.repr(value))
+        if _is_one_line(value):
+            item.text = _clip(_BRIEF.repr(value))
         elif isinstance(value, ARRAYS) or not is_node(value):
             item.text, item.excerpt = _clip(_leaf_text(value)), excerpt(value)
         else:
-            item.text, item.close, form, children = _open(value)
-            count = min(_width(value), room) if depth < MAX_DEPTH else 0
+            item.text, item.close, form, children = _node_layout(value)
+            count = min(_child_limit(value), room) if depth < MAX_DEPTH else 0
             for key, child in itertools.islice(children.items(), count):
-                item.children.append(Item(_clip(form.format(key=key, quoted=_WORDS.repr(key)))))
+                item.children.append(Item(_clip(form.format(key=key, quoted=_BRIEF.repr(key)))))
                 queue.append((item.children[-1], child, depth + 1))
             item.hidden = len(children) - len(item.children)
             room -= len(item.children)
@@ -81,24 +82,25 @@ def _clip(text: str) -> str:
     return text if len(text) <= MAX_TEXT else text[: MAX_TEXT - 3] + "..."
 
 
-def _is_words(value: Any) -> bool:
+def _is_one_line(value: Any) -> bool:
     """Whether `value` is Python data that reads best on one line, such as a row of tokens."""
     if type(value) in (list, tuple):
-        return all(isinstance(entry, _ATOMS) for entry in value[: _WORDS.maxlist])
+        return all(isinstance(entry, _ATOMS) for entry in value[: _BRIEF.maxlist])
     return isinstance(value, _ATOMS)
 
 
-def _width(node: Any) -> int:
-    return MAX_ROWS if type(node) is list and _is_words(node[0]) else MAX_CHILDREN
+def _child_limit(node: Any) -> int:
+    return MAX_ROWS if type(node) is list and _is_one_line(node[0]) else MAX_CHILDREN
 
 
 def _leaf_text(leaf: Any) -> str:
+    """A leaf's description, with the total of each plate that is a subsample."""
     plates = leaf.plates if isinstance(leaf, Plated) else ()
     totals = [f"{p.name!r} has total={p.total}" for p in plates if p.total not in (None, p.size)]
     return describe(leaf) + (f", {', '.join(totals)}" if totals else "")
 
 
-def _open(node: Any) -> tuple[str, str, str, dict[Any, Any]]:
+def _node_layout(node: Any) -> tuple[str, str, str, dict[Any, Any]]:
     """What opens and closes a node, the format of its keys, and its children."""
     name = type(node).__name__
     if isinstance(node, TensorStruct):
@@ -119,7 +121,10 @@ def _open(node: Any) -> tuple[str, str, str, dict[Any, Any]]:
 
 
 def _fields(node: Any) -> dict[str, Any] | None:
-    """The attributes of a node that has more to show than its children, such as its constants."""
+    """The attributes to show for a node that has more than children, such as constants.
+
+    The result is None for any other node.
+    """
     if isinstance(node, Draw):
         return {"plate": node.plate, "value": node.value, "log_prob": node.log_prob}
     if isinstance(node, Distribution) and type(node) in FAMILIES:

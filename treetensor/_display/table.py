@@ -9,6 +9,7 @@ _CELL = "text-align:left;white-space:pre-wrap;padding:1px 1em 1px"
 
 
 def table(root: Item) -> str:
+    """The HTML table of an outline, with one row for each item."""
     rows = "".join(_rows(root, 0))
     return f'<table class="treetensor-table" style="font-family:monospace">{rows}</table>'
 

@@ -1,4 +1,4 @@
-"""Expectations over random draws, with no trace: a value's plates name its draws."""
+"""Expectations over random draws. No trace is kept: a value's plates name its draws."""
 
 from treetensor._inference.draw import Draw
 from treetensor._inference.elimination import marginalize, marginals

@@ -8,24 +8,32 @@ from treetensor._plates.core.plated import Plated, Unmappable
 from treetensor._tree.describe import describe
 from treetensor._tree.registry import Node, register
 
-# How a draw's plate may be reduced. A corrected weight holds a baseline or a pairing, and a
-# subset may hold outcomes of probability 0.
-ENUMERATED, PATHWISE, WEIGHTED, SUBSET, CORRECTED = _METHODS = (
-    "enumerated",
-    "pathwise",
-    "weighted",
-    "subset",
-    "corrected",
-)
+ENUMERATED = "enumerated"  # every outcome, weighted by its probability
+PATHWISE = "pathwise"  # reparameterised samples, equally weighted
+WEIGHTED = "weighted"  # samples with any other plain weights
+SUBSET = "subset"  # distinct outcomes, some of which may have probability 0
+CORRECTED = "corrected"  # samples whose weights include a baseline or a pairing
+_METHODS = (ENUMERATED, PATHWISE, WEIGHTED, SUBSET, CORRECTED)
 _CHILDREN = ("value", "log_prob", "_weight", "_offset")
 
 
 class DrawInfo(NamedTuple):
+    """The static data of a `Draw`.
+
+    Attributes:
+        plate: The sample plate.
+        method: How the plate may be reduced: one of `_METHODS`.
+        estimator: The name of the estimator's class, for messages.
+        over: The data plate that a leave-one-out baseline averages over, if any.
+        has_offset: Whether there is a fourth child: the term that a given baseline adds to the
+            cost.
+    """
+
     plate: Plate
     method: str
     estimator: str
-    over: str | None  # the plate of a leave-one-out baseline
-    has_offset: bool  # the term that a given baseline adds to the cost
+    over: str | None
+    has_offset: bool
 
 
 class Draw(Unmappable):
@@ -44,14 +52,12 @@ class Draw(Unmappable):
     @property
     def value(self) -> Plated:
         """The outcomes."""
-        value: Plated = self._children[0]
-        return value
+        return self._children[0]
 
     @property
     def log_prob(self) -> Plated:
-        """Their log-probabilities: a scalar for each element, summed over a joint variable."""
-        log_prob: Plated = self._children[1]
-        return log_prob
+        """The outcomes' log-probabilities: one for each element, summed over a joint variable."""
+        return self._children[1]
 
     @property
     def plate(self) -> Plate:
@@ -77,6 +83,7 @@ class Draw(Unmappable):
 
 
 def make_draw(aux: DrawInfo, children: Iterable[Any]) -> Draw:
+    """A `Draw` from its static data and its children, which are in the order of `_CHILDREN`."""
     draw = object.__new__(Draw)
     draw._aux, draw._children = aux, tuple(children)
     if len(draw._children) != len(_keys(aux)):
@@ -89,10 +96,12 @@ def _keys(aux: DrawInfo) -> tuple[str, ...]:
 
 
 def _dump(aux: DrawInfo) -> tuple[Any, ...]:
+    """The static data as plain values that a file or a pickle can hold."""
     return dump_plate(aux.plate), *aux[1:]
 
 
 def _load(state: Any) -> DrawInfo:
+    """The inverse of `_dump`. It checks its input, which may come from a file."""
     plate, method, estimator, over, has_offset = state
     if method not in _METHODS or not (over is None or isinstance(over, str)):
         raise ValueError(f"The record of a Draw is malformed: {method!r}, {over!r}.")

@@ -1,11 +1,9 @@
 """Read the dependencies of draws and terms from their plates.
 
-Each draw gets a bit, parents lower than children, so the draws that a term depends on are one
-int and the last of them is its highest bit. That keeps a rollout of n steps linear, although its
-terms carry n**2 / 2 plates between them.
+Each draw gets one bit, and parents get lower bits than their children. A set of draws is then one
+int, whose highest bit is the last draw. That keeps the work for a rollout of n steps linear,
+although its terms carry n**2 / 2 plates between them.
 """
-
-from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,16 +14,10 @@ from torch.distributions import Distribution
 
 from treetensor._errors import PlateError
 from treetensor._inference.draw import Draw
+from treetensor._plates.core import plated
 from treetensor._plates.core.frame import EMPTY, Frame, check_size
 from treetensor._plates.core.plate import Plate, unify
-from treetensor._plates.core.plated import (
-    Names,
-    Plated,
-    align,
-    data_and_axes,
-    make_plated,
-    merge_names,
-)
+from treetensor._plates.core.plated import Names, Plated
 from treetensor._plates.core.size_one_plates import SizeOnePlates, set_bits
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import show_path
@@ -33,19 +25,36 @@ from treetensor._tree.walk import tree_flatten, tree_paths
 
 
 class Factor:
-    """A scalar for each element of some plates. It has an axis for those along which it varies."""
+    """A scalar for each element of some plates, held as a plain tensor.
+
+    Attributes:
+        data: The values, with an axis for each plate along which they vary.
+        axes: The names of those axes.
+        draws: The draws that it depends on, as bits.
+        plates: The names of its data plates, including those along which it is constant.
+    """
 
     __slots__ = ("axes", "data", "draws", "plates")
 
     def __init__(self, data: Tensor, axes: Names, draws: int, plates: Names) -> None:
         self.data, self.axes, self.draws, self.plates = data, axes, draws, plates
 
-    def like(self, data: Tensor) -> Factor:
+    def like(self, data: Tensor) -> "Factor":
+        """A factor with the same axes, draws and plates, but other values."""
         return Factor(data, self.axes, self.draws, self.plates)
 
 
 class DrawGraph:
-    """The draws of one call, and the one plate that each name stands for in it."""
+    """The draws and plates of one call, and the arithmetic on its factors.
+
+    Attributes:
+        draws: The draws that the caller gave, parents first.
+        plates: The one plate that each name stands for in this call.
+        names: The sample plates by bit position: the given draws, then any that the terms bring.
+        bits: The bit of each sample plate.
+        residents: For each data plate, the draws that live in it.
+        single: The draws that have only one outcome.
+    """
 
     def __init__(self, draws: Sequence[Draw]) -> None:
         self.plates: dict[str, Plate] = {}
@@ -61,49 +70,54 @@ class DrawGraph:
                     "each once."
                 )
             self.plates[draw.plate.name] = draw.plate
-        self._number(list(draws))
-        parents = [self._read(draw.log_prob._frame)[0] for draw in draws]
+        self._assign_bits(list(draws))
+        parents = [self._read_frame(draw.log_prob._frame)[0] for draw in draws]
         given = (1 << len(draws)) - 1
         if any([(mask & given) >> i > 1 for i, mask in enumerate(parents)]):
-            self._number([draws[i] for i in _parents_first([mask & given for mask in parents])])
+            order = _parents_first([mask & given for mask in parents])
+            self._assign_bits([draws[i] for i in order])
 
-    def _number(self, draws: list[Draw]) -> None:
+    def _assign_bits(self, draws: list[Draw]) -> None:
+        """Start afresh, and give `draws` their bits in this order."""
         self.draws = draws
-        # The names of the sample plates: the given draws, then any that the terms bring.
         self.names: list[str] = []
         self.bits: dict[str, int] = {}
-        self.residents: dict[str, int] = {}  # for each data plate, the draws that live in it
-        self.single = 0  # the draws that have one outcome
+        self.residents: dict[str, int] = {}
+        self.single = 0
         self._recent: tuple[SizeOnePlates, int, Names] | None = None
         for draw in draws:
-            self._add(draw.plate)
+            self._add_draw(draw.plate)
 
-    def _add(self, plate: Plate) -> None:
+    def _add_draw(self, plate: Plate) -> None:
         bit = self.bits[plate.name] = 1 << len(self.names)
         self.names.append(plate.name)
         if plate.size == 1:
             self.single |= bit
-        for home in plate._links:
-            self.residents[home] = self.residents.get(home, 0) | bit
+        for name in plate._links:
+            self.residents[name] = self.residents.get(name, 0) | bit
 
-    def _note(self, plates: Sequence[Plate], draws: int, data: Names) -> tuple[int, Names]:
+    def _add_plates(self, plates: Sequence[Plate], draws: int, data: Names) -> tuple[int, Names]:
+        """Record `plates`, and add them to the bits `draws` or the data plate names `data`."""
         for plate in plates:
             name = plate.name
             self.plates[name] = unify(self.plates.get(name, plate), plate)
             if not plate._sample:
-                data = merge_names(data, (name,))
+                data = plated.merge_names(data, (name,))
                 continue
             if name not in self.bits:
-                self._add(plate)
+                self._add_draw(plate)
             draws |= self.bits[name]
         return draws, data
 
-    def _read(self, frame: Frame) -> tuple[int, Names]:
-        """The draws and the data plates of a frame."""
+    def _read_frame(self, frame: Frame) -> tuple[int, Names]:
+        """The draws of a frame, as bits, and the names of its data plates.
+
+        Neighbouring steps of a rollout have nearly the same plates of size 1. So where this frame
+        shares its log of those with the previous one, only the difference is read.
+        """
         units, draws = frame.units, 0
         data: Names = ()
         if units.mask:
-            # Neighbouring steps of a rollout share a log, and differ in a few plates.
             seen, removed = 0, []
             if self._recent is not None and self._recent[0].log is units.log:
                 recent, draws, data = self._recent
@@ -112,34 +126,38 @@ class DrawGraph:
             for name in removed:
                 draws &= ~self.bits.get(name, 0)
             data = tuple([name for name in data if name not in removed])
-            draws, data = self._note(units.plates(~seen), draws, data)
+            draws, data = self._add_plates(units.plates(~seen), draws, data)
             self._recent = units, draws, data
-        return self._note(frame.axes, draws, data)
+        return self._add_plates(frame.axes, draws, data)
 
     def factor(self, value: Tensor | Plated, what: str) -> Factor:
-        data, axes = data_and_axes(value)
+        """`value` as a factor. `what` names it in errors, as in "A term"."""
+        data, axes = plated.data_and_axes(value)
         if data.ndim != len(axes):
             raise PlateError(
                 f"{what} must be a scalar for each element, but has shape {tuple(value.shape)}. "
                 "Sum its positional axes, or tag them as plates."
             )
-        draws, plates = self._read(value._frame if isinstance(value, Plated) else EMPTY)
-        self.check_homes(draws, plates, what)
+        draws, plates = self._read_frame(value._frame if isinstance(value, Plated) else EMPTY)
+        self._check_data_plates(draws, plates, what)
         return Factor(data, axes, draws, plates)
 
-    def check_homes(self, draws: int, plates: Names, what: str) -> None:
-        for home, residents in self.residents.items():
-            if draws & residents and home not in plates:
+    def _check_data_plates(self, draws: int, plates: Names, what: str) -> None:
+        """Refuse a value that depends on a draw, but lacks a data plate that the draw lives in."""
+        for name, residents in self.residents.items():
+            if draws & residents and name not in plates:
                 raise PlateError(
                     f"{what} has the plate of the draw {self.last(draws & residents)!r}, but not "
-                    f"the plate {home!r} that this draw lives in, so the rows' weights would be "
-                    f"mixed up. Keep {home!r} on it: it is summed afterwards."
+                    f"the plate {name!r} that this draw lives in, so the rows' weights would be "
+                    f"mixed up. Keep {name!r} on it: it is summed afterwards."
                 )
 
     def last(self, draws: int) -> str:
+        """The name of the last of `draws`, in the order that puts parents first."""
         return self.names[draws.bit_length() - 1]
 
     def check_given(self) -> None:
+        """Refuse if a term depends on a draw that the caller did not give."""
         if len(self.names) > len(self.draws):
             missing = self.names[len(self.draws) :]
             raise PlateError(
@@ -148,7 +166,7 @@ class DrawGraph:
             )
 
     def terms(self, tree: Any) -> list[Factor]:
-        """The terms of a cost: tensors, plated values and numbers, in any tree."""
+        """A factor for each term of a cost: a tree of tensors, plated values and numbers."""
         factors = []
         leaves = [tree] if isinstance(tree, Plated) else tree_flatten(tree, _is_term)[0]
         dtype = None
@@ -164,9 +182,8 @@ class DrawGraph:
                     )
                 factor = self.factor(leaf, "A term")
             except PlateError as error:
-                raise PlateError(
-                    f"At {show_path(tree_paths(tree, _is_term)[i])}: {error}"
-                ) from None
+                path = tree_paths(tree, _is_term)[i]
+                raise PlateError(f"At {show_path(path)}: {error}") from None
             if not (factor.data.is_floating_point() or factor.data.is_complex()):
                 dtype = dtype or self._float_type(leaves)
                 factor = factor.like(factor.data.to(dtype))
@@ -174,22 +191,25 @@ class DrawGraph:
         return factors
 
     def _float_type(self, terms: list[Any]) -> torch.dtype:
-        """The dtype for numbers and integer terms, which must not cost the others precision."""
+        """The dtype for numbers and integer terms: float64 if any term or draw has it."""
         values = [*terms, *[draw.log_prob for draw in self.draws]]
-        dtypes = [data_and_axes(x)[0].dtype for x in values if isinstance(x, (Tensor, Plated))]
+        tensors = [x for x in values if isinstance(x, (Tensor, Plated))]
+        dtypes = [plated.data_and_axes(x)[0].dtype for x in tensors]
         return torch.float64 if torch.float64 in dtypes else torch.float32
 
     def combine(self, fn: Any, a: Factor, b: Factor) -> Factor:
-        axes = merge_names(a.axes, b.axes)
+        """Apply the elementwise function `fn` to two factors, matching their axes by name."""
+        axes = plated.merge_names(a.axes, b.axes)
         if len(axes) > max(len(a.axes), len(b.axes)):
             self.check_size(axes)
-        data = fn(align(a.data, a.axes, axes), align(b.data, b.axes, axes))
-        return Factor(data, axes, a.draws | b.draws, merge_names(a.plates, b.plates))
+        data = fn(plated.align(a.data, a.axes, axes), plated.align(b.data, b.axes, axes))
+        return Factor(data, axes, a.draws | b.draws, plated.merge_names(a.plates, b.plates))
 
     def check_size(self, axes: Sequence[str]) -> None:
         check_size([self.plates[name] for name in axes])
 
     def sum(self, factor: Factor, name: str) -> Factor:
+        """The sum over the plate `name`, along which the factor may be constant."""
         data, axes = factor.data, factor.axes
         if name in axes:
             data = data.sum(axes.index(name))
@@ -198,6 +218,7 @@ class DrawGraph:
         return self.without(factor, name, data)
 
     def without(self, factor: Factor, name: str, data: Tensor) -> Factor:
+        """A factor that holds `data`, the result of reducing `factor` over the plate `name`."""
         axes = tuple([other for other in factor.axes if other != name])
         plates = tuple([other for other in factor.plates if other != name])
         return Factor(data, axes, factor.draws & ~self.bits.get(name, 0), plates)
@@ -210,30 +231,35 @@ class DrawGraph:
         return total.like(total.data * (plate.total / plate.size))
 
     def value(self, factor: Factor) -> Any:
+        """A factor as the plated value, or plain tensor, that the user gets."""
         names = [*factor.plates, *[self.names[i] for i in set_bits(factor.draws)]]
-        return make_plated(
-            factor.data, Frame.of([self.plates[name] for name in names]), factor.axes
-        )
+        frame = Frame.of([self.plates[name] for name in names])
+        return plated.make_plated(factor.data, frame, factor.axes)
 
 
 def _is_term(value: Any) -> bool:
+    """Whether to keep a node whole: a `Plated` is one term, and the others are refused by name."""
     return isinstance(value, (Plated, Draw, Distribution))
 
 
 def _parents_first(parents: list[int]) -> list[int]:
+    """An order of the draws that puts parents first, given each one's parents as bits.
+
+    It is a depth-first search without recursion, because a chain of draws may be very long.
+    """
     order: list[int] = []
     done = 0
     for start in range(len(parents)):
-        trail, open_ = [start], 1 << start
+        trail, visiting = [start], 1 << start
         while trail and not done >> start & 1:
             waiting = parents[trail[-1]] & ~done & ~(1 << trail[-1])
-            if waiting & open_:
+            if waiting & visiting:
                 raise PlateError(
                     "The draws depend on each other in a circle. Is a name used twice?"
                 )
             if waiting:
                 trail.append(waiting.bit_length() - 1)
-                open_ |= 1 << trail[-1]
+                visiting |= 1 << trail[-1]
             else:
                 order.append(trail.pop())
                 done |= 1 << order[-1]

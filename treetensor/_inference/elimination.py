@@ -1,11 +1,12 @@
 """Marginal likelihoods by tensor variable elimination (Obermeyer et al., 2019).
 
-Factors are grouped by their data plates, and the innermost group goes first: its own draws are
-summed out, cheapest first, and what is left is multiplied along the plates that no remaining draw
-lives in. All of it is in log space.
-"""
+Factors are grouped by their data plates, and the group with the most plates goes first. The draws
+that live in exactly those plates are summed out, cheapest first. What is left is multiplied along
+the plates that no remaining draw lives in, and joins an outer group. All of this happens in log
+space, so a product is computed as a sum.
 
-from __future__ import annotations
+A set of draws is an int with one bit for each draw: see `draw_graph`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -25,11 +26,25 @@ from treetensor._plates.core.size_one_plates import set_bits
 
 
 def marginalize(log_weight: Any, *draws: Draw, keep: Plates = ()) -> Any:
-    """log E[exp(sum of the terms)] over the given draws, by variable elimination.
+    """Compute log E[exp(sum of the terms)] over the given draws, by variable elimination.
 
     It is exact for `Enumerate`. For `Pathwise`, with the terms log p - log q, it is the
-    importance-weighted bound. The result keeps the data plates in `keep`, and the plates of the
-    draws that were not given, ready for `expectation`.
+    importance-weighted bound.
+
+    Args:
+        log_weight: The terms: a scalar for each element, or a list or tree of them.
+        *draws: The draws to sum out, in any order. Each uses `Enumerate` or `Pathwise`.
+        keep: Data plates to keep in the result instead of summing over them.
+
+    Returns:
+        A scalar for each element of the plates in `keep` and of the plates of the draws that were
+            not given, ready for `expectation`.
+
+    Raises:
+        TypeError: If one of `draws` is not a `Draw`.
+        PlateError: If a term is not a scalar, a draw uses another estimator, the plates do not
+            nest, the elements of a kept or subsampled plate share a draw, or a table would be too
+            large.
 
     >>> from treetensor.estimators import Enumerate
     >>> x = tt.tag(torch.tensor([-1.0, 1.0]), "data")
@@ -40,11 +55,23 @@ def marginalize(log_weight: Any, *draws: Draw, keep: Plates = ()) -> Any:
     """
     graph = DrawGraph(draws)
     factors = graph.terms(log_weight) + _priors(graph)
-    return graph.value(_contract(graph, factors, _kept(graph, plate_list(keep))))
+    return graph.value(_contract(graph, factors, _kept_plates(graph, plate_list(keep))))
 
 
 def marginals(log_weight: Any, *draws: Draw) -> dict[str, Any]:
-    """Each draw's posterior probabilities by name, along its own plate and its data plates.
+    """Compute the posterior probabilities of each draw's outcomes.
+
+    Args:
+        log_weight: The terms, as for `marginalize`.
+        *draws: The draws, in any order. Each uses `Enumerate` or `Pathwise`.
+
+    Returns:
+        A dict from each draw's name to its probabilities, which lie along its own plate and its
+            data plates.
+
+    Raises:
+        TypeError: If one of `draws` is not a `Draw`.
+        PlateError: If `marginalize` would refuse these terms and draws.
 
     >>> from treetensor.estimators import Enumerate
     >>> z = tt.sample("z", torch.distributions.Bernoulli(0.5), Enumerate())
@@ -53,11 +80,11 @@ def marginals(log_weight: Any, *draws: Draw) -> dict[str, Any]:
     """
     graph = DrawGraph(draws)
     terms, priors = graph.terms(log_weight), _priors(graph)
-    probes = [_probe(graph, i, prior) for i, prior in enumerate(priors)]
+    probes = [_zero_factor(graph, i, prior) for i, prior in enumerate(priors)]
     if len(probes) == 0:
         return {}
 
-    # The derivative by a factor of zeros is the posterior over that factor's draws.
+    # The log total's gradient for an added factor of zeros is the posterior of that factor's draws.
     def log_total(zeros: list[Tensor]) -> Tensor:
         extra = [probe.like(zero) for probe, zero in zip(probes, zeros)]
         return _contract(graph, terms + priors + extra, ()).data.sum()
@@ -73,6 +100,7 @@ def marginals(log_weight: Any, *draws: Draw) -> dict[str, Any]:
 
 
 def _priors(graph: DrawGraph) -> list[Factor]:
+    """The log-weight of each draw's outcomes: their log-probability, or -log n for n samples."""
     factors = []
     for draw in graph.draws:
         prior = graph.factor(draw.log_prob, "A draw")
@@ -89,11 +117,11 @@ def _priors(graph: DrawGraph) -> list[Factor]:
     return factors
 
 
-def _probe(graph: DrawGraph, index: int, prior: Factor) -> Factor:
+def _zero_factor(graph: DrawGraph, index: int, prior: Factor) -> Factor:
     """Zeros over a draw, its data plates, and the draws that its posterior is conditioned on."""
     draws = prior.draws if graph.draws[index]._aux.method == PATHWISE else 1 << index
     for i in range(len(graph.draws), len(graph.names)):
-        if all([home in prior.plates for home in graph.plates[graph.names[i]]._links]):
+        if all([name in prior.plates for name in graph.plates[graph.names[i]]._links]):
             draws |= 1 << i
     names = sorted([*prior.plates, *[graph.names[i] for i in set_bits(draws)]])
     axes = tuple([name for name in names if graph.plates[name].size != 1])
@@ -103,7 +131,8 @@ def _probe(graph: DrawGraph, index: int, prior: Factor) -> Factor:
     return Factor(zeros, axes, draws, prior.plates)
 
 
-def _kept(graph: DrawGraph, keep: Sequence[str | Plate]) -> Names:
+def _kept_plates(graph: DrawGraph, keep: Sequence[str | Plate]) -> Names:
+    """The sorted names of the data plates in `keep`, checked against those of the terms."""
     for plate in keep:
         name = name_of(plate)
         if name not in graph.plates or name in graph.names[: len(graph.draws)]:
@@ -117,8 +146,12 @@ def _kept(graph: DrawGraph, keep: Sequence[str | Plate]) -> Names:
 
 
 def _contract(graph: DrawGraph, factors: list[Factor], keep: Names) -> Factor:
+    """Sum all the given draws out of `factors`, and all data plates that need not be kept.
+
+    Besides `keep`, a plate is kept if a draw that was not given lives in it.
+    """
     given = (1 << len(graph.draws)) - 1
-    implied = tuple(sorted([home for home, draws in graph.residents.items() if draws & ~given]))
+    implied = tuple(sorted([name for name, draws in graph.residents.items() if draws & ~given]))
     kept = merge_names(keep, implied)
     groups: dict[Names, list[Factor]] = {}
     for factor in factors:
@@ -127,21 +160,24 @@ def _contract(graph: DrawGraph, factors: list[Factor], keep: Names) -> Factor:
     while groups:
         plates = sorted(groups, key=len)[-1]
         local = given
-        for home, residents in graph.residents.items():
-            local &= residents if home in plates else ~residents
-        if any([home not in graph.residents for home in plates]):
+        for name, residents in graph.residents.items():
+            local &= residents if name in plates else ~residents
+        if any([name not in graph.residents for name in plates]):
             local = 0
         for factor in _eliminate(graph, groups.pop(plates), local):
             factor = _multiply_out(graph, factor, factor.draws & given, kept)
             if factor.draws & given:
                 groups.setdefault(factor.plates, []).append(factor)
             else:
-                done.append(_spread(graph, factor, keep, kept))
-    return _add(graph, done) if done else Factor(torch.tensor(0.0), (), 0, ())
+                done.append(_share_among_rows(graph, factor, keep, kept))
+    return _add_factors(graph, done) if done else Factor(torch.tensor(0.0), (), 0, ())
 
 
 def _multiply_out(graph: DrawGraph, factor: Factor, outer: int, kept: Names) -> Factor:
-    """Sum a log-factor over the data plates that none of the draws `outer` lives in."""
+    """Sum a log-factor over the data plates that none of the draws `outer` lives in.
+
+    `outer` holds the factor's draws that are still to be summed out. The plates in `kept` stay.
+    """
     free = [name for name in factor.plates if not graph.residents.get(name, 0) & outer]
     if outer and len(free) == 0:
         raise PlateError(
@@ -168,8 +204,8 @@ def _multiply_out(graph: DrawGraph, factor: Factor, outer: int, kept: Names) -> 
     return factor
 
 
-def _spread(graph: DrawGraph, factor: Factor, keep: Names, kept: Names) -> Factor:
-    """Share a term among the rows of a kept plate, so that `expectation` counts it once."""
+def _share_among_rows(graph: DrawGraph, factor: Factor, keep: Names, kept: Names) -> Factor:
+    """Divide a term among the rows of each kept plate that it lacks, so that it counts once."""
     for name in kept:
         if name in factor.plates:
             continue
@@ -185,16 +221,15 @@ def _spread(graph: DrawGraph, factor: Factor, keep: Names, kept: Names) -> Facto
                 "it. Pass that term to tt.expectation beside the result."
             )
         count = plate.size if plate.total is None else plate.total
-        # The share is right for this total alone, so a later term must not bring another.
+        # Record the total that we divide by, so that a later term with another is refused.
         graph.plates[name] = Plate(name, plate.size, count, _links=plate._links)
-        factor = Factor(
-            factor.data / count, factor.axes, factor.draws, merge_names(factor.plates, (name,))
-        )
+        plates = merge_names(factor.plates, (name,))
+        factor = Factor(factor.data / count, factor.axes, factor.draws, plates)
     return factor
 
 
-def _add(graph: DrawGraph, factors: list[Factor]) -> Factor:
-    if len(factors) > 2:  # the small ones first, while the sum is small
+def _add_factors(graph: DrawGraph, factors: list[Factor]) -> Factor:
+    if len(factors) > 2:  # add those with few draws first, to keep the partial sums small
         factors = sorted(factors, key=lambda f: len([x for x in f.axes if x in graph.bits]))
     total = factors[0]
     for factor in factors[1:]:
@@ -203,26 +238,34 @@ def _add(graph: DrawGraph, factors: list[Factor]) -> Factor:
 
 
 def _eliminate(graph: DrawGraph, factors: list[Factor], local: int) -> list[Factor]:
-    """Sum out the draws `local`. The whole order is planned, and its sizes checked, first."""
-    # A draw of one outcome needs no sum. Planning for a rollout of them would be quadratic.
+    """Sum the draws `local` out of `factors`, and return the factors that remain.
+
+    The whole order is planned, and its sizes checked, before anything is computed. A draw with one
+    outcome needs no sum and is left out of the plan, which would otherwise take quadratic time for
+    a long rollout of such draws.
+    """
     single = local & graph.single
     if single:
         factors = [Factor(f.data, f.axes, f.draws & ~single, f.plates) for f in factors]
-    live = dict(enumerate(factors))
+    remaining = dict(enumerate(factors))
     for step, (index, members) in enumerate(elimination_order(graph, factors, local), len(factors)):
         name = graph.names[index]
-        joint = _add(graph, [live.pop(member) for member in members])
+        joint = _add_factors(graph, [remaining.pop(member) for member in members])
         if name in joint.axes:
             data = _logsumexp(joint.data, joint.axes.index(name))
         else:
             data = joint.data + math.log(graph.plates[name].size)
-        live[step] = graph.without(joint, name, data)
-    return list(live.values())
+        remaining[step] = graph.without(joint, name, data)
+    return list(remaining.values())
 
 
 def _logsumexp(data: Tensor, dim: int) -> Tensor:
-    """torch's has a NaN gradient where all entries are -inf, as for an unreachable state."""
-    top = data.detach().amax(dim, keepdim=True)
-    total = (data - top.nan_to_num()).exp_().sum(dim)
-    # The total is 0 just there. threshold has a cheaper derivative than clamp.
-    return torch.threshold(total, 0.5, 1.0).log() + top.squeeze(dim)
+    """`torch.logsumexp` without its NaN gradient where all entries are -inf.
+
+    That happens for an unreachable state. Only there is the total 0; elsewhere it is at least 1. So
+    replacing a total below 0.5 by 1 avoids log(0), and adding the largest entry still gives -inf.
+    `threshold` does that with a cheaper derivative than `clamp`.
+    """
+    largest = data.detach().amax(dim, keepdim=True)
+    total = (data - largest.nan_to_num()).exp_().sum(dim)
+    return torch.threshold(total, 0.5, 1.0).log() + largest.squeeze(dim)

@@ -9,7 +9,16 @@ from treetensor._plates.core.size_one_plates import set_bits
 def elimination_order(
     graph: DrawGraph, factors: list[Factor], local: int
 ) -> list[tuple[int, list[int]]]:
-    """Each of the draws `local`, with the factors that hold it. A step gives the next factor."""
+    """Plan the order in which to sum out the draws `local`.
+
+    The cost of a draw is the size of its joint table. Data plates are left out of the cost, because
+    all the factors have the same ones, and their sizes may be symbolic.
+
+    Returns:
+        One step for each draw: its index, and the numbers of the factors that depend on it. Each
+            step replaces those by a new factor, and the new factors are numbered from
+            `len(factors)`.
+    """
     scopes = {i: factor.draws & local for i, factor in enumerate(factors)}
     holders: dict[int, list[int]] = {}
     neighbours: dict[int, set[str]] = {}
@@ -17,9 +26,8 @@ def elimination_order(
         for index in set_bits(scopes[i]):
             holders.setdefault(index, []).append(i)
             neighbours.setdefault(index, set()).update(factor.axes)
-    # Data plates are the same for all, and their sizes may be symbolic.
     sizes = {name: int(graph.plates[name].size) for name in graph.names}
-    queue = _Queue()
+    queue = _CheapestFirst()
     for index in sorted(holders, reverse=True):
         queue.put(index, math.prod([sizes.get(name, 1) for name in neighbours[index]]))
 
@@ -43,20 +51,25 @@ def elimination_order(
     return steps
 
 
-class _Queue:
-    """Draws by cost. Few costs are distinct, and torch.compile cannot trace heapq."""
+class _CheapestFirst:
+    """A priority queue of draws, with one bucket for each cost.
+
+    torch.compile cannot trace `heapq`. Buckets are fast enough, since few costs are distinct.
+    """
 
     def __init__(self) -> None:
         self.costs: dict[int, int] = {}
         self.by_cost: dict[int, dict[int, None]] = {}
 
     def put(self, index: int, cost: int) -> None:
+        """Add a draw, or change its cost."""
         if index in self.costs:
             self._remove(index)
         self.costs[index] = cost
         self.by_cost.setdefault(cost, {})[index] = None
 
     def pop(self) -> int:
+        """Remove and return the cheapest draw. Among equals, it is the one that was put last."""
         index = next(reversed(self.by_cost[min(self.by_cost)]))
         self._remove(index)
         return index

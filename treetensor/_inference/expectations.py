@@ -1,10 +1,8 @@
 """Expected costs, after DiCE (Foerster et al., 2018) and Pyro's use of it.
 
-Every estimator reduces its plate linearly, so each term is reduced on its own, by the draws that
-it depends on. Terms are added up only once they have the same plates.
+Every estimator reduces its plate by a weighted sum. So each term can be reduced on its own, over
+just the draws that it depends on. Terms are added up only once they have the same plates.
 """
-
-from __future__ import annotations
 
 import reprlib
 from typing import Any
@@ -21,10 +19,22 @@ from treetensor._plates.core.plated import make_plated
 
 
 def expectation(cost: Any, *draws: Draw) -> Tensor:
-    """An estimate of the expected cost, whose derivatives estimate the true derivatives.
+    """Estimate the expected cost, such that its derivatives estimate the true derivatives.
 
-    `cost` is a scalar for each element, a list or tree of them, or a `MultiFrameTensor`. Data
-    plates are summed, times `total / size`. The draws may be given in any order.
+    Each sample plate is reduced with its estimator's weights. Data plates are summed, times `total
+    / size`.
+
+    Args:
+        cost: A scalar for each element, a list or tree of them, or a `MultiFrameTensor`.
+        *draws: Every draw that the cost depends on, in any order.
+
+    Returns:
+        A scalar tensor without plates.
+
+    Raises:
+        TypeError: If one of `draws` is not a `Draw`.
+        PlateError: If a term is not a scalar, or lacks a plate that one of its draws lives in; or
+            if a draw is missing, given twice, or unused by the cost.
 
     >>> from treetensor.estimators import Enumerate
     >>> row = tt.Plate("data", 1, total=10)
@@ -55,7 +65,7 @@ def expectation(cost: Any, *draws: Draw) -> Tensor:
                 f"Nothing in the cost depends on the draw {draw.plate.name!r}. Leave it out; or, "
                 "if its value was taken through tt.untag, keep its plate on the cost."
             )
-        reduced = [_reduce(graph, t, draw, weights[i], guard) for t in _merged(graph, bucket)]
+        reduced = [_reduce(graph, t, draw, weights[i], guard) for t in _add_alike(graph, bucket)]
         offset = offsets[i]
         if offset is not None:
             _check_ancestors(graph, weights, i, offset)
@@ -64,18 +74,21 @@ def expectation(cost: Any, *draws: Draw) -> Tensor:
             buckets[term.draws.bit_length()].append(term)
 
     total = None
-    for term in _merged(graph, buckets[0]):
+    for term in _add_alike(graph, buckets[0]):
         for name in term.plates:
             term = graph.scaled_sum(term, name)
         total = term.data if total is None else total + term.data
     if total is None:
         return torch.tensor(0.0)
-    # The guard keeps infinite costs out of the gradient, which must not look sound if one counts.
+    # Infinite costs were hidden from the gradient. If one counts, make the gradient non-finite.
     return total * torch.where(total.isfinite(), 1, total.detach().abs()) if guard else total
 
 
 def _check_ancestors(graph: DrawGraph, weights: list[Factor], index: int, baseline: Factor) -> None:
-    """`sample` cannot see the ancestors that lie behind an enumerated parent."""
+    """Refuse a baseline that depends on a draw that is not an ancestor of draw `index`.
+
+    `sample` cannot check this, because it does not see the ancestors of an enumerated parent.
+    """
     known = weights[index].draws
     while baseline.draws & ~known:
         index -= 1
@@ -89,7 +102,8 @@ def _check_ancestors(graph: DrawGraph, weights: list[Factor], index: int, baseli
             known |= weights[index].draws
 
 
-def _merged(graph: DrawGraph, terms: list[Factor]) -> list[Factor]:
+def _add_alike(graph: DrawGraph, terms: list[Factor]) -> list[Factor]:
+    """Add up the terms that have the same draws and data plates."""
     sums: dict[Any, Factor] = {}
     for term in terms:
         key = term.draws, term.plates
@@ -98,7 +112,10 @@ def _merged(graph: DrawGraph, terms: list[Factor]) -> list[Factor]:
 
 
 def _reduce(graph: DrawGraph, term: Factor, draw: Draw, weight: Factor, guard: bool) -> Factor:
-    """Sum a term over a draw's outcomes. With `guard`, a weight of 0 silences an infinite cost."""
+    """The weighted sum of a term over a draw's outcomes.
+
+    With `guard`, an outcome of weight 0 adds 0 even if its cost is infinite.
+    """
     lost = weight.draws & ~term.draws
     if lost and draw._aux.method != ENUMERATED:
         raise PlateError(
@@ -113,7 +130,7 @@ def _reduce(graph: DrawGraph, term: Factor, draw: Draw, weight: Factor, guard: b
         baseline = graph.combine(torch.mul, weight.like(1 / draw.plate.size - weight.data), others)
         product = graph.combine(torch.add, product, baseline)
     if guard:
-        # The infinite part travels apart, with no gradient, so that no 0 * inf arises going back.
+        # Add the infinite part separately and detached, so that the backward pass has no 0 * inf.
         infinite = term.like((term.data - finite.data).detach())
         reached = graph.combine(lambda w, f: torch.where(w != 0, f, 0), weight, infinite)
         product = graph.combine(torch.add, product, reached)
@@ -121,6 +138,7 @@ def _reduce(graph: DrawGraph, term: Factor, draw: Draw, weight: Factor, guard: b
 
 
 def _mean_of_others(graph: DrawGraph, term: Factor, name: str) -> Factor:
+    """For each element of the plate `name`, the mean of the term over the other elements."""
     if name not in term.axes:
         return term
     total = term.data.sum(term.axes.index(name), keepdim=True)
@@ -129,6 +147,13 @@ def _mean_of_others(graph: DrawGraph, term: Factor, name: str) -> Factor:
 
 class Dice:
     """The DiCE weights of some draws, as in Pyro's class of this name.
+
+    Args:
+        *draws: The draws, in any order.
+
+    Raises:
+        TypeError: If one of `draws` is not a `Draw`.
+        PlateError: If two draws have the same name.
 
     >>> from treetensor.estimators import Enumerate
     >>> z = tt.sample("z", torch.distributions.Bernoulli(0.25), Enumerate())
@@ -142,13 +167,22 @@ class Dice:
         self._draws = tuple(DrawGraph(draws).draws)
 
     def in_context(self, plates: Plates) -> Any:
-        """The weight that a cost with these plates gets from its ancestors, summed down to them.
+        """Compute the weight that a cost with these plates gets from the draws it depends on.
 
-        No total is applied.
+        Args:
+            plates: The plates of the cost, or their names.
+
+        Returns:
+            The product of the weights of those draws and their ancestors, summed down to `plates`.
+                It is not scaled by any plate's `total`.
+
+        Raises:
+            PlateError: If a name is unknown, a draw is missing, or one of those draws uses a
+                baseline or `DisARM`.
         """
         graph = DrawGraph(self._draws)
         weights = [graph.factor(draw._weight, "A draw") for draw in graph.draws]
-        result = _context(graph, plate_list(plates))
+        result = _unit_factor(graph, plate_list(plates))
         wanted = result.draws
         for i in reversed(range(len(weights))):
             aux = graph.draws[i]._aux
@@ -167,15 +201,25 @@ class Dice:
         return graph.value(result)
 
     def expectation(self, cost: Any) -> Tensor:
-        """`tt.expectation(cost, *draws)`."""
+        """Estimate the expected cost over these draws, as `tt.expectation(cost, *draws)` does.
+
+        Args:
+            cost: A scalar for each element, a list or tree of them, or a `MultiFrameTensor`.
+
+        Returns:
+            A scalar tensor without plates.
+
+        Raises:
+            PlateError: If `tt.expectation` would refuse this cost.
+        """
         return expectation(cost, *self._draws)
 
     def __repr__(self) -> str:
         return f"Dice({reprlib.repr([draw.plate.name for draw in self._draws])[1:-1]})"
 
 
-def _context(graph: DrawGraph, plates: list[str | Plate]) -> Factor:
-    """A factor of 1 in these plates."""
+def _unit_factor(graph: DrawGraph, plates: list[str | Plate]) -> Factor:
+    """A factor that is 1 for each element of `plates`."""
     for plate in plates:
         if isinstance(plate, str) and plate not in graph.plates:
             raise PlateError(

@@ -1,10 +1,8 @@
 """Draw from a distribution with plates.
 
 The estimator runs once, on a plain distribution whose batch axes are the plates. That needs no
-vmap, so every family samples, and each element has its own noise.
+vmap, so it works for every family of distributions, and each element gets its own noise.
 """
-
-from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
@@ -23,32 +21,24 @@ from treetensor._errors import PlateError
 from treetensor._inference import draw as methods
 from treetensor._inference.draw import Draw, DrawInfo, make_draw
 from treetensor._inference.single_categorical import list_categories, listable_logits
+from treetensor._plates.core import plated
 from treetensor._plates.core.frame import Frame, check_size
 from treetensor._plates.core.plate import Plate, Plates, name_of, plate_list
-from treetensor._plates.core.plated import (
-    Plated,
-    data_and_axes,
-    flatten_parameters,
-    frame_of,
-    from_labels,
-    is_plated,
-    merged_frame,
-    plates_first,
-)
+from treetensor._plates.core.plated import Plated
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import unregistered_error
 from treetensor._tree.walk import tree_flatten
-from treetensor.estimators import (
-    DisARM,
-    Enumerate,
-    Estimator,
-    GumbelSoftmax,
-    LeaveOneOut,
-    Pathwise,
-    ScoreFunction,
-    UnorderedSet,
-)
-from treetensor.estimators._pathwise import is_reparameterised
+from treetensor.estimators._disarm import DisARM
+from treetensor.estimators._enumerate import Enumerate
+from treetensor.estimators._gumbel_softmax import GumbelSoftmax
+from treetensor.estimators._pathwise import Pathwise, is_reparameterised
+from treetensor.estimators._protocol import Estimator
+from treetensor.estimators._score_function import LeaveOneOut, ScoreFunction
+from treetensor.estimators._unordered_set import UnorderedSet
+
+_NO_CONTEXT = contextlib.nullcontext()
+_ARRAYS = (Tensor, Plated)
+_SAMPLERS = (DisARM, GumbelSoftmax, Pathwise, ScoreFunction)
 
 
 def sample(
@@ -61,10 +51,27 @@ def sample(
 ) -> Draw:
     """Draw from `dist`, and lay the outcomes along a new sample plate called `name`.
 
-    There is one independent variable for each element of the distribution's plates and of
-    `plates`. Its positional batch axes form one joint variable. The default estimator is
-    `Pathwise()` where the distribution allows it, and `ScoreFunction()` elsewhere. With
-    `generator`, torch's global random stream is left untouched.
+    There is one independent variable for each element of the distribution's plates and of `plates`.
+    The distribution's positional batch axes form one joint variable.
+
+    Args:
+        name: The name of the draw and of its sample plate. Each draw needs its own.
+        dist: The distribution. Its parameters may be plated.
+        estimator: How to choose and weight the outcomes. The default is `Pathwise()` where the
+            distribution allows it, and `ScoreFunction()` elsewhere.
+        plates: Further plates, with an independent variable for each of their elements.
+        generator: The source of randomness. With one, torch's global random stream is left
+            untouched.
+
+    Returns:
+        A `Draw`. Compute a cost from its `value`, then pass both to `expectation`.
+
+    Raises:
+        TypeError: If `name`, `dist`, `estimator` or `generator` has the wrong type.
+        PlateError: If the distribution already has a plate `name`, the draw would be too large, or
+            the baseline does not fit the draw's plates.
+        ValueError: If the estimator does not suit the distribution, or `generator` is given under
+            `torch.compile`.
 
     >>> coin = torch.distributions.Bernoulli(0.5)
     >>> tt.sample("z", coin, plates=[tt.Plate("data", 3)]).value
@@ -73,19 +80,18 @@ def sample(
     _check_arguments(name, dist, estimator, generator)
     logits = listable_logits(dist, estimator)
     if logits is not None:
-        frame = _within(frame_of(logits), plates)
+        frame = _add_plates(plated.frame_of(logits), plates)
         return list_categories(name, logits, frame, _data_plates_of_draw(name, frame))
 
-    leaves, rebuild = flatten_parameters(dist) or _flatten(dist)
-    frame = _within(merged_frame(leaves), plates)
-    homes = _data_plates_of_draw(name, frame)
+    leaves, rebuild = plated.flatten_parameters(dist) or _flatten(dist)
+    frame = _add_plates(plated.merged_frame(leaves), plates)
+    lives_in = _data_plates_of_draw(name, frame)
     enumerated = isinstance(estimator, Enumerate)
-    # Enumeration has no noise, so it can stay constant along a plate.
-    varying = [
-        axis for leaf in leaves if isinstance(leaf, Plated) for axis in data_and_axes(leaf)[1]
-    ]
+    # Enumeration has no noise, so it needs only the plates along which a parameter varies.
+    plated_leaves = [leaf for leaf in leaves if isinstance(leaf, Plated)]
+    varying = [axis for leaf in plated_leaves for axis in plated.data_and_axes(leaf)[1]]
     axes = [plate for plate in frame.axes if not enumerated or plate.name in varying]
-    plain = _plain(dist, leaves, rebuild, axes)
+    plain = _plain_distribution(dist, leaves, rebuild, axes)
     if estimator is None:
         estimator = Pathwise() if is_reparameterised(plain) else ScoreFunction()
 
@@ -95,8 +101,8 @@ def sample(
 
     try:
         with (
-            _NOTHING if generator is None else DrawFrom(generator),
-            batchable() if not enumerated and _compat.in_transform() else _NOTHING,
+            _NO_CONTEXT if generator is None else DrawFrom(generator),
+            batchable() if not enumerated and _compat.in_transform() else _NO_CONTEXT,
         ):
             value, log_prob = estimator.draw(plain)
             weight = estimator.weights(plain, value, log_prob)
@@ -106,24 +112,22 @@ def sample(
         raise unregistered_error(dist, ())
     _check_shapes(estimator, value, log_prob, weight, axes)
 
-    plate = Plate(name, log_prob.shape[0], _sample=True, _links=tuple([p.name for p in homes]))
+    plate = Plate(name, log_prob.shape[0], _sample=True, _links=tuple([p.name for p in lives_in]))
     full, leading = frame.merge(Frame.of_one(plate)), [plate, *axes]
     children = [
-        _with_plates(value, leading, Frame.of([plate, *homes]) if enumerated else full),
+        _with_plates(value, leading, Frame.of([plate, *lives_in]) if enumerated else full),
         _with_plates(log_prob, leading, full),
         _with_plates(weight, leading[len(leading) - weight.ndim :], full),
     ]
     baseline = estimator.baseline if isinstance(estimator, ScoreFunction) else None
-    over = _check_over(baseline, name, frame) if isinstance(baseline, LeaveOneOut) else None
-    if baseline is not None and not isinstance(baseline, LeaveOneOut):
+    over = None
+    if isinstance(baseline, LeaveOneOut):
+        over = _leave_one_out_plate(baseline, name, frame)
+    elif baseline is not None:
         _check_baseline(baseline, name, frame)
         children.append((1 / plate.size - children[2]) * baseline)
-    aux = DrawInfo(plate, _method(estimator), type(estimator).__name__, over, len(children) == 4)
-    return make_draw(aux, children)
-
-
-_NOTHING = contextlib.nullcontext()
-_SAMPLERS = (DisARM, GumbelSoftmax, Pathwise, ScoreFunction)
+    info = DrawInfo(plate, _method(estimator), type(estimator).__name__, over, len(children) == 4)
+    return make_draw(info, children)
 
 
 def _check_arguments(name: Any, dist: Any, estimator: Any, generator: Any) -> None:
@@ -143,7 +147,8 @@ def _check_arguments(name: Any, dist: Any, estimator: Any, generator: Any) -> No
         raise TypeError(f"Expected a torch.Generator().manual_seed(...), not {generator!r}.")
 
 
-def _within(frame: Frame, plates: Plates) -> Frame:
+def _add_plates(frame: Frame, plates: Plates) -> Frame:
+    """`frame` with `plates` added. A plate that is given by name must be in `frame` already."""
     if isinstance(plates, tuple) and len(plates) == 0:
         return frame
     given = [frame.find(p) if isinstance(p, str) else p for p in plate_list(plates)]
@@ -157,36 +162,34 @@ def _data_plates_of_draw(name: str, frame: Frame) -> list[Plate]:
             f"The distribution has the plate {name!r} already. Give each draw its own name, as in "
             "f'z{step}'."
         )
-    homes = [plate for plate in [*frame.axes, *frame.units.data_plates()] if not plate._sample]
-    return sorted(homes, key=lambda plate: plate.name)
+    plates = [*frame.axes, *frame.units.data_plates()]
+    return sorted([plate for plate in plates if not plate._sample], key=lambda plate: plate.name)
 
 
 def _flatten(dist: Any) -> tuple[list[Any], Any]:
-    leaves, treedef = tree_flatten(dist, is_plated)
+    """The leaves of `dist`, with each `Plated` kept whole, and a function that rebuilds it."""
+    leaves, treedef = tree_flatten(dist, plated.is_plated)
     return leaves, treedef.unflatten
 
 
-def _plain(dist: Any, leaves: list[Any], rebuild: Any, axes: list[Plate]) -> Any:
-    """`dist` with `axes` as its batch axes, and its own batch axes as part of the event."""
-    unknown = [leaf for leaf in leaves if isinstance(leaf, (Distribution, Transform))]
+def _plain_distribution(dist: Any, leaves: list[Any], rebuild: Any, axes: list[Plate]) -> Any:
+    """`dist` without plates: `axes` become its batch axes, and its own join the event."""
+    unregistered = [leaf for leaf in leaves if isinstance(leaf, (Distribution, Transform))]
     if any([isinstance(leaf, Plated) for leaf in leaves]):
-        dist = rebuild(
-            [
-                plates_first(leaf, axes)[0] if isinstance(leaf, (Tensor, Plated)) else leaf
-                for leaf in leaves
-            ]
-        )
-        if unknown:
-            raise unregistered_error(unknown[0], ())
+        leaves = [plated.plates_first(x, axes)[0] if isinstance(x, _ARRAYS) else x for x in leaves]
+        dist = rebuild(leaves)
+        if unregistered:
+            raise unregistered_error(unregistered[0], ())
     elif axes:
         dist = dist.expand([*[plate.size for plate in axes], *dist.batch_shape])
-    joint = (len(dist.batch_shape) if unknown or not axes else batch_rank(dist)) - len(axes)
+    joint = (len(dist.batch_shape) if unregistered or not axes else batch_rank(dist)) - len(axes)
     return independent(dist, joint) if joint else dist
 
 
 def _check_shapes(
     estimator: Any, value: Tensor, log_prob: Tensor, weight: Tensor, axes: Sequence[Plate]
 ) -> None:
+    """Refuse results of an estimator that lack the shapes that `Estimator` asks for."""
     if not (isinstance(value, Tensor) and isinstance(weight, Tensor)):
         raise TypeError(
             f"{type(estimator).__name__} must give tensors, but its values are {describe(value)} "
@@ -195,11 +198,8 @@ def _check_shapes(
     expected = [value.shape[0] if value.ndim else 1, *[plate.size for plate in axes]]
     pairs = [*zip(value.shape, expected), *zip(reversed(weight.shape), reversed(expected))]
     ranks_fit = weight.ndim <= len(expected) <= value.ndim and log_prob.ndim == len(expected)
-    if (
-        not ranks_fit
-        or list(log_prob.shape) != expected
-        or any([a != b and a != 1 for a, b in pairs])
-    ):
+    fits = ranks_fit and list(log_prob.shape) == expected
+    if not fits or any([size != wanted and size != 1 for size, wanted in pairs]):
         raise PlateError(
             f"{type(estimator).__name__} gave values of shape {tuple(value.shape)}, "
             f"log-probabilities of {tuple(log_prob.shape)} and weights of {tuple(weight.shape)}. "
@@ -208,14 +208,19 @@ def _check_shapes(
 
 
 def _with_plates(tensor: Tensor, leading: Sequence[Plate], frame: Frame) -> Any:
+    """`tensor` as a value in `frame`, whose first axes become the plates `leading`.
+
+    An axis of size 1 is dropped, which leaves the value constant along that plate.
+    """
     shape = tensor.shape
-    flat = [i for i in range(len(leading)) if shape[i] == 1]
+    size_one = [i for i in range(len(leading)) if shape[i] == 1]
     labels: list[Any] = [plate.name for plate, size in zip(leading, shape) if size != 1]
     labels += [None] * (len(shape) - len(leading))
-    return from_labels(tensor.squeeze(flat) if flat else tensor, labels, frame)
+    return plated.from_labels(tensor.squeeze(size_one) if size_one else tensor, labels, frame)
 
 
 def _method(estimator: Any) -> str:
+    """How the outcomes of this estimator may be reduced: one of the methods that `draw` lists."""
     if isinstance(estimator, Enumerate):
         return methods.ENUMERATED
     if isinstance(estimator, Pathwise):
@@ -223,10 +228,12 @@ def _method(estimator: Any) -> str:
     if isinstance(estimator, UnorderedSet):
         return methods.SUBSET
     has_baseline = isinstance(estimator, ScoreFunction) and estimator.baseline is not None
-    return methods.CORRECTED if has_baseline or isinstance(estimator, DisARM) else methods.WEIGHTED
+    corrected = has_baseline or isinstance(estimator, DisARM)
+    return methods.CORRECTED if corrected else methods.WEIGHTED
 
 
-def _check_over(baseline: LeaveOneOut, name: str, frame: Frame) -> str | None:
+def _leave_one_out_plate(baseline: LeaveOneOut, name: str, frame: Frame) -> str | None:
+    """The checked name of the data plate that `baseline` averages over, if it has one."""
     if baseline.over is None:
         return None
     over = name_of(baseline.over)
@@ -246,14 +253,15 @@ def _check_over(baseline: LeaveOneOut, name: str, frame: Frame) -> str | None:
 
 
 def _check_baseline(baseline: Any, name: str, frame: Frame) -> None:
+    """Refuse a baseline that is not a scalar, or has a plate that it may not depend on."""
     if getattr(baseline, "ndim", 0):
         raise PlateError(
             f"The baseline of {name!r} must be a scalar for each element, but has shape "
             f"{tuple(baseline.shape)}. Tag its batch axis, as in tt.tag(baseline, 'data')."
         )
-    extra = frame_of(baseline).beyond(frame)
+    extra = plated.frame_of(baseline).beyond(frame)
     if any([plate._sample for plate in extra]) and any([plate._sample for plate in frame.plates]):
-        extra = [plate for plate in extra if not plate._sample]  # expectation checks the ancestry
+        extra = [plate for plate in extra if not plate._sample]  # `expectation` checks the draws
     if extra:
         raise PlateError(
             f"The baseline of {name!r} carries the plate {extra[0].name!r}, but may depend only on "

@@ -1,7 +1,7 @@
-"""Enumerate a single `Categorical`, which is what each step of a chain or a mixture does.
+"""A fast path that enumerates a single `Categorical`, as each step of a chain or a mixture does.
 
-Its logits are the table of outcomes already, with the outcomes first and the plates last. So the
-plain distribution that `sampling` builds for an estimator, and its transposes, can be left out.
+The plated logits already have the layout of the result: outcomes first and plates last. So there is
+no need for the plain distribution that `sampling` builds for an estimator, or for its transposes.
 """
 
 from typing import Any
@@ -19,7 +19,10 @@ from treetensor.estimators._variables import given_parameters
 
 
 def listable_logits(dist: Any, estimator: Any) -> Tensor | Plated | None:
-    """The logits, if `list_categories` can make this draw. The general code raises any error."""
+    """The logits of `dist` if `list_categories` can make this draw, and otherwise None.
+
+    Bad input also gives None, so that the general code in `sample` raises the error.
+    """
     if type(estimator) is not Enumerate or type(dist) is not Categorical:
         return None
     logits = given_parameters(dist).get("logits")
@@ -30,14 +33,16 @@ def listable_logits(dist: Any, estimator: Any) -> Tensor | Plated | None:
     return logits if single and data.numel() <= MAX_ELEMENTS else None
 
 
-def list_categories(name: str, logits: Tensor | Plated, frame: Frame, homes: list[Plate]) -> Draw:
+def list_categories(
+    name: str, logits: Tensor | Plated, frame: Frame, lives_in: list[Plate]
+) -> Draw:
+    """The draw that `Enumerate` would make. `lives_in` holds its data plates."""
     data, axes = data_and_axes(logits)
     size = data.shape[0]
-    plate = Plate(name, size, _sample=True, _links=tuple([home.name for home in homes]))
-    value = Plated(torch.arange(size, device=data.device), Frame.of([plate, *homes]), (name,))
+    plate = Plate(name, size, _sample=True, _links=tuple([p.name for p in lives_in]))
+    value = Plated(torch.arange(size, device=data.device), Frame.of([plate, *lives_in]), (name,))
     # torch has normalised them too, but its subtraction is inexact for large logits.
     log_prob = from_labels(data.log_softmax(0), [name, *axes], frame.merge(Frame.of_one(plate)))
     weight = Plated(log_prob._data.exp(), log_prob._frame, log_prob._axes)
-    return make_draw(
-        DrawInfo(plate, ENUMERATED, "Enumerate", None, False), [value, log_prob, weight]
-    )
+    info = DrawInfo(plate, ENUMERATED, "Enumerate", None, False)
+    return make_draw(info, [value, log_prob, weight])

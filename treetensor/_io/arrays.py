@@ -1,8 +1,9 @@
 """Arrays as blocks of bytes, and back.
 
-Each array is a record that names a block, and says how to view it. One rule covers transposes,
-broadcasts and overlapping views without a copy: the memory that they span is the block. Only
-where that would be larger than the tensors themselves, as for a column, is it copied.
+Each array is stored as a record that names a block and says how to view it. The block is the range
+of memory that the array spans, shared with any arrays that overlap it. So transposes, broadcasts
+and overlapping views need no copy. Arrays are copied only if that range is larger than they are, as
+for one column of a matrix.
 """
 
 import re
@@ -46,7 +47,7 @@ def bytes_of(array: Any) -> Tensor:
 
 
 def check_array(array: Any, path: Path, error: type[Exception] = FormatError) -> None:
-    """Refuse an array whose bytes do not say all there is to it."""
+    """Raise `error` for an array that cannot be rebuilt from its bytes, dtype and shape."""
     if isinstance(array, np.ndarray):
         if _NUMPY_DTYPE.fullmatch(array.dtype.str) and np.dtype(array.dtype.str) == array.dtype:
             return
@@ -69,7 +70,7 @@ def check_array(array: Any, path: Path, error: type[Exception] = FormatError) ->
 
 
 def record_of(array: Any) -> Record:
-    """What an array is, apart from where its bytes are."""
+    """An array's dtype, shape and flags: its record, but for the place of its bytes."""
     if isinstance(array, np.ndarray):
         return {"numpy": array.dtype.str, "shape": list(array.shape)}
     record: Record = {"dtype": schema.dtype_name(array.dtype), "shape": list(array.shape)}
@@ -99,7 +100,7 @@ def pack(arrays: Sequence[tuple[Path, Any]]) -> tuple[list[Record], dict[str, Bl
         else:
             tensors[i] = array.detach().resolve_conj().resolve_neg()
 
-    for owner, memory, views in _memories(tensors):
+    for owner, memory, views in _plan_blocks(tensors):
         name = add(owner, memory, records[owner]["dtype"])
         for i, (strides, offset) in views.items():
             records[i]["block"] = name
@@ -120,13 +121,16 @@ def _block_name(path: Path, taken: Mapping[str, Block]) -> str:
 Views = dict[int, tuple[Sequence[int], int]]
 
 
-def _memories(tensors: Mapping[int, Tensor]) -> Iterator[tuple[int, Tensor, Views]]:
-    """Each block to write: whose name it takes, its memory, and the strides and offsets in it."""
+def _plan_blocks(tensors: Mapping[int, Tensor]) -> Iterator[tuple[int, Tensor, Views]]:
+    """Yield the blocks that hold `tensors`.
+
+    Each is the index of the tensor that it is named after, a tensor of its contents, and the
+    strides and offset of every tensor that views it.
+    """
     for group, start, end in _overlapping(tensors):
         if start < end <= start + sum(_unexpanded(tensors[i]).numel() for i in group):
-            whole = [
-                i for i in group if tensors[i].is_contiguous() and tensors[i].numel() == end - start
-            ]
+            contiguous = [i for i in group if tensors[i].is_contiguous()]
+            whole = [i for i in contiguous if tensors[i].numel() == end - start]
             span = tensors[group[0]].as_strided((end - start,), (1,), start)
             views: Views = {
                 i: (tensors[i].stride(), int(tensors[i].storage_offset()) - start) for i in group
@@ -139,6 +143,7 @@ def _memories(tensors: Mapping[int, Tensor]) -> Iterator[tuple[int, Tensor, View
 
 
 def _unexpanded(tensor: Tensor) -> Tensor:
+    """`tensor` with each broadcast axis (of stride 0) cut down to size 1."""
     if not tensor.numel() or 0 not in tensor.stride():
         return tensor
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
@@ -154,9 +159,8 @@ def _overlapping(tensors: Mapping[int, Tensor]) -> Iterator[tuple[list[int], int
         start = int(tensor.storage_offset())
         storage = tensor.untyped_storage()
         key = storage.data_ptr(), storage.nbytes(), tensor.device, tensor.dtype
-        storages.setdefault(key, []).append(
-            (start, start + _span(tensor.shape, tensor.stride()), i)
-        )
+        end = start + _span(tensor.shape, tensor.stride())
+        storages.setdefault(key, []).append((start, end, i))
     for ranges in storages.values():
         ranges.sort()
         group: list[int] = []
@@ -171,6 +175,7 @@ def _overlapping(tensors: Mapping[int, Tensor]) -> Iterator[tuple[list[int], int
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of storage a view spans, from its first to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
@@ -180,7 +185,7 @@ def unpack(
     """The array of each record, as a view of its block. `blocks` are moved to `device` in place."""
     arrays: list[Any] = []
     for record in records:
-        name, shape = record["block"], _sizes(record["shape"])
+        name, shape = record["block"], _checked_sizes(record["shape"])
         if "numpy" in record:
             if not _NUMPY_DTYPE.fullmatch(record["numpy"]):
                 raise ValueError(f"{record['numpy']!r} is not a NumPy dtype that can be saved")
@@ -197,20 +202,22 @@ def unpack(
     return arrays
 
 
-def _sizes(values: Any) -> list[int]:
+def _checked_sizes(values: Any) -> list[int]:
+    """`values`, which come from a file, if they are a list of valid sizes."""
     if type(values) is not list or not all(type(n) is int and 0 <= n < 2**63 for n in values):
         raise ValueError("a shape, stride or offset is not made of sizes")
     return values
 
 
 def _view(record: Record, shape: list[int], block: Tensor) -> Tensor:
+    """The tensor that `record` describes, as a view that is checked to lie within `block`."""
     dtype = schema.dtype_named(record["dtype"])
     if record["dtype"].startswith(("qint", "quint")):
         raise ValueError("a tensor has a quantized dtype")
     flat = block.view(dtype) if len(block) else torch.empty(0, dtype=dtype, device=block.device)
     if "strides" not in record:
         return flat.view(shape).detach()
-    offset, *strides = _sizes([record["offset"], *record["strides"]])
+    offset, *strides = _checked_sizes([record["offset"], *record["strides"]])
     if offset + _span(shape, strides) > len(flat) or not all(shape):
         raise ValueError(f"a view reaches outside the block {record['block']!r}")
     return flat.as_strided(shape, strides, offset).detach()

@@ -26,7 +26,8 @@ def from_base64(text: str) -> bytes:
     return base64.b64decode(text, validate=True)
 
 
-def _mapping(mapping: dict[Any, Any], items: Sequence[Any]) -> dict[Any, Any]:
+def _fill_mapping(mapping: dict[Any, Any], items: Sequence[Any]) -> dict[Any, Any]:
+    """Fill an empty mapping from `items`, in which keys and values alternate."""
     mapping.update(zip(items[::2], items[1::2], strict=True))
     if 2 * len(mapping) != len(items):
         raise ValueError("a dict has one key twice")
@@ -45,10 +46,10 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "set": lambda *items: set(items),
     "frozenset": lambda *items: frozenset(items),
     "Size": lambda *items: torch.Size(items),
-    "dict": lambda *items: _mapping({}, items),
-    "OrderedDict": lambda *items: _mapping(collections.OrderedDict(), items),
-    "defaultdict": lambda factory, *items: _mapping(collections.defaultdict(factory), items),
-    "Counter": lambda *items: collections.Counter(_mapping({}, items)),
+    "dict": lambda *items: _fill_mapping({}, items),
+    "OrderedDict": lambda *items: _fill_mapping(collections.OrderedDict(), items),
+    "defaultdict": lambda factory, *items: _fill_mapping(collections.defaultdict(factory), items),
+    "Counter": lambda *items: collections.Counter(_fill_mapping({}, items)),
     "deque": _deque,
     "range": lambda start, stop, step: range(start, stop, step),
     "slice": lambda start, stop, step: slice(start, stop, step),
@@ -63,7 +64,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "scalar": lambda array: array.reshape(())[()],
     **schema.PATHS,
 }
-_NAMED = {"device", "dtype", "enum", "namedtuple", "node", "type"}
+_TAGS_WITH_NAME = {"device", "dtype", "enum", "namedtuple", "node", "type"}
 
 
 def decode(encoded: Any, arrays: Sequence[Any]) -> Any:
@@ -72,6 +73,8 @@ def decode(encoded: Any, arrays: Sequence[Any]) -> Any:
 
 
 class _Decoder:
+    """The state of one call of `decode`. Each tag has a builder, which gets the decoded items."""
+
     def __init__(self, arrays: Sequence[Any]) -> None:
         self._arrays = arrays
         self._builders: dict[str, Callable[..., Any]] = _BUILDERS | {
@@ -91,7 +94,7 @@ class _Decoder:
             raise schema.too_deep()
         if not value or type(value[0]) is not str or value[0] not in self._builders:
             raise ValueError(f"the list {reprlib.repr(value)} starts with no known tag")
-        if value[0] in _NAMED and type(value[1]) is not str:
+        if value[0] in _TAGS_WITH_NAME and type(value[1]) is not str:
             raise ValueError(f"the tag {value[0]!r} is not followed by a string")
         items = [self.decode(x, depth + 1) if type(x) in (list, dict) else x for x in value[1:]]
         return self._builders[value[0]](*items)
@@ -101,7 +104,8 @@ class _Decoder:
         return schema.known_nodes()
 
     @functools.cached_property
-    def _tuples(self) -> dict[tuple[str, Any], type]:
+    def _tuple_classes(self) -> dict[tuple[str, Any], type]:
+        """Every namedtuple class that is defined, by its name and fields."""
         found = ((cls, schema.tuple_fields(cls)) for cls in schema.subclasses(tuple))
         return {(qualified_name(cls), fields): cls for cls, fields in found if fields is not None}
 
@@ -136,7 +140,7 @@ class _Decoder:
         return rebuilt
 
     def _namedtuple(self, name: str, fields: tuple[str, ...], *items: Any) -> Any:
-        cls = self._tuples.get((name, fields))
+        cls = self._tuple_classes.get((name, fields))
         if cls is None:
             raise FormatError(
                 f"No namedtuple {name[:200]!r} with the fields {reprlib.repr(fields)} is defined, "

@@ -22,9 +22,9 @@ VERSION = 1
 MAX_DEPTH = 200
 MAX_TEXT = 100_000_000  # the largest header that safetensors reads
 MAX_EXACT_INT = 2**53  # other languages read larger JSON numbers as rounded floats
-MAX_STATIC_RANGE = 65_536  # a node may loop over its static data, and a range costs no text
+MAX_STATIC_RANGE = 65_536  # a huge range is short as text, but a node may loop over it
 
-# The tag of each kind of path. A concrete one comes back as that of the loading system.
+# The tag of each kind of path. A concrete Path loads as the loading system's own kind.
 PATHS: dict[str, Any] = {
     "Path": type(pathlib.Path()),
     "PurePosixPath": pathlib.PurePosixPath,
@@ -44,6 +44,7 @@ DTYPES = {
 
 
 def too_deep() -> FormatError:
+    """The error for a tree that is nested too deeply or contains itself."""
     return FormatError(
         f"The tree contains itself, or is nested more than {MAX_DEPTH} levels deep, which is the "
         "limit of the format. Break the cycle, or hold the items in one list."
@@ -51,6 +52,7 @@ def too_deep() -> FormatError:
 
 
 def check_size(characters: int) -> None:
+    """Refuse a text that is longer than the format allows."""
     if characters > MAX_TEXT:
         raise FormatError(
             f"The text of this tree exceeds the limit of {MAX_TEXT:,} characters. Hold bulk data "
@@ -59,6 +61,7 @@ def check_size(characters: int) -> None:
 
 
 def check_version(version: Any) -> None:
+    """Refuse a format version that is malformed, or newer than this code."""
     if type(version) is not int or version < 1:
         raise ValueError(f"the format version is {reprlib.repr(version)}")
     if version > VERSION:
@@ -79,12 +82,14 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def dumps(document: Any) -> str:
+    """Compact, strict JSON within the size limit."""
     text = json.dumps(document, allow_nan=False, separators=(",", ":"))
     check_size(len(text))
     return text
 
 
 def loads(text: str | bytes) -> Any:
+    """Parse strict JSON, which has no NaN or Infinity."""
     return json.loads(text, parse_constant=_refuse_constant)
 
 
@@ -94,7 +99,10 @@ def _refuse_constant(word: str) -> NoReturn:
 
 @contextlib.contextmanager
 def reading(source: str) -> Iterator[None]:
-    """Report whatever malformed data trips over, in our code or in a node's, as a FormatError."""
+    """Turn the errors that malformed data causes into a FormatError that names `source`.
+
+    That includes errors in a node's own code. Lack of memory and I/O errors pass unchanged.
+    """
     try:
         yield
     except FormatError as error:
@@ -116,20 +124,25 @@ def known_nodes() -> dict[str, Node]:
     entries = registry.get(namespace=NAMESPACE)
     ours = {node.cls for node in NODES_BY_NAME.values()}
     foreign = [
-        _foreign(entry)
+        _foreign_node(entry)
         for entry in entries.values()
         if entry.namespace == NAMESPACE and entry.type not in ours
     ]
     return {**{node.name: node for node in foreign}, **NODES_BY_NAME}
 
 
-def _foreign(entry: Any) -> Node:
+def _foreign_node(entry: Any) -> Node:
+    """A `Node` for an entry of optree's registry that another library made."""
     name = qualified_name(entry.type)
     return Node(entry.type, name, lambda obj: entry.flatten_func(obj)[:2], entry.unflatten_func)
 
 
 def check_static(static: Any) -> None:
-    """Refuse static data that would be vast to loop over, as a broadcast tensor may be."""
+    """Refuse tensors and long ranges in static data.
+
+    A node may loop over its static data, and a tiny file can describe a huge range or a huge
+    broadcast tensor.
+    """
     for leaf in optree.tree_iter(static, namespace=NAMESPACE):
         if isinstance(leaf, torch.Tensor):
             raise FormatError("The static data holds a tensor. Make it a child of the node.")

@@ -1,4 +1,4 @@
-"""A tree as one JSON text: the document of a file, with its blocks inside as base64."""
+"""A tree as one JSON text. It holds the same document as a file, with the bytes as base64."""
 
 from typing import Any
 
@@ -12,7 +12,16 @@ from treetensor._io.encode import encode, to_base64
 
 
 def to_json(tree: Any) -> str:
-    """A tree as strict, ASCII-only JSON. It takes whatever `save` takes, and is as exact.
+    """Write a tree as JSON text. It takes whatever `save` takes, and is as exact.
+
+    Args:
+        tree: The tree to write.
+
+    Returns:
+        Strict, ASCII-only JSON, which `from_json` reads.
+
+    Raises:
+        FormatError: If the tree holds a value that cannot be saved, or is too deep or too large.
 
     >>> tt.to_json((1, float("nan")))
     '{"treetensor":1,"tree":["tuple",1,["float","nan"]],"arrays":[],"blocks":{}}'
@@ -27,7 +36,18 @@ def to_json(tree: Any) -> str:
 
 
 def from_json(text: str | bytes) -> Any:
-    """The tree that `to_json` wrote, with its tensors on the CPU.
+    """Read the tree that `to_json` wrote.
+
+    Args:
+        text: The JSON text.
+
+    Returns:
+        The tree, with its tensors on the CPU.
+
+    Raises:
+        TypeError: If `text` is neither a string nor bytes.
+        FormatError: If the text is malformed, too large or of a newer format, or names a class that
+            the program has not defined or registered.
 
     >>> tt.from_json(tt.to_json({"x": torch.tensor([1.0, float("inf")]), "name": "a"}))
     {'x': tensor([1., inf]), 'name': 'a'}

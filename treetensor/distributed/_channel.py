@@ -1,8 +1,8 @@
 """Bytes between the ranks of a group, and the check that comes before any data moves.
 
-Collectives pair buffers by position alone, so ranks whose trees differ would hang or mix their
-data up. Each call therefore starts with one exchange of digests. Only when they differ is any
-text sent, and then every rank sees all of it and comes to the same verdict.
+Collectives pair buffers by position alone, so ranks whose trees differ would hang or mix their data
+up. Each call therefore starts with one exchange of digests. The texts themselves are sent only if
+the digests differ. Every rank then sees all of them, and reports the same difference.
 """
 
 import hashlib
@@ -22,7 +22,12 @@ CALL = "the call"
 
 
 class Offer(NamedTuple):
-    """What a rank says first: lines that must agree, by place, and JSON notes that need not."""
+    """What a rank tells the others before any data moves.
+
+    Attributes:
+        outline: A line of text for each place in the tree. It must be equal on all ranks.
+        notes: Any JSON value that the others need. It may differ between ranks.
+    """
 
     outline: dict[str, str]
     notes: Any
@@ -37,22 +42,23 @@ def position_in(group: Any) -> tuple[int, int]:
 
 
 class Channel:
-    """The collectives of one process group."""
+    """The collectives of one process group. `_served` lists the device types of its backends."""
 
     def __init__(self, group: Any) -> None:
         self.group = group
         self.size = position_in(group)[1]
         self.ranks = dist.get_process_group_ranks(group)
-        self._kinds = [part.split(":")[0] for part in dist.get_backend_config(group).split(",")]
-        self._default = torch.device("cpu" if "cpu" in self._kinds else self._kinds[0])
+        backends = dist.get_backend_config(group).split(",")  # such as "cpu:gloo,cuda:nccl"
+        self._served = [backend.split(":")[0] for backend in backends]
+        self._default = torch.device("cpu" if "cpu" in self._served else self._served[0])
 
     def device_for(self, arrays: Iterable[Any]) -> torch.device:
         """Where to hold a buffer: on the arrays' accelerator, if the backend serves it."""
         devices = (x.device for x in arrays if isinstance(x, Tensor) and not x.is_cpu)
-        return next((device for device in devices if device.type in self._kinds), self._default)
+        return next((device for device in devices if device.type in self._served), self._default)
 
     def gather(self, data: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-        """Each rank's vector, given their lengths."""
+        """The vector `data` of every rank, given the length of each in `sizes`."""
         if not any(sizes):
             return [data] * self.size
         padded = torch.nn.functional.pad(data, (0, max(sizes) - len(data)))
@@ -61,26 +67,28 @@ class Channel:
         return [part[:size] for part, size in zip(parts, sizes)]
 
     def agree(self, prepare: Callable[[], tuple[Offer, Any]]) -> tuple[list[Any], Any]:
-        """Each rank's notes, and what `prepare` gave beside its offer.
+        """Run `prepare` on each rank, and check that all ranks offer the same outline.
 
-        If `prepare` fails on any rank, or the outlines differ, all ranks raise.
+        `prepare` returns an offer and a value for this rank's own use. The result is the notes of
+        every rank, and that value. If `prepare` fails on any rank, or the outlines differ, all
+        ranks raise.
         """
         failure = None
         try:
             offer, kept = prepare()
             texts = [json.dumps(offer.outline, sort_keys=True), json.dumps(offer.notes)]
         except Exception as error:
-            # The others are waiting, so they are told before it is raised.
+            # The other ranks are waiting, so tell them before raising the error.
             failure = error
             texts = [json.dumps(f"{type(error).__name__}: {error}"), ""]
-        own = torch.tensor([_summary(text) for text in texts], device=self._default)
+        own = torch.tensor([_length_and_digest(text) for text in texts], device=self._default)
         summaries = torch.stack(self.gather(own.view(-1), [own.numel()] * self.size))
         outlines, notes = summaries.view(self.size, 2, -1).unbind(1)
         found = self._exchange(texts[0], outlines.tolist())
         if failure is not None:
             raise failure
         if found is not None:
-            raise self._verdict(found)
+            raise self._mismatch_error(found)
         return self._exchange(texts[1], notes.tolist()) or [offer.notes] * self.size, kept
 
     def _exchange(self, text: str, summaries: list[list[int]]) -> list[Any] | None:
@@ -91,14 +99,18 @@ class Channel:
         parts = self.gather(data, [summary[0] for summary in summaries])
         return [json.loads(part.cpu().numpy().tobytes()) for part in parts]
 
-    def _verdict(self, outlines: list[Any]) -> StructureError:
+    def _mismatch_error(self, outlines: list[Any]) -> StructureError:
+        """The error that names a rank that failed, or else a place where the outlines differ.
+
+        It picks the place with the shortest name. That is the outermost one, whose difference
+        explains those within it.
+        """
         ranks = self.ranks
         for rank, outline in zip(ranks, outlines):
             if isinstance(outline, str):
                 return StructureError(f"Rank {rank} could not take part. It raised {outline}")
         first = outlines[0]
         rank, other = next(pair for pair in zip(ranks, outlines) if pair[1] != first)
-        # The shortest name is the outermost place, whose difference explains those within it.
         places = [place for place in first | other if first.get(place) != other.get(place)]
         place = min(places, key=lambda place: (place != CALL, len(place), place))
         a, b = _excerpts(first.get(place, "nothing"), other.get(place, "nothing"))
@@ -108,13 +120,13 @@ class Channel:
         )
 
 
-def _summary(text: str) -> list[int]:
+def _length_and_digest(text: str) -> list[int]:
     digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
     return [len(text), int.from_bytes(digest, signed=True)]
 
 
 def _excerpts(a: str, b: str) -> list[str]:
-    """Two long lines, cut to where they part."""
+    """Two long lines, shortened to the part around their first difference."""
     same = next((i for i, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
     start = max(0, same - 100)
     end = start + 200

@@ -5,8 +5,7 @@ they are only copied. Python data travels as JSON. Whatever can fail on one rank
 `Channel.agree` or after the last collective, so that no rank is left waiting.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -24,7 +23,9 @@ from treetensor._tree.walk import tree_leaves
 from treetensor.distributed._channel import CALL, Channel, Offer
 from treetensor.distributed._tree_parts import TreeParts, fingerprint
 
-# The name of each in dist.ReduceOp, for numbers and for bools.
+T = TypeVar("T")
+
+# For each op, the member of dist.ReduceOp to use for numbers, and the one for bools.
 _OPS = {
     "sum": ("SUM", "MAX"),
     "mean": ("SUM", None),
@@ -32,8 +33,8 @@ _OPS = {
     "min": ("MIN", "MIN"),
     "max": ("MAX", "MAX"),
 }
-# The dtypes that can be reduced, and what the backends take in their place.
-_WIRE = {
+# The dtypes that can be reduced, each with the dtype in which it is sent.
+_SENT_AS = {
     dtype: dtype
     for dtype in (
         *(torch.uint8, torch.int8, torch.int32, torch.int64),
@@ -43,11 +44,23 @@ _WIRE = {
 } | {torch.bool: torch.uint8, torch.int16: torch.int32}
 
 
-def all_reduce(tree: Any, op: str = "sum", group: Any = None) -> Any:
+def all_reduce(tree: T, op: str = "sum", group: Any = None) -> T:
     """Combine each tensor with its counterparts on the other ranks, in one collective per dtype.
 
-    `op` is `"sum"`, `"mean"`, `"prod"`, `"min"` or `"max"`. The results are detached. Python
-    numbers and other data are constants: they must agree, and pass through.
+    Args:
+        tree: A tree with the same structure, shapes and dtypes on each rank. Python numbers and
+            other data are constants: they must agree, and pass through.
+        op: `"sum"`, `"mean"`, `"prod"`, `"min"` or `"max"`.
+        group: The process group. The default is all ranks.
+
+    Returns:
+        A new tree of the same structure, whose tensors are detached.
+
+    Raises:
+        StructureError: If the ranks' trees or calls differ, `op` does not suit a dtype, or another
+            rank's input is refused.
+        PlateError: If a plate has a `total`, as a shard does.
+        ValueError: If `op` is unknown, or this rank is not in `group`.
 
     >>> import torch.distributed as dist
     >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -60,14 +73,14 @@ def all_reduce(tree: Any, op: str = "sum", group: Any = None) -> Any:
     def prepare() -> tuple[Offer, Any]:
         if op not in _OPS:
             raise ValueError(f"op must be one of {list(_OPS)}, not {op!r}.")
-        parts = TreeParts(_whole(tree, "all_reduce"))
+        parts = TreeParts(_unsharded(tree, "all_reduce"))
         tensors = [_reducible(array, op, place) for place, array in parts.arrays.items()]
         outline = _outline(parts, f"all_reduce(op={op!r})")
         outline |= {place: fingerprint(value) for place, value in parts.data.items()}
         return Offer(outline, _ties(parts)), (parts, tensors)
 
     ties, (parts, tensors) = channel.agree(prepare)
-    # Tensors that are tied on some ranks only are reduced apart.
+    # Tensors that are tied on some ranks only are reduced separately.
     firsts: dict[tuple[int, ...], int] = {}
     sources = [firsts.setdefault(tie, i) for i, tie in enumerate(zip(*ties))]
     buckets: dict[torch.dtype, list[int]] = {}
@@ -78,14 +91,14 @@ def all_reduce(tree: Any, op: str = "sum", group: Any = None) -> Any:
         flat = torch.cat([tensors[i].reshape(-1).to(device) for i in members])
         pieces = _reduce(flat, op, channel).split([tensors[i].numel() for i in members])
         for i, piece in zip(members, pieces):
-            # A copy, since views of one buffer would see each other's writes as their own.
+            # Copy, or autograd would count a write to one result as a write to all of them.
             result = piece.view(tensors[i].shape).to(tensors[i].device, dtype, copy=True)
             results[i] = result.numpy() if isinstance(arrays[i], np.ndarray) else result
     return parts.build(parts.data | {place: results[i] for place, i in zip(parts.arrays, sources)})
 
 
-def _whole(tree: Any, call: str) -> Any:
-    """Refuse a plate that may be sharded: its element i is another row on each rank."""
+def _unsharded(tree: Any, call: str) -> Any:
+    """Return `tree`, unless it has a plate that may be a shard, with other rows on each rank."""
     for leaf in tree_leaves(tree, is_plated):
         for plate in frame_of(leaf).plates:
             if plate.total is not None:
@@ -98,35 +111,49 @@ def _whole(tree: Any, call: str) -> Any:
 
 
 def _reducible(array: Any, op: str, place: str) -> Tensor:
+    """`array` as a detached tensor, if `op` can be applied to its dtype."""
     if isinstance(array, np.ndarray) and array.dtype.kind in "biufc":
         array = torch.from_numpy(np.require(array, requirements=["C", "W"]))
-    if array.dtype not in _WIRE:
+    if array.dtype not in _SENT_AS:
         fix = "Cast it, or leave it out"
     elif op == "mean" and not (array.is_floating_point() or array.is_complex()):
         fix = "Cast it to a floating dtype, or split it off with tt.partition"
     elif array.is_complex() and op not in ("sum", "mean"):
         fix = "Complex tensors have only a sum and a mean"
     else:
-        tensor: Tensor = array.detach()
-        return tensor
+        return array.detach()
     raise StructureError(f"Cannot take the {op} of the {array.dtype} array at {place}. {fix}.")
 
 
 def _reduce(flat: Tensor, op: str, channel: Channel) -> Tensor:
+    """Reduce one flat buffer over the ranks. It may be overwritten, or change its dtype.
+
+    A mean of float16 values is taken in float32, because their sum may overflow.
+    """
     name: Any = _OPS[op][flat.dtype is torch.bool]
-    # The sum of float16 values may overflow where their mean does not.
     wide = op == "mean" and flat.dtype is torch.float16
-    flat = flat.to(torch.float32 if wide else _WIRE[flat.dtype])
+    flat = flat.to(torch.float32 if wide else _SENT_AS[flat.dtype])
     if len(flat):
         dist.all_reduce(flat, getattr(dist.ReduceOp, name), channel.group)
     return flat.div_(channel.size) if op == "mean" else flat
 
 
-def broadcast(tree: Any, src: int = 0, group: Any = None) -> Any:
-    """The tree of the global rank `src`, on each rank: tensors, ties, token lists and constants.
+def broadcast(tree: T, src: int = 0, group: Any = None) -> T:
+    """Send the tree of one rank to all ranks, with its tensors, ties, token lists and constants.
 
-    Each rank passes a tree of the same structure, shapes and dtypes, whose devices the result
-    keeps. Parameters come back as new parameters.
+    Args:
+        tree: A tree with the same structure, shapes and dtypes on each rank.
+        src: The global rank whose tree is sent.
+        group: The process group. The default is all ranks.
+
+    Returns:
+        A new tree with the values of `src`, on the devices of this rank's `tree`. Parameters come
+            back as new parameters.
+
+    Raises:
+        StructureError: If the ranks' trees or calls differ, or another rank's input is refused.
+        FormatError: If the tree holds Python data that `to_json` cannot write.
+        ValueError: If `src` or this rank is not in `group`.
 
     >>> import torch.distributed as dist
     >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -140,21 +167,33 @@ def broadcast(tree: Any, src: int = 0, group: Any = None) -> Any:
     def prepare() -> tuple[Offer, Any]:
         if src not in ranks:
             raise ValueError(f"src must be one of the group's ranks {ranks}, not {src!r}.")
-        return _parcel(TreeParts(tree), f"broadcast(src={src})", channel, shapes=True)
+        return _pack(TreeParts(tree), f"broadcast(src={src})", channel, shapes=True)
 
     notes, (parts, flat) = channel.agree(prepare)
     theirs = notes[ranks.index(src)]
-    if sum(theirs["sizes"]) != len(flat):  # ties differ, or the widths of NumPy strings
+    if sum(theirs["sizes"]) != len(flat):  # the ranks' ties or NumPy string widths differ
         flat = flat.new_empty(sum(theirs["sizes"]))
     if len(flat):
         dist.broadcast(flat, src, group)
-    return parts.build(_unpacked(parts, theirs, flat))
+    return parts.build(_unpack_values(parts, theirs, flat))
 
 
-def all_gather(tree: Any, group: Any = None) -> Any:
-    """The trees of all ranks joined along the batch, as `tt.cat` joins them, on each rank.
+def all_gather(tree: T, group: Any = None) -> T:
+    """Join the trees of all ranks along the batch, as `tt.cat` does.
 
-    Parts may be uneven or empty, and token lists follow. The results are detached.
+    Args:
+        tree: This rank's part. The parts may be uneven or empty. Token lists are joined along with
+            the tensors.
+        group: The process group. The default is all ranks.
+
+    Returns:
+        The joined tree, on each rank. Its tensors are detached.
+
+    Raises:
+        StructureError: If the ranks' trees cannot be joined, or another rank's input is refused.
+        PlateError: If a plate has a `total`, as a shard does.
+        FormatError: If the tree holds Python data that `to_json` cannot write.
+        ValueError: If this rank is not in `group`.
 
     >>> import torch.distributed as dist
     >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -163,44 +202,49 @@ def all_gather(tree: Any, group: Any = None) -> Any:
     >>> dist.destroy_process_group()
     """
     channel = Channel(group)
-    notes, (parts, flat) = channel.agree(
-        lambda: _parcel(
-            TreeParts(_whole(tree, "all_gather")), "all_gather()", channel, shapes=False
-        )
-    )
+
+    def prepare() -> tuple[Offer, Any]:
+        parts = TreeParts(_unsharded(tree, "all_gather"))
+        return _pack(parts, "all_gather()", channel, shapes=False)
+
+    notes, (parts, flat) = channel.agree(prepare)
     flats = channel.gather(flat, [sum(theirs["sizes"]) for theirs in notes])
-    trees = [parts.build(_unpacked(parts, *pair)) for pair in zip(notes, flats)]
+    trees = [parts.build(_unpack_values(parts, *pair)) for pair in zip(notes, flats)]
     with torch.no_grad():
         joined = TreeParts(cat(trees))
-    return joined.build(joined.data | _tied_again(joined.arrays, list(parts.arrays), notes))
+    return joined.build(joined.data | _restore_ties(joined.arrays, list(parts.arrays), notes))
 
 
-def _tied_again(arrays: dict[str, Any], places: list[str], notes: list[Any]) -> dict[str, Any]:
-    """Joined arrays, with those as one object that were tied on each rank that had any data."""
+def _restore_ties(arrays: dict[str, Any], places: list[str], notes: list[Any]) -> dict[str, Any]:
+    """Detach the joined arrays, and tie those that were tied on every rank that had data.
+
+    Their values are compared too, because a wrapper may hold one tensor in two fields that have
+    different batch axes.
+    """
     firsts: dict[Any, Any] = {}
     results = {place: x.detach() if isinstance(x, Tensor) else x for place, x in arrays.items()}
     for i, place in enumerate(places):
         ties = [(theirs["ties"][i], theirs["sizes"]) for theirs in notes]
         key = tuple(tie if sizes[tie] else None for tie, sizes in ties)
         first = firsts.setdefault(key, results[place])
-        # A wrapper may hold one tensor in two fields that have different batch axes.
         if any(tie is not None for tie in key) and same_values(first, results[place]):
             results[place] = first
     return results
 
 
 def _outline(parts: TreeParts, call: str, shapes: bool = True) -> dict[str, str]:
+    """The lines that must agree between ranks: one for the call, each node and each array."""
     arrays = {place: _describe(array, shapes) for place, array in parts.arrays.items()}
     return {CALL: call} | parts.outline | arrays
 
 
 def _describe(array: Any, shapes: bool) -> str:
+    """An array's line in the outline. Without `shapes`, it gives only the number of axes."""
     size = f"shape {tuple(array.shape)}" if shapes else f"{array.ndim} axes"
     if isinstance(array, Tensor):
         return f"a {array.device.type} {schema.dtype_name(array.dtype)} tensor of {size}"
-    return (
-        f"a NumPy {array.dtype.kind if array.dtype.kind in 'SU' else array.dtype} array of {size}"
-    )
+    dtype = array.dtype.kind if array.dtype.kind in "SU" else array.dtype  # strings of any width
+    return f"a NumPy {dtype} array of {size}"
 
 
 def _ties(parts: TreeParts) -> list[int]:
@@ -209,11 +253,13 @@ def _ties(parts: TreeParts) -> list[int]:
     return [positions.setdefault(array_key(x), len(positions)) for x in parts.arrays.values()]
 
 
-def _parcel(parts: TreeParts, call: str, channel: Channel, shapes: bool) -> tuple[Offer, Any]:
-    """A tree as notes and one buffer of bytes, from which another rank can build it."""
+def _pack(parts: TreeParts, call: str, channel: Channel, shapes: bool) -> tuple[Offer, Any]:
+    """Turn a tree into notes and one buffer of bytes, from which another rank can rebuild it.
+
+    A callable cannot be sent. Each rank keeps its own, and the outline checks that they match.
+    """
     outline, ties, data = _outline(parts, call, shapes), _ties(parts), {}
     for place, value in sorted(parts.data.items()):
-        # Code cannot travel, so each rank keeps its own.
         outline[place] = fingerprint(value) if callable(value) else "Python data"
         try:
             data[place] = None if callable(value) else to_json(value)
@@ -232,9 +278,9 @@ def _parcel(parts: TreeParts, call: str, channel: Channel, shapes: bool) -> tupl
     return Offer(outline, notes), (parts, flat)
 
 
-def _unpacked(parts: TreeParts, notes: Any, flat: Tensor) -> dict[str, Any]:
-    """The values of another rank's parcel by place, on the devices of this rank's."""
-    pieces: Sequence[Tensor] = flat.split(notes["sizes"])
+def _unpack_values(parts: TreeParts, notes: Any, flat: Tensor) -> dict[str, Any]:
+    """The values that a rank packed, by place, on the devices of this rank's `parts`."""
+    pieces = flat.split(notes["sizes"])
     arrays: dict[int, Any] = {}
     for tie, own in zip(notes["ties"], parts.arrays.values()):
         if tie not in arrays:

@@ -1,7 +1,7 @@
 """This rank's part of a data plate. It needs no communication, so it runs under any transform."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 from treetensor._axes.indexing import cut
 from treetensor._axes.rows import Rows
@@ -15,13 +15,28 @@ from treetensor._tree.walk import flatten_checked
 from treetensor._wrapper.fields import WrapperBase
 from treetensor.distributed._channel import position_in
 
+T = TypeVar("T")
 
-def shard(tree: Any, plate: str | Plate, group: Any = None) -> Any:
-    """This rank's part of a data plate, from a tree that is the same on all ranks.
+
+def shard(tree: T, plate: str | Plate, group: Any = None) -> T:
+    """Take this rank's part of a data plate. Ties between plated values are kept.
 
     The parts are consecutive, and their sizes differ by at most one. Each gets its share of the
     plate's `total`, so that the ranks' expectations add up to the whole. A cost term without the
     plate counts once on each rank: divide it by the number of ranks.
+
+    Args:
+        tree: A tree that is the same on all ranks.
+        plate: The data plate to split, or its name.
+        group: The process group. The default is all ranks.
+
+    Returns:
+        A tree of the same structure, in which the plate has only this rank's rows.
+
+    Raises:
+        PlateError: If the tree has no such data plate, or a wrapper with lists has both its axes
+            tagged.
+        ValueError: If this rank is not in `group`.
 
     >>> import torch.distributed as dist
     >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -30,12 +45,12 @@ def shard(tree: Any, plate: str | Plate, group: Any = None) -> Any:
     (Plate('data', 5, total=100),)
     >>> dist.destroy_process_group()
     """
-    whole = _find(tree, plate)
+    whole = _find_data_plate(tree, plate)
     rank, ranks = position_in(group)
     size, extra = whole.size // ranks, whole.size % ranks
     start = rank * size + min(rank, extra)
     size += rank < extra
-    part = dataclasses.replace(whole, size=size, total=_share(whole, size))
+    part = dataclasses.replace(whole, size=size, total=_share_of_total(whole, size))
     frame, rows = Frame.of([part]), slice(start, start + size)
 
     def take(value: Any) -> Any:
@@ -46,11 +61,11 @@ def shard(tree: Any, plate: str | Plate, group: Any = None) -> Any:
         return axes_to_plates(plates_to_axes(value, [whole])[rows], [part], frame)
 
     leaves, treedef = flatten_checked(tree, lambda x: is_plated(x) or _has_hidden_lists(x))
-    done = {value: take(value) for value in dict.fromkeys(filter(is_plated, leaves))}  # ties
+    done = {value: take(value) for value in dict.fromkeys(filter(is_plated, leaves))}
     return treedef.unflatten([done[x] if is_plated(x) else take(x) for x in leaves])
 
 
-def _find(tree: Any, plate: str | Plate) -> Plate:
+def _find_data_plate(tree: Any, plate: str | Plate) -> Plate:
     (plate,) = plate_list([plate])
     name, found = name_of(plate), {known.name: known for known in plates_of(tree)}
     if name not in found:
@@ -66,7 +81,7 @@ def _find(tree: Any, plate: str | Plate) -> Plate:
     return unify(found[name], plate) if isinstance(plate, Plate) else found[name]
 
 
-def _share(whole: Plate, size: int) -> float:
+def _share_of_total(whole: Plate, size: int) -> float:
     """The total that gives a part the same `total / size` as the whole."""
     if whole.total is None or not size:
         return size
@@ -84,6 +99,7 @@ def _has_hidden_lists(value: Any) -> bool:
 
 
 def _take_rows(wrapper: Any, part: Plate, rows: slice) -> Any:
+    """Shard a tagged wrapper by untagging it, so that its lists are cut along with its tensors."""
     if all(plate.name != part.name for plate in plates_of(wrapper)):
         return wrapper
     if len(wrapper._blueprint.frame.hidden) > 1:

@@ -27,10 +27,10 @@ Build = Callable[[Mapping[str, Any]], Any]
 
 
 class TreeParts:
-    """One tree taken apart. Places are named by `show(path)`, and arrays sorted by that name.
+    """One tree taken apart by place: a path as `show_path` writes it.
 
     Attributes:
-        arrays: The tensors and NumPy arrays.
+        arrays: The tensors and NumPy arrays, sorted by place.
         data: The other leaves, and the lists and constants of wrappers.
         outline: A line of text for each node.
         build: Makes a tree of this structure from values for `arrays` and `data`.
@@ -47,6 +47,7 @@ class TreeParts:
         self.arrays = dict(sorted(self.arrays.items()))
 
     def _visit(self, value: Any, path: Path) -> Build:
+        """Record the parts of `value`, and return a function that rebuilds it from new ones."""
         place = show_path(path)
         if isinstance(value, (Tensor, np.ndarray)):
             check_array(value, path, StructureError)
@@ -62,13 +63,14 @@ class TreeParts:
                 raise StructureError(f"There is a module at {place}. Pass its state_dict().")
             self.data[place] = value
             return lambda values: values[place]
-        self.outline[place] = _kind(value)
-        children, rebuild = _open(value)
+        self.outline[place] = _describe_node(value)
+        children, rebuild = _children_and_rebuild(value)
         builds = [self._visit(child, (*path, key)) for key, child in children.items()]
         return lambda values: rebuild([build(values) for build in builds])
 
 
-def _open(node: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]]:
+def _children_and_rebuild(node: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]]:
+    """Like `one_level`, but a wrapper's Python data counts among its children."""
     if not isinstance(node, fields.WrapperBase):
         return one_level(node)
     boxed, frame = fields.boxed_fields(node), node._blueprint.frame
@@ -80,12 +82,13 @@ def _open(node: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]]:
     return boxed, rebuild
 
 
-def _kind(node: Any) -> str:
+def _describe_node(node: Any) -> str:
+    """A node's line in the outline: its class, and any static data that must agree."""
     if isinstance(node, dict) and type(node).__module__ in ("builtins", "collections"):
         return "a dict"
     name, known = f"a {type(node).__qualname__}", NODES.get(type(node))
     if known is not None and (known.level is not None or isinstance(node, fields.WrapperBase)):
-        return name  # its static data is its keys, and the Python data that `_open` shows
+        return name  # its keys and Python data are compared as children
     if known is not None:
         return f"{name} with {fingerprint(known.dump(known.flatten(node)[1]))}"
     if isinstance(node, (list, tuple)):

@@ -13,7 +13,15 @@ from treetensor.estimators._variables import coordinates, log_prob_of, sum_last
 
 @dataclasses.dataclass(frozen=True)
 class DisARM:
-    """`n` antithetic pairs of Bernoulli draws, so a plate of `2n`. Unbiased to first order.
+    """Draw Bernoulli variables in antithetic pairs. First derivatives are unbiased.
+
+    The two outcomes of a pair come from mirrored noise, which lowers the variance.
+
+    Args:
+        n: The number of pairs. The sample plate has size `2 * n`.
+
+    Raises:
+        ValueError: If `n` is not an int of 1 or more.
 
     >>> from treetensor.estimators import DisARM
     >>> def loss(logit):
@@ -31,7 +39,18 @@ class DisARM:
         check_count(self, "n")
 
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
-        """See `Estimator`. Outcome `i + n` is the partner of outcome `i`."""
+        """Draw `n` pairs. Outcome `i + n` is the partner of outcome `i`.
+
+        Args:
+            dist: A plain distribution whose batch axes are the plates.
+
+        Returns:
+            The outcomes, shaped `(2 * n, *batch, *event)`, and their log-probabilities, `(2 * n,
+                *batch)`.
+
+        Raises:
+            ValueError: If `dist` is not a `Bernoulli`.
+        """
         probs = _bernoulli(dist)[0].probs.detach()
         wide = torch.promote_types(probs.dtype, torch.float32)
         noise = torch.rand([self.n, *probs.shape], dtype=wide, device=probs.device)
@@ -39,16 +58,26 @@ class DisARM:
         return value, log_prob_of(dist, value)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
-        """See `Estimator`."""
+        """Weight the outcomes equally, with a gradient from the coordinates where a pair differs.
+
+        Args:
+            dist: The distribution that was passed to `draw`.
+            value: The outcomes that `draw` returned.
+            log_prob: Their log-probabilities.
+
+        Returns:
+            A tensor that broadcasts to `(2 * n, *batch)`.
+        """
         base, joint = _bernoulli(dist)
         sign = value[: self.n] - value[self.n :]
-        logits = torch.where(sign != 0, base.logits, 0)  # an infinite logit never splits a pair
+        logits = torch.where(sign != 0, base.logits, 0)  # drops infinite logits, whose pairs agree
         fixed = logits.detach()
         slope = sum_last(sign * fixed.abs().sigmoid() * (logits - fixed), joint)
         return (1 + torch.cat([slope, -slope])) / (2 * self.n)
 
 
 def _bernoulli(dist: Distribution) -> tuple[Any, int]:
+    """`coordinates(dist)`, after a check that they are Bernoulli variables."""
     base, joint = coordinates(dist)
     if not isinstance(base, Bernoulli):
         raise ValueError(

@@ -16,9 +16,16 @@ from treetensor.estimators._variables import coordinates, log_probabilities, out
 
 @dataclasses.dataclass(frozen=True)
 class Enumerate:
-    """Every outcome with its probability: exact. A joint variable has all combinations.
+    """List every outcome with its probability, which makes the expectation exact.
 
-    An outcome of probability 0 adds 0, even where the cost is infinite.
+    A joint variable has all combinations of its coordinates' outcomes. An outcome of probability 0
+    adds 0, even where the cost is infinite.
+
+    Args:
+        max_outcomes: The most outcomes that one variable may have.
+
+    Raises:
+        ValueError: If `max_outcomes` is not an int of 1 or more.
 
     >>> from treetensor.estimators import Enumerate
     >>> z = tt.sample("z", torch.distributions.Bernoulli(0.25), Enumerate())
@@ -34,7 +41,18 @@ class Enumerate:
         check_count(self, "max_outcomes")
 
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
-        """See `Estimator`. The outcomes have size 1 along the batch axes."""
+        """List all outcomes. They are the same for each element, so their batch axes have size 1.
+
+        Args:
+            dist: A plain distribution whose batch axes are the plates.
+
+        Returns:
+            The outcomes, shaped `(n, *batch, *event)`, and their log-probabilities, `(n, *batch)`.
+
+        Raises:
+            ValueError: If the support is not finite.
+            PlateError: If there are too many outcomes.
+        """
         base, joint = coordinates(dist)
         if not base.has_enumerate_support:
             raise ValueError(
@@ -42,28 +60,39 @@ class Enumerate:
                 "Pathwise or ScoreFunction."
             )
         if isinstance(base, Binomial):
-            self._check(int(base.total_count.max()) + 1, 1, base.total_count.numel())
+            self._check_size(int(base.total_count.max()) + 1, 1, base.total_count.numel())
         single, table = outcomes(base), log_probabilities(base)
         batch, shape = table.shape[1 : table.ndim - joint], table.shape[table.ndim - joint :]
         size, count = single.shape[0], math.prod(shape)
-        self._check(size, count, math.prod(batch))
+        self._check_size(size, count, math.prod(batch))
         value = single
         if joint:
             places = size ** torch.arange(count - 1, -1, -1, device=single.device)
-            value = single[
-                torch.arange(size**count, device=single.device)[:, None] // places % size
-            ]
+            numbers = torch.arange(size**count, device=single.device)
+            value = single[numbers[:, None] // places % size]  # each number's digits in base `size`
         value = value.reshape([size**count, *[1] * len(batch), *shape, *single.shape[1:]])
         return value, _combinations(table, joint, torch.add, 0.0)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
-        """See `Estimator`."""
+        """Weight each outcome by its probability.
+
+        Args:
+            dist: The distribution that was passed to `draw`.
+            value: The outcomes that `draw` returned.
+            log_prob: Their log-probabilities.
+
+        Returns:
+            A tensor that broadcasts to `(n, *batch)`.
+        """
         base, joint = coordinates(dist)
         table = probabilities(base)
-        # At a probability of 0 the derivative would not survive the logarithm.
+        # Prefer the given probabilities: exp(log(p)) loses the derivative where p is 0.
         return log_prob.exp() if table is None else _combinations(table, joint, torch.mul, 1.0)
 
-    def _check(self, size: int, count: int, variables: int) -> None:
+    def _check_size(self, size: int, count: int, variables: int) -> None:
+        """Refuse too large a table: `variables` variables of `count` coordinates of `size`
+        outcomes.
+        """
         if (size > 1 and count > self.max_outcomes.bit_length()) or size**count > self.max_outcomes:
             raise PlateError(
                 f"There are {size}{f'**{count}' * (count > 1)} outcomes, and max_outcomes is "
@@ -78,7 +107,11 @@ class Enumerate:
 
 
 def _combinations(table: Tensor, joint: int, combine: Callable[..., Tensor], unit: float) -> Tensor:
-    """From `(m, *batch, *joint)` to one entry for each combination, `(m ** joint, *batch)`."""
+    """Combine a table for single coordinates into one for the joint variable.
+
+    `table` has `m` outcomes, then the batch axes, then `joint` axes that hold `c` coordinates in
+    all. The result has the shape `(m ** c, *batch)`. `unit` is the neutral value of `combine`.
+    """
     if not joint:
         return table
     result = table.new_full([1, *table.shape[1:-joint]], unit)

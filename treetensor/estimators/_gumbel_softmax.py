@@ -13,10 +13,19 @@ from treetensor.estimators._variables import coordinates, gumbel, log_probabilit
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GumbelSoftmax:
-    """`n` relaxed draws of a `Bernoulli` or `OneHotCategorical`. The gradient is biased.
+    """Take relaxed draws of a `Bernoulli` or `OneHotCategorical`. The gradient is biased.
 
-    With `hard=True` the values are exact draws, and the gradient is that of the relaxed ones.
-    `log_prob` is the discrete log-probability, interpolated linearly between the outcomes.
+    A draw's `log_prob` is the discrete log-probability, interpolated linearly between the outcomes.
+
+    Args:
+        n: The number of samples.
+        temperature: A positive number or 0-D tensor. The lower it is, the closer the values are to
+            discrete ones.
+        hard: If true, the values are exact draws, and the gradient is that of the relaxed ones.
+
+    Raises:
+        ValueError: If `n` is not an int of 1 or more, or `temperature` is neither a positive number
+            nor a 0-D tensor.
 
     >>> from treetensor.estimators import GumbelSoftmax
     >>> die = torch.distributions.OneHotCategorical(logits=torch.zeros(6))
@@ -33,13 +42,23 @@ class GumbelSoftmax:
 
     def __post_init__(self) -> None:
         check_count(self, "n")
-        heat = self.temperature
-        scalar = isinstance(heat, Tensor) and heat.ndim == 0
-        if not (scalar or (isinstance(heat, (int, float)) and 0 < heat < math.inf)):
-            raise ValueError(f"temperature must be a positive number or 0-D tensor, not {heat!r}.")
+        tau = self.temperature
+        scalar = isinstance(tau, Tensor) and tau.ndim == 0
+        if not (scalar or (isinstance(tau, (int, float)) and 0 < tau < math.inf)):
+            raise ValueError(f"temperature must be a positive number or 0-D tensor, not {tau!r}.")
 
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
-        """See `Estimator`."""
+        """Take `n` relaxed samples.
+
+        Args:
+            dist: A plain distribution whose batch axes are the plates.
+
+        Returns:
+            The outcomes, shaped `(n, *batch, *event)`, and their log-probabilities, `(n, *batch)`.
+
+        Raises:
+            ValueError: If `dist` is not a `Bernoulli` or a `OneHotCategorical`.
+        """
         base, joint = coordinates(dist)
         if not isinstance(base, (Bernoulli, OneHotCategorical)):
             raise ValueError(
@@ -47,21 +66,29 @@ class GumbelSoftmax:
                 f"{type(base).__name__}. An index cannot be relaxed: use one-hot vectors."
             )
         table = log_probabilities(base)
-        # An infinite score would make the gradient by the temperature NaN.
+        # An infinite score would make the temperature's gradient NaN.
         impossible = table == -math.inf
         table = table.masked_fill(impossible, 0)
         scores = (table + gumbel([self.n, *table.shape], table)) / self.temperature
         scores = scores.masked_fill(impossible, -math.inf)
         value = scores.softmax(1)
         if self.hard:
-            chosen = (
-                torch.arange(table.shape[0], device=table.device) == scores.argmax(1)[..., None]
-            )
+            categories = torch.arange(table.shape[0], device=table.device)
+            chosen = categories == scores.argmax(1)[..., None]
             value = chosen.movedim(-1, 1).to(value.dtype) + (value - value.detach())
         log_prob = (value * table).sum(1)
         value = value[:, 1] if isinstance(base, Bernoulli) else value.movedim(1, -1)
         return value, sum_last(log_prob, joint)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
-        """See `Estimator`."""
+        """Weight each sample by `1 / n`.
+
+        Args:
+            dist: The distribution that was passed to `draw`.
+            value: The outcomes that `draw` returned.
+            log_prob: Their log-probabilities.
+
+        Returns:
+            A tensor that broadcasts to `(n, *batch)`.
+        """
         return log_prob.new_full((), 1 / self.n)

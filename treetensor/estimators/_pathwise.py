@@ -12,7 +12,13 @@ from treetensor.estimators._variables import coordinates, is_discrete
 
 @dataclasses.dataclass(frozen=True)
 class Pathwise:
-    """The mean over `n` reparameterised samples. Unbiased where the cost is smooth in the draw.
+    """Average over `n` reparameterised samples. Unbiased where the cost is smooth in the draw.
+
+    Args:
+        n: The number of samples.
+
+    Raises:
+        ValueError: If `n` is not an int of 1 or more.
 
     >>> from treetensor.estimators import Pathwise
     >>> def loss(mean):
@@ -30,7 +36,17 @@ class Pathwise:
         check_count(self, "n")
 
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
-        """See `Estimator`."""
+        """Take `n` samples through which gradients flow.
+
+        Args:
+            dist: A plain distribution whose batch axes are the plates.
+
+        Returns:
+            The outcomes, shaped `(n, *batch, *event)`, and their log-probabilities, `(n, *batch)`.
+
+        Raises:
+            ValueError: If `dist` is discrete or has no `rsample`.
+        """
         if not is_reparameterised(dist):
             raise ValueError(
                 f"Pathwise needs a continuous distribution with rsample, which "
@@ -44,11 +60,21 @@ class Pathwise:
         return value, dist.log_prob(value)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
-        """See `Estimator`."""
+        """Weight each sample by `1 / n`.
+
+        Args:
+            dist: The distribution that was passed to `draw`.
+            value: The outcomes that `draw` returned.
+            log_prob: Their log-probabilities.
+
+        Returns:
+            A tensor that broadcasts to `(n, *batch)`.
+        """
         return log_prob.new_full((), 1 / self.n)
 
 
 def is_reparameterised(dist: Distribution) -> bool:
+    """Whether `dist` has `rsample` and is continuous, also beneath any transforms."""
     base = coordinates(dist)[0]
     while isinstance(base, TransformedDistribution) and not is_discrete(base):
         base = coordinates(base.base_dist)[0]

@@ -1,17 +1,22 @@
 """What an estimator is: outcomes, and differentiable weights that reduce them."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor
 from torch.distributions import Distribution
 
+T = TypeVar("T", bound=Any)
+
 
 @runtime_checkable
 class Estimator(Protocol):
-    """Two pure methods on plain tensors. A plate of outcomes is reduced to `sum(weights * cost)`.
+    """What `sample` needs of an estimator: two pure methods on plain tensors.
 
-    The batch axes of `dist` are the plates, one independent variable for each entry. The axes of
-    a joint variable are event axes: `dist` is then an `Independent`.
+    `draw` chooses the outcomes and `weights` weights them. `expectation` then reduces their plate
+    to `sum(weights * cost)`.
+
+    The batch axes of `dist` are the plates, with one independent variable for each entry. The axes
+    of a joint variable are event axes: `dist` is then an `Independent`.
 
     >>> class Reinforce:
     ...     def draw(self, dist):
@@ -24,15 +29,30 @@ class Estimator(Protocol):
     """
 
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
-        """Outcomes of shape `(n, *batch, *event)`, and their log-probabilities, `(n, *batch)`."""
-        ...
+        """Choose the outcomes at which the cost is evaluated.
+
+        Args:
+            dist: A plain distribution whose batch axes are the plates.
+
+        Returns:
+            The outcomes, shaped `(n, *batch, *event)`, and their log-probabilities, `(n, *batch)`.
+        """
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
-        """The weight of each outcome: a tensor that broadcasts to `(n, *batch)`."""
-        ...
+        """Compute the differentiable weight of each outcome.
+
+        Args:
+            dist: The distribution that was passed to `draw`.
+            value: The outcomes that `draw` returned.
+            log_prob: Their log-probabilities.
+
+        Returns:
+            A tensor that broadcasts to `(n, *batch)`.
+        """
 
 
 def check_count(estimator: Any, name: str) -> None:
+    """Refuse an estimator whose attribute `name` is not a positive int."""
     count = getattr(estimator, name)
     if isinstance(count, bool) or not isinstance(count, int) or count < 1:
         raise ValueError(
@@ -40,8 +60,14 @@ def check_count(estimator: Any, name: str) -> None:
         )
 
 
-def magic_box(log_prob: Any) -> Any:
-    """DiCE's operator, exp(l - stop_gradient(l)): it is 1, and its derivative is the score.
+def magic_box(log_prob: T) -> T:
+    """Apply DiCE's operator, `exp(log_prob - log_prob.detach())`.
+
+    Args:
+        log_prob: Log-probabilities, as a tensor or a plated value.
+
+    Returns:
+        Ones in the shape of `log_prob`, whose derivative is that of `log_prob`: the score.
 
     >>> func.grad(lambda x: tt.magic_box(3 * x))(torch.tensor(5.0))
     tensor(3.)

@@ -15,9 +15,15 @@ from treetensor.estimators._variables import coordinates, log_prob_of, sample_of
 
 @dataclasses.dataclass(frozen=True)
 class LeaveOneOut:
-    """A baseline: the mean cost of the other samples, or of the other elements of `over`.
+    """A baseline for `ScoreFunction`: the mean cost of the other samples or elements.
 
-    `over` names a data plate that the draw lives in, such as episodes.
+    Args:
+        over: A data plate that the draw lives in, such as episodes, or its name. The baseline is
+            then the mean over that plate's other elements. By default it is the mean over the
+            draw's other samples.
+
+    Raises:
+        PlateError: If `over` is not one plate or name.
 
     >>> from treetensor.estimators import LeaveOneOut, ScoreFunction
     >>> def loss(logit):
@@ -37,12 +43,23 @@ class LeaveOneOut:
             raise PlateError(f"LeaveOneOut takes one plate or its name, not {self.over!r}.")
 
 
+_BASELINES = (int, float, Tensor, Plated, LeaveOneOut)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class ScoreFunction:
-    """The mean over `n` samples, weighted so that derivatives of every order are unbiased.
+    """Average over `n` samples, weighted so that derivatives of every order are unbiased.
 
-    `baseline` is a number, a tensor or a `Plated`, which counts once against the draw's whole
-    downstream cost, or `LeaveOneOut`. It lowers the variance and changes no expectation.
+    Args:
+        n: The number of samples.
+        baseline: `LeaveOneOut`, or a number, tensor or `Plated`, which counts once against the
+            draw's whole downstream cost. A good baseline lowers the variance, and none changes the
+            expectation.
+
+    Raises:
+        ValueError: If `n` is not an int of 1 or more.
+        TypeError: If `baseline` has another type.
+        PlateError: If `baseline` is `LeaveOneOut()` and `n` is 1.
 
     >>> from treetensor.estimators import ScoreFunction
     >>> z = tt.sample("z", torch.distributions.Poisson(3.0), ScoreFunction(8, baseline=3.0))
@@ -58,9 +75,7 @@ class ScoreFunction:
     def __post_init__(self) -> None:
         check_count(self, "n")
         baseline = self.baseline
-        if not (
-            baseline is None or isinstance(baseline, (int, float, Tensor, Plated, LeaveOneOut))
-        ):
+        if baseline is not None and not isinstance(baseline, _BASELINES):
             raise TypeError(
                 f"A baseline is a number, a tensor, a Plated or LeaveOneOut(), not {baseline!r}."
             )
@@ -75,7 +90,17 @@ class ScoreFunction:
         return isinstance(self.baseline, LeaveOneOut) and self.baseline.over is None
 
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
-        """See `Estimator`."""
+        """Take `n` independent samples, through which no gradient flows.
+
+        Args:
+            dist: A plain distribution whose batch axes are the plates.
+
+        Returns:
+            The outcomes, shaped `(n, *batch, *event)`, and their log-probabilities, `(n, *batch)`.
+
+        Raises:
+            ValueError: If the support can move with a differentiated parameter.
+        """
         if support_moves(dist):
             raise ValueError(
                 f"The support of this {type(coordinates(dist)[0]).__name__} can move with a "
@@ -86,10 +111,20 @@ class ScoreFunction:
         return value, log_prob_of(dist, value)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
-        """See `Estimator`. Baselines that need plates are applied by `expectation`."""
+        """Weight each sample by `magic_box(log_prob) / n`, adjusted for `LeaveOneOut()`.
+
+        The other baselines need plates, so `expectation` applies them.
+
+        Args:
+            dist: The distribution that was passed to `draw`.
+            value: The outcomes that `draw` returned.
+            log_prob: Their log-probabilities.
+
+        Returns:
+            A tensor that broadcasts to `(n, *batch)`.
+        """
         if not self._uses_other_samples:
-            weights: Tensor = magic_box(log_prob) / self.n
-            return weights
-        # The mean of B f + (1 - B) * (mean of the other f), regrouped by f.
+            return magic_box(log_prob) / self.n
+        # Each cost's coefficient in the mean of box * cost + (1 - box) * (mean of the other costs).
         excess = (log_prob - log_prob.detach()).expm1()
         return (excess - excess.mean(0)) / (self.n - 1) + 1 / self.n

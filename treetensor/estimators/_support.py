@@ -1,15 +1,12 @@
-"""Whether a support moves with a differentiated parameter, which the score would not see."""
+"""Detect a support that moves with a differentiated parameter, as that of `Uniform(0, b)` does.
+
+The score function estimator misses that part of the gradient, so it refuses such a distribution.
+"""
 
 from typing import Any
 
-from torch import Tensor
-from torch.distributions import (
-    ComposeTransform,
-    IndependentTransform,
-    MixtureSameFamily,
-    TransformedDistribution,
-    constraints,
-)
+from torch import Tensor, distributions
+from torch.distributions import TransformedDistribution, constraints
 from torch.nn import Module
 
 from treetensor import _compat
@@ -18,12 +15,13 @@ from treetensor.estimators._variables import coordinates
 
 
 def support_moves(dist: Any) -> bool:
+    """Whether a bound of the support may depend on a tensor that is being differentiated."""
     dist = coordinates(dist)[0]
-    if isinstance(dist, MixtureSameFamily):
+    if isinstance(dist, distributions.MixtureSameFamily):
         return support_moves(dist.component_distribution)
     if _has_default_support(dist):
         unbounded = _is_unbounded(dist.base_dist)
-        for transform in _steps(dist.transforms):
+        for transform in _unnested(dist.transforms):
             unbounded = unbounded and _is_real(transform.codomain)
             if not unbounded and _any_differentiated(_parameters(transform)):
                 return True
@@ -32,40 +30,46 @@ def support_moves(dist: Any) -> bool:
 
 
 def _has_default_support(dist: Any) -> bool:
-    """torch's default for a transformed distribution looks only at the last transform."""
+    """Whether `dist` inherits the `support` of `TransformedDistribution`.
+
+    That property looks only at the last transform, so it may miss a bound.
+    """
     if not isinstance(dist, TransformedDistribution):
         return False
     return next(c for c in type(dist).__mro__ if "support" in c.__dict__) is TransformedDistribution
 
 
 def _is_unbounded(dist: Any) -> bool:
+    """Whether the support is known to be all real numbers."""
     dist = coordinates(dist)[0]
     if _has_default_support(dist):
-        onto_reals = all([_is_real(transform.codomain) for transform in _steps(dist.transforms)])
+        onto_reals = all([_is_real(transform.codomain) for transform in _unnested(dist.transforms)])
         return onto_reals and _is_unbounded(dist.base_dist)
     return _is_real(_support(dist))
 
 
-def _steps(transforms: list[Any]) -> list[Any]:
-    """The single transforms. A composition states the codomain of its last part alone."""
+def _unnested(transforms: list[Any]) -> list[Any]:
+    """The single transforms, in order. A composition states only its last part's codomain."""
     steps = []
     for transform in transforms:
-        if isinstance(transform, ComposeTransform):
-            steps += _steps(transform.parts)
-        elif isinstance(transform, IndependentTransform):
-            steps += _steps([transform.base_transform])
+        if isinstance(transform, distributions.ComposeTransform):
+            steps += _unnested(transform.parts)
+        elif isinstance(transform, distributions.IndependentTransform):
+            steps += _unnested([transform.base_transform])
         else:
             steps.append(transform)
     return steps
 
 
 def _parameters(transform: Any) -> list[Any]:
+    """The values that a transform holds, among which are its parameters."""
     if isinstance(transform, Module):
         return list(transform.parameters())
     return tree_leaves(transform) if is_node(transform) else list(vars(transform).values())
 
 
 def _support(dist: Any) -> Any:
+    """The support of `dist`, or None if its class does not state one."""
     try:
         return dist.support
     except NotImplementedError:
@@ -79,6 +83,7 @@ def _is_real(constraint: Any) -> bool:
 
 
 def _bounds(constraint: Any) -> list[Any]:
+    """The lower and upper bounds of a constraint and of its parts, with None for a missing one."""
     inner = [constraint.base_constraint] if hasattr(constraint, "base_constraint") else []
     parts = [*inner, *getattr(constraint, "cseq", [])]
     own = [getattr(constraint, name, None) for name in ("lower_bound", "upper_bound")]

@@ -13,19 +13,21 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Binomial, Categorical, Distribution, OneHotCategorical
 
+from treetensor.estimators import _variables as variables
 from treetensor.estimators._protocol import check_count, magic_box
-from treetensor.estimators._variables import (
-    coordinates,
-    gumbel,
-    log_probabilities,
-    outcomes,
-    probabilities,
-)
 
 
 @dataclasses.dataclass(frozen=True)
 class UnorderedSet:
-    """`k` outcomes of one categorical variable, without replacement. Unbiased to first order.
+    """Draw outcomes of one categorical variable without replacement.
+
+    First derivatives are unbiased.
+
+    Args:
+        k: The number of distinct outcomes to draw.
+
+    Raises:
+        ValueError: If `k` is not an int of 1 or more.
 
     >>> from treetensor.estimators import UnorderedSet
     >>> die = torch.distributions.Categorical(logits=torch.zeros(6))
@@ -42,23 +44,42 @@ class UnorderedSet:
         check_count(self, "k")
 
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
-        """See `Estimator`."""
-        table = self._table(dist)
-        chosen = (table.detach() + gumbel(list(table.shape), table)).topk(self.k, 0).indices
-        value = outcomes(coordinates(dist)[0])[chosen]
+        """Draw `k` distinct outcomes: the likeliest ones after Gumbel noise is added.
+
+        Args:
+            dist: A plain distribution whose batch axes are the plates.
+
+        Returns:
+            The outcomes, shaped `(k, *batch, *event)`, and their log-probabilities, `(k, *batch)`.
+
+        Raises:
+            ValueError: If `dist` is not one categorical variable, or has fewer than `k` outcomes.
+        """
+        table = self._log_probs(dist)
+        scores = table.detach() + variables.gumbel(list(table.shape), table)
+        chosen = scores.topk(self.k, 0).indices
+        value = variables.outcomes(variables.coordinates(dist)[0])[chosen]
         return value.reshape([*chosen.shape, *dist.event_shape]), table.gather(0, chosen)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
-        """See `Estimator`."""
+        """Weight each outcome by its share of the set, with the estimator's built-in baseline.
+
+        Args:
+            dist: The distribution that was passed to `draw`.
+            value: The outcomes that `draw` returned.
+            log_prob: Their log-probabilities.
+
+        Returns:
+            A tensor that broadcasts to `(k, *batch)`.
+        """
         if self.k == 1:
-            alone: Tensor = magic_box(log_prob)
-            return alone
-        base = coordinates(dist)[0]
+            return magic_box(log_prob)
+        base = variables.coordinates(dist)[0]
         one_hot = isinstance(base, OneHotCategorical)
         chosen = (value.argmax(-1) if one_hot else value.long()).reshape(log_prob.shape)
-        table = self._table(dist)
-        exact = probabilities(base) if self.k == table.shape[0] else None
-        if exact is not None:  # at a probability of 0 the derivative would not survive the log
+        table = self._log_probs(dist)
+        exact = variables.probabilities(base) if self.k == table.shape[0] else None
+        if exact is not None:  # all outcomes were drawn; exp(log(p)) loses the derivative at 0
             return exact.reshape(table.shape).gather(0, chosen)
         rest = table.detach().double().scatter(0, chosen, -math.inf).logsumexp(0)
         possible = torch.where(log_prob > -math.inf, log_prob, 0).double()
@@ -73,12 +94,13 @@ class UnorderedSet:
         density = (grid - grid.exp() + factors.sum(1, keepdim=True)).softmax(0)
 
         share = (fixed - factors).exp()
-        pull = share * score
-        baseline = fixed.exp() * score + pull.sum(1, keepdim=True) - pull
+        weighted_score = share * score
+        baseline = fixed.exp() * score + weighted_score.sum(1, keepdim=True) - weighted_score
         return (density * share * (1 + score - baseline)).sum(0).to(log_prob.dtype)
 
-    def _table(self, dist: Distribution) -> Tensor:
-        base = coordinates(dist)[0]
+    def _log_probs(self, dist: Distribution) -> Tensor:
+        """The log-probabilities of all `m` outcomes, `(m, *batch)`, if `dist` is suitable."""
+        base = variables.coordinates(dist)[0]
         single = base.batch_shape[len(dist.batch_shape) :].numel() == 1
         if not (single and isinstance(base, (Bernoulli, Binomial, Categorical, OneHotCategorical))):
             raise ValueError(
@@ -86,7 +108,7 @@ class UnorderedSet:
                 f"batch shape {tuple(base.batch_shape[len(dist.batch_shape) :])}. Tag positional "
                 "batch axes as a plate, or use ScoreFunction."
             )
-        table = log_probabilities(base)
+        table = variables.log_probabilities(base)
         if self.k > table.shape[0]:
             raise ValueError(
                 f"UnorderedSet cannot draw {self.k} of {table.shape[0]} outcomes. Lower k, or use "

@@ -8,27 +8,19 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.distributions import (
-    Bernoulli,
-    Binomial,
-    Categorical,
-    Independent,
-    MixtureSameFamily,
-    OneHotCategorical,
-    OneHotCategoricalStraightThrough,
-)
+from torch import Tensor, distributions
+from torch.distributions import Bernoulli, Binomial, Categorical, Independent, MixtureSameFamily
 from torch.nn.functional import logsigmoid
 
 from treetensor._compat.names import GIVEN
 from treetensor._distributions.nodes import flatten
 from treetensor._distributions.rebuilt import RECIPE, stored_arguments
 
-_ONE_HOT = (OneHotCategorical, OneHotCategoricalStraightThrough)
+_ONE_HOT = (distributions.OneHotCategorical, distributions.OneHotCategoricalStraightThrough)
 
 
 def coordinates(dist: Any) -> tuple[Any, int]:
-    """The distribution of single coordinates, and how many of its batch axes are joint."""
+    """Unwrap `Independent`: the distribution inside, and how many of its batch axes are joint."""
     joint = 0
     while isinstance(dist, Independent):
         dist, joint = dist.base_dist, joint + dist.reinterpreted_batch_ndims
@@ -41,12 +33,13 @@ def given_parameters(dist: Any) -> dict[str, Any]:
     if RECIPE in state:
         return stored_arguments(dist)
     if type(dist) is Categorical and "logits" in state and state["logits"] is state.get(GIVEN):
-        return {"logits": state["logits"]}  # what flatten would find, at each step of a chain
+        return {"logits": state["logits"]}  # the same as below, but faster
     children, (form, _) = flatten(dist)
     return dict(zip(form[0], children))
 
 
 def sum_last(tensor: Tensor, count: int) -> Tensor:
+    """Sum over the last `count` axes, which may be none."""
     return tensor.sum(list(range(-count, 0))) if count else tensor
 
 
@@ -67,7 +60,10 @@ def outcomes(base: Any) -> Tensor:
 
 
 def probabilities(base: Any) -> Tensor | None:
-    """Those of `outcomes`, shaped `(m, *batch)`, if the distribution was given by `probs`."""
+    """The probabilities of `outcomes(base)`, shaped `(m, *batch)`.
+
+    The result is None unless `base` is one of torch's finite families and was given by `probs`.
+    """
     if type(base) not in (Bernoulli, Binomial, Categorical, *_ONE_HOT):
         return None
     probs = given_parameters(base).get("probs")
@@ -81,15 +77,14 @@ def probabilities(base: Any) -> Tensor | None:
 
 
 def log_probabilities(base: Any) -> Tensor:
-    """Those of `outcomes`, shaped `(m, *batch)`."""
+    """The log-probabilities of `outcomes(base)`, shaped `(m, *batch)`."""
     if type(base) is Binomial:
-        return _binomial(base, base.enumerate_support(expand=False))
+        return _binomial_log_prob(base, base.enumerate_support(expand=False))
     if type(base) not in (Bernoulli, Categorical, *_ONE_HOT):
-        table: Tensor = base.log_prob(base.enumerate_support(expand=False))
-        return table
+        return base.log_prob(base.enumerate_support(expand=False))
     probs = probabilities(base)
     if probs is not None:
-        return _log(probs)
+        return _safe_log(probs)
     logits: Tensor = given_parameters(base)["logits"]
     if type(base) is Bernoulli:
         return logsigmoid(torch.stack([-logits, logits]))
@@ -97,50 +92,52 @@ def log_probabilities(base: Any) -> Tensor:
 
 
 def sample_of(dist: Any, count: int) -> Tensor:
-    """`dist.sample((count,))`. Comparing uniforms is several times quicker than torch.bernoulli."""
+    """Detached samples, as from `dist.sample((count,))`.
+
+    A Bernoulli is drawn by comparing uniform noise, which is several times faster than
+    `torch.bernoulli`.
+    """
     base = coordinates(dist)[0]
     logits = given_parameters(base).get("logits") if type(base) is Bernoulli else None
     if logits is None or logits.dtype != torch.float32:
-        value: Tensor = dist.sample((count,))
-        return value.detach()  # no_grad in sample() does not stop forward mode
+        return dist.sample((count,)).detach()  # no_grad in sample() does not stop forward mode
     noise = torch.rand([count, *logits.shape], dtype=logits.dtype, device=logits.device)
     return (noise < logits.detach().sigmoid()).to(logits.dtype)
 
 
 def log_prob_of(dist: Any, value: Tensor) -> Tensor:
-    """`dist.log_prob` of its own draws.
+    """`dist.log_prob(value)` for values drawn from `dist`, without two faults of torch's.
 
     torch's is NaN for a Bernoulli with an infinite logit. For a Binomial it has a kink at logit 0,
     where its higher derivatives are wrong.
     """
     base, joint = coordinates(dist)
     if type(base) is Binomial:
-        return sum_last(_binomial(base, value), joint)
+        return sum_last(_binomial_log_prob(base, value), joint)
     if type(base) is MixtureSameFamily:
         components = base.component_distribution
         if type(coordinates(components)[0]) is Binomial:
             each = log_prob_of(components, value.unsqueeze(-1 - len(base.event_shape)))
             return sum_last((each + base.mixture_distribution.logits).logsumexp(-1), joint)
     logits = given_parameters(base).get("logits") if type(base) is Bernoulli else None
-    log_prob: Tensor = (
-        dist.log_prob(value)
-        if logits is None
-        else sum_last(logsigmoid((2 * value - 1) * logits), joint)
-    )
-    return log_prob
+    if logits is None:
+        return dist.log_prob(value)
+    return sum_last(logsigmoid((2 * value - 1) * logits), joint)
 
 
-def _log(probs: Tensor) -> Tensor:
-    """A logarithm whose derivative at 0 does not turn a zero cotangent into NaN."""
+def _safe_log(probs: Tensor) -> Tensor:
+    """A logarithm whose gradient at 0 is 0, where torch's would turn a zero gradient into NaN."""
     zero = probs == 0
     return probs.masked_fill(zero, 1).log().masked_fill(zero, -math.inf)
 
 
 def _log_choose(count: Tensor, hits: Tensor) -> Tensor:
+    """The logarithm of the binomial coefficient."""
     return (count + 1).lgamma() - (hits + 1).lgamma() - (count - hits + 1).lgamma()
 
 
-def _binomial(base: Any, hits: Tensor) -> Tensor:
+def _binomial_log_prob(base: Any, hits: Tensor) -> Tensor:
+    """The log-probability of `hits` successes, in which 0 * log(0) counts as 0."""
     given = given_parameters(base)
     count = given.pop("total_count")
     miss, hit = log_probabilities(Bernoulli(**given, validate_args=False))
@@ -150,16 +147,20 @@ def _binomial(base: Any, hits: Tensor) -> Tensor:
 
 
 def _binomial_probabilities(base: Any, probs: Tensor) -> Tensor:
-    """A polynomial where `probs` is 0 or 1, whose derivatives the logarithm would lose."""
+    """The probability of each number of successes.
+
+    Where `probs` is 0 or 1, going through the logarithm would lose the derivatives, so the
+    polynomial is computed directly. Its coefficient could overflow on its own, so a root of it is
+    multiplied in before the power is taken.
+    """
     count, hits = given_parameters(base)["total_count"], base.enumerate_support(expand=False)
     never, always = probs == 0, probs == 1
     rare = torch.where(never, probs, torch.where(always, 1 - probs, 0))
     times = torch.where(never, hits, count - hits)
-    # The coefficient goes under the power, as on its own it overflows.
     root = rare * (_log_choose(count, hits) / times.clamp(min=1)).exp()
     power = torch.where(times > 1, root ** times.clamp(min=2), torch.where(times == 1, root, 1))
     edge = power * (1 - rare) ** (count - times)
-    return torch.where(never | always, edge, _binomial(base, hits).exp())
+    return torch.where(never | always, edge, _binomial_log_prob(base, hits).exp())
 
 
 def gumbel(shape: list[int], like: Tensor) -> Tensor:
