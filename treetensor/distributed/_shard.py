@@ -1,7 +1,7 @@
 """This rank's part of a data plate. It needs no communication, so it runs under any transform."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from treetensor._axes.indexing import cut
 from treetensor._axes.rows import Rows
@@ -62,7 +62,7 @@ def shard(tree: T, plate: str | Plate, group: Any = None) -> T:
 
     leaves, treedef = flatten_checked(tree, lambda x: is_plated(x) or _has_hidden_lists(x))
     done = {value: take(value) for value in dict.fromkeys(filter(is_plated, leaves))}
-    return treedef.unflatten([done[x] if is_plated(x) else take(x) for x in leaves])
+    return cast(T, treedef.unflatten([done[x] if is_plated(x) else take(x) for x in leaves]))
 
 
 def _find_data_plate(tree: Any, plate: str | Plate) -> Plate:
