@@ -10,7 +10,7 @@ import warnings
 import torch
 from torch import distributions as D
 
-from tests.distributions import table
+from tests.distributions import stock_programs, table
 
 
 class Broken(D.Normal):
@@ -69,6 +69,7 @@ def main():
     seen = {name: observe(make) for name, make in table.EVERYTHING.items()}
     seen["property"] = outcome(lambda: Broken(0.0, 1.0).mean)
     seen["module"] = outcome(lambda: (Learned().weight, list(Learned().state_dict())))
+    seen |= {name: outcome(run) for name, run in stock_programs.EAGER.items()}
     seen["default"] = D.Distribution._validate_args
     if "treetensor" in sys.modules:
         tt = sys.modules["treetensor"]
@@ -83,6 +84,8 @@ def main():
             logits = torch.randn(4, 3)
             cut = tt.tree_index(cls(logits=logits), slice(2))
             torch.testing.assert_close(cut.probs, logits[:2].softmax(-1))
+    if "pyro" not in sys.modules:  # last, as the compiler turns validation off
+        seen |= {name: outcome(run) for name, run in stock_programs.COMPILED.items()}
     json.dump(seen, sys.stdout)
 
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.distributions import stock_programs
 from tests.peers import require_pyro
 
 
@@ -28,3 +29,11 @@ def test_torchs_own_distributions_behave_as_without_us(imports):
     expected = behaviour(*imports.replace("treetensor", "").split())
     assert "Expected parameter loc" in str(expected["Normal"])
     assert found == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*stock_programs.EAGER, *stock_programs.COMPILED])
+def test_a_stock_program_runs_and_gives_the_same(name):
+    found, expected = behaviour("treetensor")[name][0], behaviour()[name][0]
+    assert found == expected
+    assert not any(word in found for word in ("Error", "Unsupported", "nan", "inf", "False"))

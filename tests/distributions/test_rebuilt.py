@@ -116,10 +116,11 @@ def test_an_optimizer_trains_a_normal_through_its_leaves():
     torch.testing.assert_close(dist.stddev, data.std(0, correction=0), atol=1e-2, rtol=0)
 
 
-def test_a_broadcast_leaf_is_copied_unless_it_needs_gradients():
-    _, scale = tt.tree_leaves(D.Normal(torch.zeros(3), 1.0))
-    scale[0] = 2
-    assert scale.tolist() == [2, 1, 1]
+def test_a_broadcast_leaf_is_a_view_that_follows_its_source():
+    source = torch.ones(())
+    _, scale = tt.tree_leaves(D.Normal(torch.zeros(3), source))
+    source.fill_(2)
+    assert scale.tolist() == [2, 2, 2]
     shared = torch.ones((), requires_grad=True)
     dist = rebuilt(D.Normal(torch.zeros(3), shared))
     shared.data.fill_(5)

@@ -1,8 +1,10 @@
 """Give the parts of a distribution its batch axes, so that all leaves share their leading axes."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributions import (
     AffineTransform,
@@ -13,11 +15,14 @@ from torch.distributions import (
     Transform,
 )
 
-from treetensor._compat.names import InverseTransform
-from treetensor._distributions.transforms import as_leaf, flatten, unflatten
+from treetensor import _compat
+from treetensor._compat.names import CACHE, InverseTransform
+from treetensor._distributions.round_trips import InheritedCache, LeafSnapshot
+from treetensor._distributions.transforms import as_leaf, beside, cached_pair, flatten, unflatten
 from treetensor._tree.leaves import Lifted, is_lifted
 from treetensor._tree.pairing import tree_map
 from treetensor._tree.registry import NODES
+from treetensor._tree.walk import tree_leaves
 
 _FROM_LEFT = "_from_left"
 
@@ -41,6 +46,27 @@ def expand_to_batch(value: Any, batch: tuple[int, ...], trailing: int) -> Any:
     return tree_map(expand, value, is_leaf=is_lifted)
 
 
+def device_of(parts: Sequence[Any]) -> torch.device:
+    """The device of the tensors within `parts`. CPU scalars may stand beside those of another."""
+    for part in parts:
+        for leaf in [part] if isinstance(part, (Tensor, Lifted)) else tree_leaves(part):
+            if isinstance(leaf, (Tensor, Lifted)) and leaf.device.type != "cpu":  # type: ignore[union-attr]
+                return leaf.device  # type: ignore[no-any-return, union-attr]
+    return torch.device("cpu")
+
+
+def _is_conditioned(flow: Any) -> bool:
+    """Whether a flow that is a module has tensors bound to its network, which may differ by row.
+
+    That is how Pyro's `condition` passes a context.
+    """
+    if not isinstance(flow, torch.nn.Module):
+        return False
+    values = [x for module in flow.modules() for x in _compat.attributes(module).values()]
+    bound = [(x.args, x.keywords) for x in values if isinstance(x, functools.partial)]
+    return any([isinstance(leaf, Tensor) for leaf in tree_leaves(bound)])
+
+
 class TransformExpander:
     """Copies a chain of transforms with their parameters expanded to a distribution's batch.
 
@@ -50,14 +76,16 @@ class TransformExpander:
         batch: The batch shape. With None, nothing is expanded, and the walk only restores the `dim`
             that an earlier one converted. See `_convert_dim`.
         cuttable: After a walk, whether all parameters begin with the batch axes.
+        base: The distribution that the transforms follow.
     """
 
-    def __init__(self, batch: tuple[int, ...] | None) -> None:
-        self.batch, self.cuttable = batch, True
+    def __init__(self, batch: tuple[int, ...] | None, base: Any) -> None:
+        self.batch, self.base, self.cuttable = batch, base, True
 
-    def after(self, base: Any, transforms: Sequence[Any]) -> list[Any]:
-        """Expand `transforms`, which are applied in turn to samples of the distribution `base`."""
-        return self._expand_chain(transforms, len(base.batch_shape) + len(base.event_shape))
+    def expand(self, transforms: Sequence[Any]) -> list[Any]:
+        """Expand `transforms`, which are applied in turn to samples of the base."""
+        ndim = len(self.base.batch_shape) + len(self.base.event_shape)
+        return self._expand_chain(transforms, ndim)
 
     def _expand_chain(self, transforms: Sequence[Any], ndim: int) -> list[Any]:
         results = []
@@ -68,7 +96,8 @@ class TransformExpander:
 
     def _expand(self, transform: Any, ndim: int) -> Any:
         if type(transform) not in NODES:
-            return transform  # it stays a leaf, which cuts and casts refuse with a clear error
+            self.cuttable = self.cuttable and not _is_conditioned(transform)
+            return transform  # it stays a leaf, which is refused unless it is a module
         children, (names, constants) = flatten(transform)
         if isinstance(transform, ComposeTransform):
             children = [self._expand_chain(transform.parts, ndim)]
@@ -80,7 +109,11 @@ class TransformExpander:
             children = [self._expand_parts(transform, ndim)]
         else:
             children = [self._expand_parameter(transform, child, ndim) for child in children]
-        return unflatten(type(transform), (names, constants), children)
+        copy = unflatten(type(transform), (names, constants), children)
+        cached = cached_pair(transform)
+        if cached is not None:  # the copy is the same function, so the cache holds for it too
+            copy.__dict__[CACHE] = InheritedCache(cached, LeafSnapshot(children), children)
+        return copy
 
     def _convert_dim(self, transform: Any, constants: dict[str, Any], ndim: int) -> dict[str, Any]:
         """Count the `dim` of a Cat- or StackTransform from the right, or restore it.
@@ -108,7 +141,8 @@ class TransformExpander:
         sizes = [()] * len(parts) if stacks else [(length,) for length in transform.lengths]
         batches = [(*self.batch[:axis], *size, *self.batch[axis + 1 :]) for size in sizes]
         return [
-            TransformExpander(batch)._expand(part, inner) for batch, part in zip(batches, parts)
+            TransformExpander(batch, self.base)._expand(part, inner)
+            for batch, part in zip(batches, parts)
         ]
 
     def _expand_parameter(self, transform: Any, value: Any, ndim: int) -> Any:
@@ -117,10 +151,13 @@ class TransformExpander:
         if self.batch is None:
             return value
         if isinstance(value, Distribution):
+            if not value.batch_shape and (device := device_of([self.base])).type != "cpu":
+                value = tree_map(lambda leaf: beside(leaf, device), value)
             trailing = ndim - len(value.event_shape) - len(self.batch)
             return expand_to_batch(value, self.batch, trailing)
         elementwise = isinstance(transform, AffineTransform) or not transform.domain.event_dim
         if isinstance(value, (Tensor, Lifted)) and elementwise:
+            value = value if value.ndim else beside(value, device_of([self.base]))
             return expand_to_batch(value, self.batch, ndim - len(self.batch))
         self.cuttable = False  # we cannot tell its batch axes from its event axes
         return value

@@ -19,6 +19,7 @@ from torch.distributions.relaxed_categorical import ExpRelaxedCategorical
 from torch.distributions.utils import lazy_property
 
 from treetensor import _compat
+from treetensor._compat.broadcast_duals import is_broadcast
 from treetensor._compat.fast_paths import KNOWS_CATEGORICAL, categorical_state
 from treetensor._compat.function_mode import batchable
 from treetensor._compat.names import GIVEN, LIMITS, VALIDATE
@@ -111,7 +112,7 @@ def _construct_independent(obj: Any, arguments: Arguments) -> None:
 
 def _construct_transformed(obj: Any, arguments: Arguments) -> None:
     base = arguments["base_dist"]
-    obj.__init__(base, TransformExpander(None).after(base, arguments["transforms"]), False)
+    obj.__init__(base, TransformExpander(None, base).expand(arguments["transforms"]), False)
 
 
 def _construct_categorical(obj: Any, arguments: Arguments) -> None:
@@ -148,6 +149,22 @@ def _construct_relaxed_categorical(obj: Any, arguments: Arguments) -> None:
     _construct(obj, arguments)
 
 
+def _construct_sharing_matrices(obj: Any, arguments: Arguments) -> None:
+    """Pass on once a matrix that the batch shares, or torch would factor and solve it for each row.
+
+    `loc` keeps the batch shape. A matrix with derivatives stays, as each row has its own.
+    """
+    for name, value in list(arguments.items()):
+        if name == "loc" or type(value) is not torch.Tensor or is_compiling():
+            continue
+        if is_broadcast(value) and not _compat.is_differentiated(value):
+            steps = value.stride()[: value.ndim - FAMILIES[type(obj)].events[name]]
+            arguments[name] = value[tuple([slice(None if step else 1) for step in steps])]
+            while arguments[name].ndim > value.ndim - len(steps) and len(arguments[name]) == 1:
+                arguments[name] = arguments[name][0]
+    _construct(obj, arguments)
+
+
 def _construct_wishart(obj: Any, arguments: Arguments) -> None:
     """The constructor branches on `df` even without validation, so under vmap it needs help."""
     if is_compiling() or not _compat.in_transform():
@@ -170,6 +187,8 @@ _CORRECTIONS: dict[type, dict[str, Any]] = {
     },
     D.Independent: {"construct": _construct_independent},
     D.LogisticNormal: {"events": {"loc": 1, "scale": 1}},
+    D.LowRankMultivariateNormal: {"construct": _construct_sharing_matrices},
+    D.MultivariateNormal: {"construct": _construct_sharing_matrices},
     D.RelaxedBernoulli: {"events": _RELAXED_EVENTS},
     D.RelaxedOneHotCategorical: _RELAXED_CATEGORICAL,
     D.TransformedDistribution: {"construct": _construct_transformed},

@@ -5,19 +5,21 @@ where torch's own code would raise. Otherwise it hands over to the function that
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch import distributions as D
+from torch.compiler import is_compiling
 from torch.distributions import Distribution
 from torch.distributions.utils import lazy_property
 
 from treetensor import _compat
 from treetensor._compat import names, samplers
 from treetensor._distributions import plated, rebuilt
-from treetensor._distributions.plated import TWIN
-from treetensor._distributions.rebuilt import RECIPE, STAGE, build, not_built_error
+from treetensor._distributions.plated import RECIPE, TWIN
+from treetensor._distributions.rebuilt import STAGE, build, not_built_error
 from treetensor._tree.arithmetic import map_tensors
 from treetensor._tree.leaves import Lifted
 
@@ -37,8 +39,16 @@ def _getattr(self: Any, name: str) -> Any:
         if name in rebuilt.stored_arguments(self):
             return rebuilt.stored_arguments(self)[name]
         raise not_built_error(self, name)
-    inherited = getattr(super(Distribution, self), "__getattr__", None)  # as from nn.Module
-    return object.__getattribute__(self, name) if inherited is None else inherited(name)
+    if _inherits_getattr(type(self)):  # as from nn.Module
+        return super(Distribution, self).__getattr__(name)  # type: ignore[misc]
+    if is_compiling():  # the compiler cannot trace the call below, and has no threads
+        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+    return object.__getattribute__(self, name)
+
+
+@_compat.run_while_tracing
+def _inherits_getattr(cls: type) -> bool:
+    return hasattr(super(Distribution, cls), "__getattr__")  # type: ignore[arg-type]
 
 
 def _setattr(self: Any, name: str, value: Any) -> None:
@@ -161,22 +171,39 @@ def hook_lazy_parameters(cls: type, parameters: tuple[str, ...]) -> None:
                 lazy.wrapped = _with_hook(_build_before_lazy_property, lazy.wrapped)
 
 
-_HOOKS: list[tuple[Any, str, Callable[..., Any]]] = [
+Hooks = list[tuple[Any, str, Callable[..., Any]]]
+_HOOKS: Hooks = [
     (Distribution, "__repr__", _repr),
     (*names.START_OF_EXPAND, _build_before_expand),
-    (*names.VALIDATE_SAMPLE, _check_sample),
     (D.Dirichlet, "rsample", _dirichlet_rsample),
+]
+_PENDING_PLATE_HOOKS: Hooks = [
+    (*names.VALIDATE_SAMPLE, _check_sample),
     (D.Gamma, "log_prob", _per_element),
     (D.HalfCauchy, "log_prob", _per_element),
     (*names.LOW_RANK_CAPACITANCE, _per_element),
 ]
+_INSTALLING = threading.Lock()
+
+
+def _put_in(hooks: Hooks) -> None:
+    for owner, name, hook in hooks:
+        setattr(owner, name, _with_hook(hook, getattr(owner, name)))
 
 
 def install() -> None:
-    """Put the hooks into torch.distributions. This runs once, on import."""
+    """Put in the hooks that stock torch needs for rebuilt objects. This runs once, on import."""
     base: Any = Distribution
     base.__getattr__, base.__setattr__ = _getattr, _setattr
-    for owner, name, hook in _HOOKS:
-        setattr(owner, name, _with_hook(hook, getattr(owner, name)))
+    _put_in(_HOOKS)
     pair = D.ExponentialFamily, D.ExponentialFamily
     D.register_kl(*pair)(_with_hook(_exponential_family_kl, names.KL_FUNCTIONS[pair]))
+
+
+@_compat.run_while_tracing
+def install_for_plates() -> None:
+    """Put in the hooks that only plated values need. Only the first call does anything."""
+    if _PENDING_PLATE_HOOKS:
+        with _INSTALLING:
+            _put_in(_PENDING_PLATE_HOOKS)
+            _PENDING_PLATE_HOOKS.clear()

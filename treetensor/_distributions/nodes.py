@@ -4,22 +4,27 @@ All leaves then share their leading axes. So when a tree operation adds, cuts or
 the rebuilt distribution has the right `batch_shape`.
 """
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.distributions import Distribution, Independent, MixtureSameFamily, Transform
 
 from treetensor import _compat
 from treetensor._compat.names import VALIDATE
 from treetensor._distributions import rebuilt, transforms
-from treetensor._distributions.batch_expansion import TransformExpander, expand_to_batch
+from treetensor._distributions.added_attributes import added_attributes, suits_any_leaves
+from treetensor._distributions.batch_expansion import TransformExpander, device_of, expand_to_batch
 from treetensor._distributions.families import FAMILIES, Family
 from treetensor._distributions.hooks import hook_lazy_parameters
 from treetensor._distributions.plated import holds_lifted, override_methods
 from treetensor._distributions.rebuild_check import check_rebuild, read_argument
 from treetensor._distributions.rebuilt import RAW, RECIPE, STAGE, UNBUILT, UNCUTTABLE, Form
-from treetensor._distributions.transforms import as_leaf, hashable, is_constant
+from treetensor._distributions.round_trips import LeafSnapshot, Remembering
+from treetensor._distributions.transforms import as_leaf, beside, hashable, is_constant
+from treetensor._distributions.unsplittable import WHOLE, Unsplittable
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import Node, register
@@ -52,7 +57,7 @@ DistributionAux = tuple[Form, Flags]
 _DEFAULT, _ON, _OFF, _DERIVATIVE = Flags(None), Flags(True), Flags(False), Flags(None, True)
 
 
-def _flags(validate: Any, derivative: bool) -> Flags:
+def flags_of(validate: Any, derivative: bool) -> Flags:
     """The shared `Flags` object for these settings."""
     if derivative:
         return _DERIVATIVE
@@ -62,15 +67,42 @@ def _flags(validate: Any, derivative: bool) -> Flags:
 def flatten(obj: Any) -> tuple[list[Any], DistributionAux]:
     """The children and static data of a distribution. A rebuilt one returns what it was given."""
     state = _compat.attributes(obj)
-    form, children = state[RECIPE] if RECIPE in state else _make_recipe(obj)
-    return list(children), (form, _flags(state.get(VALIDATE), state.get(STAGE) == RAW))
+    try:
+        form, children = state[RECIPE] if RECIPE in state else _make_recipe(obj)
+    except StructureError as error:
+        if not FAMILIES[type(obj)].checked:
+            raise
+        return [Unsplittable(obj, error)], (WHOLE, _DEFAULT)
+    aux: Any = form, flags_of(state.get(VALIDATE), state.get(STAGE) == RAW)
+    added = added_attributes(obj, state)
+    if added:
+        aux = Remembering(aux)
+        aux.attributes = {name: x for name, x in added.items() if suits_any_leaves(x)}
+        if len(aux.attributes) < len(added) and not is_compiling():
+            aux.origin, aux.snapshot = weakref.ref(obj), LeafSnapshot(children)
+    return list(children), aux
+
+
+def _remembered_attributes(aux: Remembering, children: tuple[Any, ...]) -> dict[str, Any]:
+    """The user's attributes for a copy. Those with tensors hold only for the same leaves."""
+    origin = None if is_compiling() or not isinstance(aux.snapshot, LeafSnapshot) else aux.origin()
+    if origin is not None and aux.snapshot.matches(children, wrapped=True):
+        return added_attributes(origin, vars(origin))
+    return aux.attributes or {}
 
 
 def unflatten(cls: type, aux: DistributionAux, children: Iterable[Any]) -> Any:
     """Make a rebuilt distribution, which only stores `children` until it is first used."""
+    children, (form, flags) = tuple(children), aux
+    if form[2] == UNCUTTABLE and children and isinstance(children[0], Unsplittable):
+        return children[0].dist
     obj: Any = object.__new__(cls)
-    state, children, (form, flags) = obj.__dict__, tuple(children), aux
+    state = obj.__dict__
     state[RECIPE], state[STAGE] = (form, children), UNBUILT
+    transforms.make_trainable(children)
+    if isinstance(aux, Remembering):
+        for name, value in _remembered_attributes(aux, children).items():
+            state[name] = value
     if flags.validate is not None:
         state[VALIDATE] = flags.validate
     if flags.derivative:
@@ -97,15 +129,18 @@ def _make_recipe(obj: Any) -> tuple[Form, list[Any]]:
         batch = _mixture_batch(obj)
     names, children, constants = [], [], []
     cuttable = True
-    for name in family.given(obj):
-        value = read_argument(obj, name) if family.checked else getattr(obj, name)
+    read = read_argument if family.checked else getattr
+    arguments = {name: read(obj, name) for name in family.given(obj)}
+    for name, value in arguments.items():
         if isinstance(value, (Tensor, Lifted)):
+            if len(arguments) > 1 and not value.ndim:
+                value = beside(value, device_of(list(arguments.values())))
             value = _expand_parameter(obj, name, value, batch, family)
         elif isinstance(value, Distribution):
             value = expand_to_batch(value, batch, _extra_batch_axes(obj, name, value))
         elif name == "transforms" and isinstance(value, list):
-            expander = TransformExpander(tuple(batch))
-            value = expander.after(obj.base_dist, value)
+            expander = TransformExpander(tuple(batch), obj.base_dist)
+            value = expander.expand(value)
             cuttable = cuttable and expander.cuttable
         elif is_constant(value):
             constants.append((name, hashable(value)))
@@ -211,7 +246,7 @@ def _load(family: Family, data: Any) -> DistributionAux:
         raise ValueError(f"expected a number of axes, found {depth!r}")
     if not isinstance(validate, (bool, type(None))) and validate != "derivative":
         raise ValueError(f"expected a bool, None or 'derivative' for validate, found {validate!r}")
-    return (names, constants, depth), _flags(validate, validate == "derivative")
+    return (names, constants, depth), flags_of(validate, validate == "derivative")
 
 
 def register_family(cls: type, name: str, family: Family) -> None:

@@ -8,22 +8,27 @@ itself would make a cycle, which keeps its tensors and their graphs alive until 
 collector runs.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch import distributions as D
 from torch.distributions import Distribution, Transform
 
 from treetensor import _compat
-from treetensor._compat.names import INVERSE, InverseTransform
+from treetensor._distributions import last_draw
 from treetensor._distributions.families import FAMILIES
+from treetensor._errors import StructureError
 from treetensor._tree.leaves import Lifted, is_lifted, unregistered_error
 from treetensor._tree.walk import tree_leaves
 
+RECIPE = "_tt_recipe"  # see `rebuilt`
 TWIN = "_tt_twin"
+_LAST_DRAW = "_tt_last_draw"  # in a twin: the draw, and the arguments of `last_draw.replay`
 _SAMPLING_METHODS = ("sample", "rsample")
-_MAPPED_METHODS = (*_SAMPLING_METHODS, "log_prob", "entropy", "cdf", "icdf")
+MAPPED_METHODS = (*_SAMPLING_METHODS, "log_prob", "entropy", "cdf", "icdf")
 # Apart from sampling, these use pointwise formulas, which are quicker on `Plated` than mapped.
 POINTWISE = (D.Bernoulli, D.Cauchy, D.Exponential, D.Laplace, D.Normal, D.Poisson)
 
@@ -35,20 +40,101 @@ class PerElement:
         self.twin, self.name = twin, name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return map_over_plates(getattr(type(self.twin), self.name), [self.twin], *args, **kwargs)
+        method = getattr(type(self.twin), self.name)
+        if self.name in _SAMPLING_METHODS:
+            return self._draw(method, args, kwargs)
+        try:
+            return self._score(method, args, kwargs)
+        except Exception as error:
+            # Not every class can be mapped. Its code may still take plated values as they are, as
+            # it does before the class is registered.
+            if not isinstance(error, StructureError) and not _has_foreign_part(self.twin):
+                raise
+            with contextlib.suppress(Exception):
+                return method(self.twin, *args, **kwargs)
+            raise
+
+    def _draw(self, method: Any, args: Any, kwargs: Any) -> Any:
+        """Draw for each element, and note what any caching transforms have cached."""
+        leaves = _leaves_to_map([self.twin])
+        if not _inner_parts(self.twin):
+            return _call_on_elements(leaves, method, self.twin, *args, **kwargs)
+        route: last_draw.Route = []
+
+        def draw(dist: Any, args: Any, kwargs: Any) -> Any:
+            value = method(dist, *args, **kwargs)
+            transforms = last_draw.caching_transforms([dist])
+            start, steps = last_draw.trace_back(transforms, value)
+            last_draw.clear_caches(transforms)
+            route.extend(steps)
+            return value, start if steps else None
+
+        value, start = _call_on_elements(leaves, draw, self.twin, args, kwargs)
+        if route:
+            with_gradients = self.name == "rsample" and torch.is_grad_enabled()
+            self.twin.__dict__[_LAST_DRAW] = value, start, route, with_gradients
+        return value
+
+    def _score(self, method: Any, args: Any, kwargs: Any) -> Any:
+        """Call a method that draws nothing. If it is given the last draw, fill the caches first."""
+        leaves = _leaves_to_map([self.twin])
+        if not _inner_parts(self.twin):
+            return _call_on_elements(leaves, method, self.twin, *args, **kwargs)
+        value, start, route, with_gradients = self.twin.__dict__.get(_LAST_DRAW, (None,) * 4)
+        given = [*args, *kwargs.values()]
+        is_last_draw = len(given) == 1 and value is not None and given[0] is value
+
+        def score(dist: Any, start: Any, args: Any, kwargs: Any) -> Any:
+            transforms = last_draw.caching_transforms([dist])
+            if start is not None:
+                args, kwargs = [last_draw.replay(transforms, start, route, with_gradients)], {}
+            result = method(dist, *args, **kwargs)
+            last_draw.clear_caches(transforms)
+            return result
+
+        start = start if is_last_draw else None
+        return _call_on_elements(leaves, score, self.twin, start, args, kwargs)
 
 
-def map_over_plates(fn: Callable[..., Any], owners: list[Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call `fn(*owners, *args, **kwargs)` for each element of the distributions `owners`."""
-    found = None
-    for leaf in tree_leaves(owners, is_lifted):
+def _inner_parts(dist: Any) -> list[Any]:
+    """The distributions, transforms and lists of them that a distribution holds."""
+    state = dist.__dict__
+    parts = state[RECIPE][1] if RECIPE in state else last_draw.parts_of(dist)
+    return [x for x in parts if isinstance(x, (Distribution, Transform, list))]
+
+
+def _has_foreign_part(dist: Any) -> bool:
+    """Whether a distribution, or one inside it, is of a class from outside torch."""
+    inner = [x for x in _inner_parts(dist) if isinstance(x, Distribution)]
+    is_foreign = type(dist) not in FAMILIES or FAMILIES[type(dist)].checked
+    return is_foreign or any([_has_foreign_part(x) for x in inner])
+
+
+def _leaves_to_map(owners: list[Any]) -> list[Any]:
+    """The leaves of distributions. Raises if a part is no node, unless it is a shared flow.
+
+    A flow that is an `nn.Module` is the same for all elements, and gets its gradients as any module
+    does that a mapped function calls.
+    """
+    leaves = tree_leaves(owners, is_lifted)
+    for leaf in leaves:
+        is_flow = isinstance(leaf, Transform) and isinstance(leaf, torch.nn.Module)
+        if isinstance(leaf, (Distribution, Transform)) and (not is_flow or holds_lifted([leaf])):
+            refusal = leaf.__dict__.get("_tt_refusal")  # see `unsplittable`
+            raise StructureError(refusal) if refusal else unregistered_error(leaf, ())
+    return leaves
+
+
+def _call_on_elements(leaves: list[Any], fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for leaf in leaves:
         if isinstance(leaf, Lifted):
-            found = leaf
-        elif isinstance(leaf, (Distribution, Transform)):
-            raise unregistered_error(leaf, ())
-    if found is None:  # the plated parameter was replaced after construction
-        return fn(*owners, *args, **kwargs)
-    return found._call_per_element(fn, *owners, *args, **kwargs)
+            return leaf._call_per_element(fn, *args, **kwargs)
+    return fn(*args, **kwargs)  # the plated parameter was replaced after construction
+
+
+def map_over_plates(fn: Callable[..., Any], owners: list[Any]) -> Any:
+    """Call `fn(*owners)` for each element of the distributions `owners`."""
+    return _call_on_elements(_leaves_to_map(owners), fn, *owners)
 
 
 def holds_lifted(values: Iterable[Any]) -> bool:
@@ -60,19 +146,9 @@ def holds_lifted(values: Iterable[Any]) -> bool:
             return True
         if isinstance(value, Distribution) and TWIN in value.__dict__:
             return True
-        if isinstance(value, Transform) and holds_lifted(_transform_attributes(value)):
+        if isinstance(value, Transform) and holds_lifted(last_draw.parts_of(value)):
             return True
     return False
-
-
-def _transform_attributes(transform: Any) -> list[Any]:
-    """The attributes of a transform, without its cached inverse, which would lead back to it.
-
-    An inverse transform keeps that attribute, because it holds nothing else.
-    """
-    inverse = isinstance(transform, InverseTransform)
-    state = _compat.attributes(transform)
-    return [value for name, value in state.items() if inverse or name != INVERSE]
 
 
 def override_methods(obj: Any) -> None:
@@ -87,5 +163,5 @@ def override_methods(obj: Any) -> None:
         twin.__dict__[name] = value
     state[TWIN] = twin
     map_all = type(obj) in FAMILIES and type(obj) not in POINTWISE
-    for name in _MAPPED_METHODS if map_all else _SAMPLING_METHODS:
+    for name in MAPPED_METHODS if map_all else _SAMPLING_METHODS:
         state[name] = PerElement(twin, name)

@@ -4,6 +4,7 @@ Its signature is no guarantee. A constructor may change an argument and store it
 name, and rebuilding would then change it a second time.
 """
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treetensor import _compat
+from treetensor._distributions.added_attributes import FLAGS, note_constructed
 from treetensor._distributions.families import FAMILIES
 from treetensor._distributions.rebuilt import Form, construct
 from treetensor._errors import StructureError
@@ -27,9 +29,13 @@ def _cannot_rebuild_error(obj: Any, problem: str) -> StructureError:
 
 
 def read_argument(obj: Any, name: str) -> Any:
-    """The constructor's argument `name`, from the attribute `name` or `_name`."""
+    """The constructor's argument `name`, from the attribute `name` or `_name`.
+
+    A method of that name does not count: Pyro has both `mask()` and an argument `mask`.
+    """
     for attribute in (name, f"_{name}"):
-        if hasattr(obj, attribute):
+        is_method = inspect.isfunction(getattr(type(obj), attribute, None))
+        if (attribute in obj.__dict__ or not is_method) and hasattr(obj, attribute):
             return getattr(obj, attribute)
     raise _cannot_rebuild_error(obj, f"it has no attribute {name!r}")
 
@@ -41,8 +47,9 @@ def check_rebuild(obj: Any, batch: Any, form: Form, children: Sequence[Any]) -> 
     arguments = dict([*zip(form[0], children), *form[1]])
     try:
         copy = construct(type(obj), dict(arguments))
-    except (TypeError, ValueError, RuntimeError) as error:
+    except Exception as error:  # any constructor may run here, and Pyro's check by `assert`
         raise _cannot_rebuild_error(obj, f"its constructor raises {error!r}") from error
+    note_constructed(copy)
     expected = tuple(batch), tuple(obj.event_shape)
     found = tuple(copy.batch_shape), tuple(copy.event_shape)
     if found != expected:
@@ -54,7 +61,7 @@ def check_rebuild(obj: Any, batch: Any, form: Form, children: Sequence[Any]) -> 
     declared = FAMILIES[type(obj)].events
     for name, value in obj.__dict__.items():
         known = name in declared or (name[0] != "_" and isinstance(value, (int, float, str)))
-        if known and not _is_unchanged(value, copy.__dict__.get(name, value)):
+        if known and name not in FLAGS and not _is_unchanged(value, copy.__dict__.get(name, value)):
             raise _cannot_rebuild_error(
                 obj, f"its {name!r} does not follow from the named arguments"
             )

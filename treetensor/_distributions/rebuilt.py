@@ -23,7 +23,7 @@ from torch.distributions import Distribution, Transform
 from treetensor import _compat
 from treetensor._compat.names import VALIDATE
 from treetensor._distributions.families import FAMILIES
-from treetensor._distributions.plated import TWIN
+from treetensor._distributions.plated import RECIPE, TWIN
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import Lifted
@@ -31,7 +31,6 @@ from treetensor._tree.leaves import Lifted
 Form = tuple[tuple[str, ...], tuple[tuple[str, Any], ...], int]
 UNCUTTABLE = -1  # the depth of a distribution whose leaves cannot share their leading axes
 
-RECIPE = "_tt_recipe"  # (form, children), for as long as they describe the object
 STAGE = "_tt_stage"  # present until the constructor has run
 UNBUILT, RAW = "unbuilt", "raw"
 

@@ -1,23 +1,33 @@
 """The public calls, and the registration of torch's own classes."""
 
 import dataclasses
+import functools
 import inspect
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
+from torch.compiler import is_compiling
 from torch.distributions import Distribution, Transform
 
+from treetensor import _compat
 from treetensor._compat.function_mode import batchable
 from treetensor._compat.names import VALIDATE
 from treetensor._compat.pytree import is_registered
+from treetensor._compat.unanimous_branches import UnanimousBranches
 from treetensor._distributions import families, hooks
 from treetensor._distributions.families import FAMILIES, Arguments, Family
 from treetensor._distributions.nodes import register_family
 from treetensor._distributions.plated import PerElement
+from treetensor._distributions.round_trips import empty_cache
+from treetensor._distributions.stock import register_with_stock
 from treetensor._distributions.transforms import register_transform
+from treetensor._errors import PlateError
+from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import NODES, qualified_name
 
 C = TypeVar("C", bound=type)
+_REBUILDING = "_tt_rebuilding"  # marks an object while `Family.construct` runs its constructor
 
 
 def is_distribution(value: Any) -> bool:
@@ -79,7 +89,33 @@ def register_distribution(cls: C) -> C:
         register_transform(cls, qualified_name(cls))
     else:
         register_family(cls, qualified_name(cls), _family_of(cls))
+        if all(cls.__init__ is not base.__init__ for base in cls.__mro__[1:]):
+            cls.__init__ = _allowing_checks(cls, cls.__init__)  # type: ignore[method-assign]
+    register_with_stock(cls)
     return cls
+
+
+def _allowing_checks(cls: type, constructor: Any) -> Any:
+    """The constructor of `cls`, able to check the values of mapped and plated arguments."""
+
+    @functools.wraps(constructor)
+    def construct(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        if is_compiling():
+            return constructor(self, *args, **kwargs)
+        checks = UnanimousBranches(cls.__name__) if _compat.in_transform() else nullcontext()
+        try:
+            with checks:
+                return constructor(self, *args, **kwargs)
+        except PlateError:
+            plated = [x for x in (*args, *kwargs.values()) if isinstance(x, Lifted)]
+            if not plated or type(self) is not cls or _REBUILDING in vars(self):
+                raise
+        # It treats a plated value as one tensor, so it has to see one element at a time.
+        made = plated[0]._call_per_element(cls, *args, **kwargs)
+        vars(self).clear()
+        vars(self).update(vars(made))
+
+    return construct
 
 
 def _family_of(cls: Any) -> Family:
@@ -100,22 +136,27 @@ def _family_of(cls: Any) -> Family:
     def construct(obj: Any, arguments: Arguments) -> None:
         setattr(obj, VALIDATE, False)
         named = {keywords[name]: value for name, value in arguments.items()}
+        obj.__dict__[_REBUILDING] = True
         with batchable():
             obj.__init__(**named, **({"validate_args": False} if validates else {}))
+        _compat.discard(obj, _REBUILDING)
 
     return dataclasses.replace(families.from_signature(cls), construct=construct, checked=True)
 
 
 def _register_torch_classes() -> None:
     hooks.install()
-    torch.serialization.add_safe_globals([PerElement])
+    hooks.install_for_plates()
+    torch.serialization.add_safe_globals([PerElement, empty_cache])
     # Another library may have registered a class first.
     for cls, family in families.torch_families().items():
         if not is_registered(cls):
             register_family(cls, f"torch.distributions.{cls.__name__}", family)
+            register_with_stock(cls)
     for cls in families.torch_classes(Transform):
         if not is_registered(cls):
             register_transform(cls, f"torch.distributions.{cls.__name__.lstrip('_')}")
+            register_with_stock(cls)
 
 
 _register_torch_classes()

@@ -14,7 +14,9 @@ from torch.distributions import AffineTransform, Distribution, Transform
 from torch.distributions.utils import lazy_property
 
 from treetensor import _compat
+from treetensor._compat.broadcast_duals import is_broadcast
 from treetensor._compat.names import CACHE, CACHE_SIZE, INVERSE, InverseTransform
+from treetensor._distributions.round_trips import InheritedCache, LeafSnapshot, Remembering
 from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import Node, register
 
@@ -60,33 +62,70 @@ def flatten(transform: Any) -> tuple[list[Any], TransformAux]:
     constants = tuple((name, hashable(state[name])) for name in kept if name not in names)
     children = [state[name] for name in names]
     if isinstance(transform, AffineTransform) and not known and names == ("loc", "scale"):
-        children = [as_leaf(x) for x in torch.broadcast_tensors(*children)]
-    return children, (names, constants)
+        children = _broadcast_together(*children)
+    cached = cached_pair(transform)
+    if cached is None:
+        return children, (names, constants)
+    aux: Any = Remembering((names, constants))
+    aux.cache = InheritedCache(cached, LeafSnapshot(children))
+    return children, aux
+
+
+def _broadcast_together(loc: Any, scale: Any) -> list[Any]:
+    loc, scale = beside(loc, scale.device), beside(scale, loc.device)
+    if loc.shape == scale.shape:
+        return [loc, scale]
+    return [as_leaf(x) for x in torch.broadcast_tensors(loc, scale)]
+
+
+def cached_pair(transform: Any) -> tuple[Tensor, Tensor] | None:
+    """The last input and output of a transform, if a copy of it can inherit them."""
+    if is_compiling() or CACHE not in transform.__dict__:
+        return None
+    x, y = transform.__dict__[CACHE]
+    return (x, y) if isinstance(y, Tensor) else None
 
 
 def unflatten(cls: type, aux: TransformAux, children: Iterable[Any]) -> Any:
     transform: Any = object.__new__(cls)
-    state = transform.__dict__
+    state, children = transform.__dict__, list(children)
+    make_trainable(children)
     state[INVERSE] = None
     state[_CHILDREN] = aux[0]
     for name, value in (*zip(aux[0], children), *aux[1]):
         state[name] = value
     if state.get(CACHE_SIZE):
         state[CACHE] = None, None
+        cache = aux.cache if isinstance(aux, Remembering) and not is_compiling() else None
+        if cache is not None and (pair := cache.pair())[1] is not None:
+            state[CACHE] = InheritedCache(pair, cache.snapshot, children)
     return transform
 
 
 def as_leaf(value: Any) -> Any:
-    """Prepare a parameter, which flattening may have broadcast, to serve as a leaf.
-
-    A broadcast tensor is copied, since it can neither be written to nor carry a tangent. One that
-    requires grad stays a view, so that it follows an optimizer's steps.
-    """
+    """Prepare a parameter, which flattening may have just broadcast, to serve as a leaf."""
     if not isinstance(value, Tensor) or value.requires_grad:
         return value
-    if not value.is_contiguous() and 0 in value.stride():
-        value = value.contiguous()
     return _compat.beneath_grad(value) if _compat.in_transform() and not is_compiling() else value
+
+
+def beside(value: Any, device: torch.device) -> Any:
+    """Move a CPU scalar to `device`. torch mixes it with any device only until it gets an axis."""
+    is_scalar = isinstance(value, Tensor) and value.ndim == 0 and value.device.type == "cpu"
+    return value.to(device) if is_scalar and device.type != "cpu" else value
+
+
+def make_trainable(children: Sequence[Any]) -> None:
+    """Give memory of its own to each broadcast leaf that was made a variable.
+
+    No optimizer could step the result of `tree_map(nn.Parameter, Normal(loc, 1.0))` otherwise.
+    """
+    if is_compiling():
+        return
+    for x in children:
+        is_variable = isinstance(x, Tensor) and x.requires_grad and x.is_leaf
+        if is_variable and not _compat.in_transform() and is_broadcast(x):
+            x.data = x.data.contiguous()
 
 
 def dump_constants(constants: Sequence[tuple[str, Any]]) -> dict[str, Any]:

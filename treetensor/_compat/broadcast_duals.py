@@ -1,0 +1,36 @@
+"""Let stock forward mode take a broadcast tensor, as the leaves of a distribution often are.
+
+`make_dual` lays a tangent out as its primal, and so raises if entries of that share memory.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from treetensor._compat.compiler import run_while_tracing
+
+STOCK_MAKE_DUAL = forward_ad.make_dual
+
+
+def is_broadcast(tensor: Tensor) -> bool:
+    """Whether several entries of `tensor` are one place in memory."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    return any([step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape)])
+
+
+@functools.wraps(STOCK_MAKE_DUAL, assigned=("__doc__",))
+def _make_dual(tensor: Tensor, tangent: Tensor, **options: Any) -> Any:
+    if isinstance(tensor, Tensor) and is_broadcast(tensor):
+        tensor = tensor.contiguous()
+    return STOCK_MAKE_DUAL(tensor, tangent, **options)
+
+
+@run_while_tracing
+def allow_broadcast_duals() -> None:
+    """From here on, `make_dual` copies a broadcast primal."""
+    if forward_ad.make_dual is STOCK_MAKE_DUAL:
+        forward_ad.make_dual = _make_dual  # type: ignore[assignment]

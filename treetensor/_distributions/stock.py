@@ -1,0 +1,101 @@
+"""Distributions and transforms in stock torch's pytree, which vmap, checkpoint and DDP use.
+
+Without treetensor those pass such an object on as it is. So where they change no leaf, they get the
+object itself back. Our own functions always make a copy, since a struct writes to its leaves.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.distributions import Distribution
+
+from treetensor import _compat
+from treetensor._compat.broadcast_duals import allow_broadcast_duals
+from treetensor._compat.stock_nodes import set_stock_functions
+from treetensor._distributions.added_attributes import added_attributes
+from treetensor._distributions.nodes import flags_of
+from treetensor._distributions.plated import TWIN
+from treetensor._distributions.round_trips import LeafSnapshot, Remembering, leaves_of
+from treetensor._distributions.unsplittable import WHOLE, Unsplittable
+from treetensor._tree.registry import NODES
+from treetensor._tree.walk import tree_flatten
+
+
+def _flatten(obj: Any) -> tuple[list[Any], Any]:
+    allow_broadcast_duals()
+    try:
+        children, plain = NODES[type(obj)].flatten(obj)
+    except Exception as error:  # a program that only passes the object on must not fail here
+        if not isinstance(obj, Distribution):
+            raise
+        return [Unsplittable(obj, error)], (WHOLE, flags_of(None, False))
+    aux = plain if isinstance(plain, Remembering) else Remembering(plain)
+    if is_dynamo_compiling():  # it traces no weak references, and keeps nothing alive
+        aux.origin, aux.snapshot = (lambda: obj), list(children)
+        return list(children), aux
+    children = [_with_fixed_leaves(child) for child in children]
+    aux.origin, aux.snapshot = _reference_while_unchanged(obj), LeafSnapshot(children)
+    return children, aux
+
+
+def _with_fixed_leaves(child: Any) -> Any:
+    """`child`, or a copy of it if each flattening of it makes new views."""
+    if isinstance(child, Tensor):
+        return child
+    leaves, treedef = tree_flatten(child)
+    is_fixed = all(a is b for a, b in zip(leaves, leaves_of([child])))
+    return child if is_fixed else treedef.unflatten(leaves)
+
+
+def _reference_while_unchanged(obj: Any) -> Callable[[], Any]:
+    """A weak reference to `obj`, which gives None too once one of its tensors has been replaced."""
+    reference = weakref.ref(obj)
+    held = {name: id(value) for name, value in vars(obj).items() if isinstance(value, Tensor)}
+
+    def origin() -> Any:
+        obj = reference()
+        intact = obj is not None and all(id(vars(obj).get(k)) == held[k] for k in held)
+        return obj if intact else None
+
+    return origin
+
+
+def _are_identical(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    for a, b in zip(ours, theirs):
+        is_list = isinstance(a, list) and isinstance(b, list)
+        if not (_are_identical(a, b) if is_list else a is b):
+            return False
+    return True
+
+
+def _unflatten(cls: type, children: Any, aux: Any) -> Any:
+    children = list(children)
+    origin, same_shapes = None, False
+    if isinstance(aux, Remembering) and aux.origin is not None:
+        if isinstance(aux.snapshot, list):
+            if _are_identical(children, aux.snapshot):
+                return aux.origin()
+        elif not is_dynamo_compiling():
+            origin, same_shapes = aux.origin(), aux.snapshot.has_shapes_of(children)
+            if origin is not None and aux.snapshot.matches(children):
+                return origin
+    obj = NODES[cls].unflatten(aux, children)
+    if same_shapes and isinstance(origin, Distribution):  # as when DDP clones a module's outputs
+        for name, value in added_attributes(origin, _compat.attributes(origin)).items():
+            for holder in (obj, obj.__dict__.get(TWIN, obj)):
+                holder.__dict__[name] = value
+    return obj
+
+
+def register_with_stock(cls: type) -> None:
+    """Make stock torch flatten `cls`, which is a node already, by the functions of this file."""
+    keys: Any = NODES[cls].keys
+    set_stock_functions(
+        cls,
+        _flatten,
+        lambda children, aux: _unflatten(cls, children, aux),
+        keys,
+    )
