@@ -11,7 +11,15 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-TORCH_2_11 = torch.__version__ < "2.12"
+
+def release_of(version: str) -> tuple[int, int]:
+    """The major and minor number. By packaging's rules, "2.12.0a0+git" would come before 2.12."""
+    major, minor = version.split(".")[:2]
+    return int(major), int(minor)
+
+
+TORCH_RELEASE = release_of(torch.__version__)
+TORCH_2_11 = TORCH_RELEASE < (2, 12)
 
 
 def run_while_tracing(fn: F) -> F:

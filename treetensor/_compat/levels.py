@@ -21,6 +21,7 @@ is_batched = _functorch.is_batchedtensor
 is_wrapped = _functorch.is_functorch_wrapped_tensor
 current_level = _functorch.maybe_current_level
 VMAP, _GRAD = _functorch.TransformType.Vmap, _functorch.TransformType.Grad
+_JVP = _functorch.TransformType.Jvp
 
 
 def is_eager() -> bool:
@@ -99,6 +100,30 @@ def has_tangent(tensor: Tensor) -> bool:
     finally:
         for layer in reversed(layers):
             _functorch.push_dynamic_layer_stack(layer)
+
+
+def has_any_tangent(tensor: Tensor) -> bool:
+    """Whether `tensor` has a tangent at any level. The compiler assumes so in forward mode."""
+    if is_compiling():
+        return in_dual_level()
+    while is_batched(tensor) or not has_tangent(tensor):
+        if not is_wrapped(tensor):
+            return False
+        tensor = _functorch.get_unwrapped(tensor)
+    return True
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether plain autograd, beneath all transforms, records what is done with `tensor`."""
+    plain = tensor if is_compiling() else physical(tensor)
+    return plain.requires_grad and torch.is_grad_enabled()
+
+
+@run_while_tracing
+def derivative_depth() -> int:
+    """How many of the running transforms take a derivative."""
+    stack = _functorch.get_interpreter_stack() or ()
+    return sum([layer.key() in (_GRAD, _JVP) for layer in stack])
 
 
 def is_at_top_level(tensor: Tensor) -> bool:

@@ -49,6 +49,8 @@ class VectorLayout:
         self.dtype = _common_dtype(dtypes)
         self.device = tensors[0].device if tensors else torch.device("cpu")
         one_device = all(x.device == self.device for x in tensors)
+        if not one_device and any(x.is_meta for x in tensors):  # nothing can be copied out of it
+            self.device = torch.device("meta")
         self.conversions = [
             (i, dtype, None if one_device else x.device, x.is_complex())
             for i, (x, dtype) in enumerate(zip(tensors, dtypes))
@@ -86,7 +88,7 @@ class VectorLayout:
                 for piece, shape in zip(pieces, self.shapes)
             ]
         for i, dtype, device, is_complex in self.conversions:
-            tensor = tensors[i].to(device=device, dtype=dtype)
+            tensor = tensors[i].to(device=None if flat.is_meta else device, dtype=dtype)
             # view_as_complex would need an even offset in the vector.
             tensors[i] = torch.complex(tensor[..., 0], tensor[..., 1]) if is_complex else tensor
         return tensors

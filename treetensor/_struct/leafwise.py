@@ -14,6 +14,7 @@ from torch import Tensor
 from treetensor import _compat
 from treetensor._axes.joining import cat, stack
 from treetensor._axes.slots import KEEP, Slot, Slots, concat_slots, leaf_columns, slots_along
+from treetensor._compat.compiled_writes import mended_write
 from treetensor._compat.names import ARITHMETIC
 from treetensor._compat.operators import in_written_order
 from treetensor._errors import StructureError
@@ -71,6 +72,7 @@ def call(
     target = args[0] if writes or (args and kwargs.get("inplace")) else kwargs.get("out")
     written = [i for i, struct in enumerate(structs) if struct is target]
     if written:
+        fn = mended_write(name, fn)
         writers = _writers(name, columns, paths, written[0])
         distinct = list(dict.fromkeys(writers))
         columns, paths = [columns[i] for i in distinct], [paths[i] for i in distinct]
@@ -118,7 +120,7 @@ def _writers(name: str, columns: Sequence[Any], paths: Sequence[Path], written: 
         if writer == i:
             continue
         pairs = [pair for j, pair in enumerate(zip(columns[writer], columns[i])) if j != written]
-        if not all(same_values(a, b) for a, b in pairs):
+        if not (targets[i].is_meta or all(same_values(a, b) for a, b in pairs)):
             raise StructureError(
                 f"The tensors at {show_path(paths[writer])} and {show_path(paths[i])} are tied, "
                 f"but their operands for {name} differ. Make them equal, or write to s.clone(), "

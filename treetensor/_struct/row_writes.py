@@ -19,6 +19,7 @@ from treetensor._axes.indexing import axes_used, one_axis_index
 from treetensor._axes.joining import agreed_value, stack
 from treetensor._axes.rows import Rows, derive_rows, python_values
 from treetensor._axes.slots import KEEP, Slot, Slots, concat_slots, leaf_columns, slots_along
+from treetensor._compat.compiled_writes import lasting_copy, safe_operand, surely
 from treetensor._errors import PlateError, StructureError
 from treetensor._struct.allowed_values import TENSORS, all_plain, is_expanded, without_caches
 from treetensor._struct.fast_paths import write_plain
@@ -211,10 +212,10 @@ def _fit_row(row: Any, old: Tensor, path: Path) -> Tensor:
     except RuntimeError as error:
         raise StructureError(f"The new rows do not fit {show_path(path)}: {error}") from None
     shape = tuple(row.shape)
-    while row.ndim > old.ndim and row.shape[0] == 1:  # as torch's own assignment does
+    while row.ndim > old.ndim and surely(row.shape[0] == 1):  # as torch's own assignment does
         row = row[0]
     sizes = zip(reversed(row.shape), reversed(old.shape))
-    if row.ndim > old.ndim or any(size != 1 and size != wanted for size, wanted in sizes):
+    if row.ndim > old.ndim or any(surely(a != 1) and surely(a != b) for a, b in sizes):
         raise StructureError(
             f"The rows at {show_path(path)} have shape {tuple(old.shape)}, but the new ones have "
             f"{shape}. Give that shape, or one that broadcasts to it."
@@ -234,7 +235,8 @@ def _put(path: Path, add: bool, target: Any, index: Index, row: Any) -> Any:
     positions = torch.arange(target.numel(), device=target.device).view(target.shape)
     positions = _read(positions, index, path)
     row = _fit_row(row, target.new_empty(()).expand(positions.shape), path)
-    flat = target.reshape(-1).index_put((positions.reshape(-1),), row.reshape(-1), add)
+    row = safe_operand(row.reshape(-1))
+    flat = target.reshape(-1).index_put((positions.reshape(-1),), row, add)
     return flat.view(target.shape)
 
 
@@ -263,8 +265,8 @@ def _checked_write(path: Path, target: Any, index: Index, row: Any) -> tuple[Ten
             f"The tensor at {show_path(path)} requires grad, so it cannot be written in place. Use "
             "s.at[index].set(rows), or write under torch.no_grad()."
         )
-    index = tuple([part.clone() if isinstance(part, Tensor) else part for part in index])
-    return target, index, _fit_row(row, old, path).clone()
+    index = tuple([lasting_copy(part) if isinstance(part, Tensor) else part for part in index])
+    return target, index, lasting_copy(_fit_row(row, old, path))
 
 
 def _new_plates_error(path: Path) -> PlateError:
@@ -279,7 +281,7 @@ def _check_ties(steps: list[Any], paths: list[Path]) -> None:
     seen: dict[Any, int] = {}
     for i, (target, _, row) in enumerate(steps):
         first = seen.setdefault(tie_key(target), i)
-        if not same_values(steps[first][2], row):
+        if not (target.is_meta or same_values(steps[first][2], row)):
             raise StructureError(
                 f"The tensors at {show_path(paths[first])} and {show_path(paths[i])} are tied, but "
                 "their new rows differ. Write to s.clone(), whose tensors are separate."

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from treetensor._compat import differentiating, outside_inference
+from treetensor._compat.derivative_mode import mended_derivatives, mended_if_nested
 from treetensor._compat.pytree import match_exactly
 from treetensor._errors import PlateError, StructureError
 from treetensor._tree.describe import describe
@@ -75,9 +76,11 @@ def grad_and_value(
 
     def gradient_and_value(*args: Any, **kwargs: Any) -> Any:
         call = FlatCall(func, args, kwargs, argnums, has_aux)
+        mended = mended_if_nested(call.primals)
 
         def flat(primals: list[Tensor], fixed: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-            value, aux = call.run(primals, fixed)
+            with mended:
+                value, aux = call.run(primals, fixed)
             _check_scalar(value, call)
             return value, call.split_aux(aux)
 
@@ -148,7 +151,7 @@ def jvp(
         _check_unused_tangents(split, entries, (i,))
         vectors += _vector_per_tensor(split, split.tensors, entries, "tangents", (i,))
     outputs, output_tangents, kept = outside_inference(torch.func.jvp)(
-        lambda xs: call.run_flat(xs, call.fixed),
+        lambda xs: _run_within(mended_derivatives(), call, xs),
         (call.dense_primals(),),
         (or_dummy(vectors),),
         strict=strict,
@@ -180,8 +183,9 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     (tensor(6.), None)
     """
     call = FlatCall(func, primals, {}, tuple(range(len(primals))), has_aux)
+    mended = mended_if_nested(call.primals)
     outputs, pull, kept = differentiating(torch.func.vjp)(
-        lambda xs: call.run_flat(xs, call.fixed), call.primals, has_aux=True
+        lambda xs: _run_within(mended, call, xs), call.primals, has_aux=True
     )
 
     def pull_back(
@@ -193,6 +197,11 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
 
     output, aux = call.restore_result(outputs, kept)
     return (output, pull_back, aux) if has_aux else (output, pull_back)
+
+
+def _run_within(context: Any, call: FlatCall, primals: list[Tensor]) -> Any:
+    with context:
+        return call.run_flat(primals, call.fixed)
 
 
 def _check_unused_tangents(split: SplitTree, tangents: Sequence[Any], root: Path) -> None:
@@ -219,7 +228,7 @@ def _is_continuous(value: Any) -> bool:
 
 def _is_zero(value: Any) -> bool:
     if isinstance(value, Tensor):
-        return same_values(value, torch.zeros_like(value))
+        return value.is_meta or same_values(value, torch.zeros_like(value))
     return value == 0 if isinstance(value, NUMBERS) else not value.any()
 
 
@@ -233,7 +242,7 @@ def _vector_per_tensor(
         vector = torch.zeros_like(tensor) if entry is None else entry
         if not isinstance(vector, Tensor) or vector.shape != tensor.shape:
             problem = f"{describe(entry)} for {describe(tensor)}. Give a tensor of that shape"
-        elif not same_values(found.setdefault(number, vector), vector):
+        elif not (found.setdefault(number, vector).is_meta or same_values(found[number], vector)):
             problem = "a second value for a tied tensor. Give all its places the same one"
         else:
             continue

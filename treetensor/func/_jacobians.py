@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from treetensor._compat import differentiating
+from treetensor._compat.derivative_mode import mended_derivatives, mended_if_tracked
 from treetensor._compat.function_mode import batchable
 from treetensor._tree.leaves import is_inexact, is_lifted
 from treetensor._tree.walk import tree_flatten
@@ -50,7 +51,8 @@ def jacrev(
     """
 
     def transform(flat: Callable[..., Any], call: FlatCall) -> Any:
-        mapped = differentiating(torch.func.jacrev(flat, has_aux=True, chunk_size=chunk_size))
+        inner = _within(mended_if_tracked([*call.primals, *call.fixed]), flat)
+        mapped = differentiating(torch.func.jacrev(inner, has_aux=True, chunk_size=chunk_size))
         return mapped(call.primals, call.fixed)
 
     return _jacobian_function(func, argnums, has_aux, transform)
@@ -85,11 +87,8 @@ def jacfwd(
     """
 
     def transform(flat: Callable[..., Any], call: FlatCall) -> Any:
-        def flat_with_draws(primals: list[Tensor], fixed: list[Tensor]) -> Any:
-            with batchable():
-                return flat(primals, fixed)
-
-        inner = flat if randomness == "error" else flat_with_draws
+        inner = _within(mended_derivatives(), flat)
+        inner = inner if randomness == "error" else _within(batchable(), inner)
         mapped = differentiating(torch.func.jacfwd(inner, has_aux=True, randomness=randomness))
         return mapped(call.dense_primals(), call.fixed)
 
@@ -115,6 +114,16 @@ def hessian(func: Callable[P, Any], argnums: Argnums = 0) -> Callable[P, Any]:
     {'x': {'x': tensor(12.), 'n': None}, 'n': None}
     """
     return jacfwd(jacrev(func, argnums), argnums)
+
+
+def _within(context: Any, flat: Callable[..., Any]) -> Callable[..., Any]:
+    """`flat`, run in a context."""
+
+    def run(primals: list[Tensor], fixed: list[Tensor]) -> Any:
+        with context:
+            return flat(primals, fixed)
+
+    return run
 
 
 def _jacobian_function(

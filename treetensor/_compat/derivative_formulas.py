@@ -1,0 +1,193 @@
+"""Calls whose derivatives torch gets wrong or lacks, spelled in calls that it gets right.
+
+A formula takes the arguments of torch's call, under the same names. Only its derivatives are used:
+torch's own call still checks the arguments, gives the value and updates running statistics. It
+returns a tensor, or a tuple for the leading outputs, or None where torch needs no help.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+Formula = Callable[..., Any]
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _normalised(x: Tensor, dims: list[int], weight: Any, bias: Any, eps: float) -> Tensor:
+    """The norms' own second derivatives treat the mean and the variance as constants."""
+    centred = _wide(x) - _wide(x).mean(dims, keepdim=True)
+    result = centred * (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
+    result = result if weight is None else result * weight
+    return result if bias is None else result + bias
+
+
+def _by_channel(x: Tensor, dims: list[int], weight: Any, bias: Any, eps: float) -> Tensor:
+    shape = [-1] + [1] * (x.ndim - 2)
+    weight, bias = [None if p is None else p.reshape(shape) for p in (weight, bias)]
+    return _normalised(x, dims, weight, bias, eps)
+
+
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor:
+    count = 1 if isinstance(normalized_shape, int) else len(normalized_shape)
+    return _normalised(input, list(range(-count, 0)), weight, bias, eps)
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor | None:
+    return _by_channel(input, [0, *range(2, input.ndim)], weight, bias, eps) if training else None
+
+
+def _instance_norm(
+    input: Tensor,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor | None:
+    dims = list(range(2, input.ndim))
+    return _by_channel(input, dims, weight, bias, eps) if use_input_stats else None
+
+
+def _weights_first(formula: Formula) -> Formula:
+    """The formula for the form in `torch`, which takes the weights before the statistics."""
+
+    def reordered(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        names = ["weight", "bias", "running_mean", "running_var", flag, "momentum", "eps"]
+        given = {**dict(zip(names, args)), **kwargs}
+        return formula(input, **{name: given[name] for name in names})
+
+    flag = "training" if formula is _batch_norm else "use_input_stats"
+    return reordered
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """The fused kernel has no forward mode, and its second derivative holds the norm constant."""
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+def cumprod(input: Tensor, dim: int = 0, *, dtype: Any = None, axis: Any = None) -> Tensor:
+    """torch's forward mode divides by the entries, and its repair at a zero is of first order."""
+    x, dim = input if dtype is None else input.to(dtype), dim if axis is None else axis
+    size, reach = x.shape[dim] if x.ndim else 1, 1
+    while reach < size:
+        later = x.narrow(dim, reach, size - reach) * x.narrow(dim, 0, size - reach)
+        x, reach = torch.cat([x.narrow(dim, 0, reach), later], dim), 2 * reach
+    return x
+
+
+def _sinc(input: Tensor) -> Tensor:
+    """torch gives 0 or NaN as the second derivative at 0, so a Taylor series serves near it."""
+    near = input.abs() < 0.1
+    square = (math.pi * torch.where(near, input, 0)).square()
+    series = torch.ones_like(square)
+    for k in range(14, 0, -2):
+        series = 1 - series * square / (k * (k + 1))
+    return torch.where(near, series, torch.where(near, 1, input).sinc())
+
+
+def _logaddexp(input: Tensor, other: Tensor) -> Tensor | None:
+    """Reverse mode of the derivative is NaN where one side is -inf, or far below the other."""
+    if input.is_complex() or other.is_complex():
+        return None
+    top = torch.maximum(input, other).detach()
+    return ((input - top).exp() + (other - top).exp()).log()
+
+
+def _polar(abs: Tensor, angle: Tensor) -> Tensor:
+    """Reverse mode reads the angle from the result, which has none where `abs` is 0."""
+    return torch.complex(abs * angle.cos(), abs * angle.sin())
+
+
+def _renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """The second derivative is NaN for a slice of zeros, which the call leaves as it is."""
+    dims = [d for d in range(input.ndim) if d != dim % input.ndim]
+    over = torch.linalg.vector_norm(input.detach(), p, dims, keepdim=True) > maxnorm
+    norm = torch.linalg.vector_norm(torch.where(over, input, 1), p, dims, keepdim=True)
+    return input * torch.where(over, maxnorm / (norm + 1e-7), 1)
+
+
+def _shrink(input: Tensor, lambd: float = 0.5) -> Tensor | None:
+    """With no threshold the call is the identity, but torch gives it a slope of 0 at 0."""
+    return input if lambd == 0 else None
+
+
+def _unpool(unpool: Formula) -> Formula:
+    """Of entries with one index, only one reaches the result. Reverse mode credits them all."""
+
+    def formula(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        numbers = torch.arange(1, input.numel() + 1, dtype=torch.float64, device=input.device)
+        winners = unpool(numbers.view(input.shape), *args, **kwargs).long()
+        return F.pad(input.reshape(-1), (1, 0))[winners]
+
+    return formula
+
+
+def _glu(input: Tensor, dim: int = -1) -> Tensor:
+    """Its forward mode has no derivative."""
+    value, gate = input.chunk(2, dim)
+    return value * gate.sigmoid()
+
+
+def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor | None:
+    """It has no second derivative."""
+    return None if inplace else F.relu6(input + 3) / 6
+
+
+# Faulty from the first derivative on.
+FIRST_ORDER: dict[Any, Formula] = {
+    F.softshrink: _shrink,
+    F.hardshrink: _shrink,
+    Tensor.hardshrink: _shrink,
+    torch._weight_norm: _weight_norm,
+}
+# Faulty from the second derivative on.
+SECOND_ORDER: dict[Any, Formula] = {
+    F.layer_norm: _layer_norm,
+    torch.layer_norm: _layer_norm,
+    torch.native_layer_norm: _layer_norm,
+    F.batch_norm: _batch_norm,
+    torch.batch_norm: _weights_first(_batch_norm),
+    torch.native_batch_norm: _weights_first(_batch_norm),
+    F.instance_norm: _instance_norm,
+    torch.instance_norm: _weights_first(_instance_norm),
+    torch.cumprod: cumprod,
+    Tensor.cumprod: cumprod,
+    torch.sinc: _sinc,
+    torch.special.sinc: _sinc,
+    Tensor.sinc: _sinc,
+    torch.logaddexp: _logaddexp,
+    Tensor.logaddexp: _logaddexp,
+    torch.polar: _polar,
+    torch.renorm: _renorm,
+    Tensor.renorm: _renorm,
+    F.max_unpool1d: _unpool(F.max_unpool1d),
+    F.max_unpool2d: _unpool(F.max_unpool2d),
+    F.max_unpool3d: _unpool(F.max_unpool3d),
+    F.glu: _glu,
+    F.hardsigmoid: _hardsigmoid,
+}

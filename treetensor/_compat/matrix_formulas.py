@@ -1,0 +1,106 @@
+"""The formulas of `derivative_formulas` for linear algebra.
+
+torch's forward mode for `solve` and the determinants reuses an LU factorisation that it treats as a
+constant. So a derivative of that derivative lacks terms. `linalg.lu` has no such fault.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, linalg
+
+from treetensor._compat.derivative_formulas import Formula, cumprod
+
+
+def _identity_like(a: Tensor) -> Tensor:
+    return torch.eye(a.shape[-2], a.shape[-1], dtype=a.dtype, device=a.device)
+
+
+def _solve(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> Tensor:
+    if B.ndim == 1 or B.shape == A.shape[:-1]:  # torch's rule for what counts as vectors
+        return _solve_matrices(A, B[..., None])[..., 0]
+    return _solve_matrices(A, B) if left else _solve_matrices(A.mT, B.mT).mT
+
+
+def _solve_matrices(a: Tensor, b: Tensor) -> Tensor:
+    order, lower, upper = linalg.lu(a)
+    halfway = linalg.solve_triangular(lower, order.mT @ b, upper=False, unitriangular=True)
+    return linalg.solve_triangular(upper, halfway, upper=True)
+
+
+def _tensorsolve(A: Tensor, B: Tensor, dims: Any = None) -> Tensor:
+    if dims is not None:
+        A = A.movedim(tuple(dims), tuple(range(-len(dims), 0)))
+    return _solve_matrices(A.reshape(B.numel(), -1), B.reshape(-1, 1)).reshape(A.shape[B.ndim :])
+
+
+def _pivots(a: Tensor) -> tuple[Tensor, Tensor]:
+    """A sign and a vector, whose product is the determinant."""
+    order, _, upper = linalg.lu(a)
+    return linalg.det(order.detach()), upper.diagonal(0, -2, -1)
+
+
+def _det(input: Any = None, *, A: Any = None) -> Tensor | None:
+    """At a singular matrix, even torch's first forward derivative is wrong.
+
+    `lu` has no derivative there. So pivots that vanish are moved up, then down, and the two
+    determinants are averaged. That is exact for one such pivot. For more, the relative error is
+    about the square of the move.
+    """
+    a = A if input is None else input
+    if not a.numel():
+        return None
+    order, lower, upper = linalg.lu(a.detach())
+    eps, scale = torch.finfo(a.dtype).eps, a.detach().abs().amax(-2)
+    vanishes = upper.diagonal(0, -2, -1).abs() <= 8 * eps * scale
+    move = vanishes * torch.where(scale > 0, scale, 1) * eps ** (1 / 3)
+    shift = order @ lower * move[..., None, :]
+    sign, pivots = _pivots(torch.stack([a + shift, a - shift]))
+    return (sign * cumprod(pivots, -1)[..., -1]).mean(0)
+
+
+def _slogdet(input: Any = None, *, A: Any = None) -> tuple[Tensor, Tensor]:
+    sign, pivots = _pivots(A if input is None else input)
+    return sign * pivots.sgn().prod(-1), pivots.abs().log().sum(-1)
+
+
+def _logdet(input: Tensor) -> Tensor:
+    pivots = _pivots(input)[1]
+    return (pivots if input.is_complex() else pivots.abs()).log().sum(-1)
+
+
+def _cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
+    """Forward mode reads the triangle that the call ignores."""
+    lower = (input.mH if upper else input).tril()
+    inverse = linalg.solve_triangular(lower, _identity_like(lower), upper=False)
+    return inverse.mH @ inverse
+
+
+def _householder_product(input: Tensor, tau: Any = None, *, input2: Any = None) -> Tensor:
+    """A derivative of its forward mode is wrong. This multiplies the reflections one by one."""
+    tau, result = input2 if tau is None else tau, _identity_like(input).expand_as(input)
+    vectors = input.tril(-1) + result
+    for i in reversed(range(tau.shape[-1])):
+        vector = vectors[..., i : i + 1]
+        result = result - tau[..., i, None, None] * vector * (vector.mH @ result)
+    return result
+
+
+def _vander(x: Tensor, *, N: int | None = None) -> Tensor:
+    """It calls `cumprod` from C++, where no mode sees it."""
+    count = x.shape[-1] if N is None else N
+    return cumprod(torch.stack([torch.ones_like(x)] + [x] * (count - 1), -1), -1)
+
+
+FIRST_ORDER: dict[Any, Formula] = {
+    **dict.fromkeys([torch.cholesky_inverse, Tensor.cholesky_inverse], _cholesky_inverse),
+    **dict.fromkeys([linalg.det, torch.det, Tensor.det], _det),
+}
+SECOND_ORDER: dict[Any, Formula] = {
+    **dict.fromkeys([linalg.solve, linalg.solve_ex], _solve),
+    **dict.fromkeys([linalg.slogdet, torch.slogdet, Tensor.slogdet], _slogdet),
+    **dict.fromkeys([torch.logdet, Tensor.logdet], _logdet),
+    **dict.fromkeys([linalg.householder_product, torch.orgqr, Tensor.orgqr], _householder_product),
+    linalg.tensorsolve: _tensorsolve,
+    linalg.vander: _vander,
+}
