@@ -29,11 +29,27 @@ FAULTS = {
     "_cross_entropy": ("smoothed labels", "", "b"),
     "_extreme": ("argmax", "b"),
     "_truth": ("any of no axis", "b"),
+    "_embedding": ("padding", "b", "b"),
+    "_clamp": ("clamp", "", "", "b"),
+    "_promoting": ("where", "b", "b"),
+    "_pseudoinverse": ("empty pinv", "", "b"),
+    "_gaussian_loss": ("gaussian loss", "b", "b"),
 }
 X = torch.tensor([[0.5, 2.0], [3.0, 0.25]])
 # Calls that raise, or warn that they loop.
 FAILURES = {
     "_loss": lambda: vmap(vmap(F.mse_loss, (None, 0)), (0, None))(X, X),
+    "_attention": lambda: vmap(
+        lambda v: F.scaled_dot_product_attention(X, X, v, dropout_p=0.5), randomness="different"
+    )(X[..., None]),
+    "recurrent layer": lambda: vmap(torch.nn.GRU(1, 1))(X[..., None]),
+    "recurrent cell": lambda: vmap(torch.nn.LSTMCell(2, 1))(X),
+    "causal mask": lambda: vmap(torch.nn.modules.transformer._detect_is_causal_mask)(
+        X[..., None, None][0]
+    ),
+    "aligned mask": lambda: vmap(torch._nested_tensor_from_mask_left_aligned, (None, 0))(
+        X[:1, :, None], X[:, None] > 1
+    ),
     "fill": lambda: vmap(lambda x: torch.empty(2).normal_(), randomness="different")(X),
     "new": lambda: vmap(lambda x: x.new(x.shape).copy_(x))(X),
     "masked read": lambda: vmap(lambda x: D.StudentT(x).variance)(X),
@@ -77,3 +93,16 @@ def test_stock_torch_still_fails(name):
 
 def test_a_continuous_bernoulli_draw_still_has_no_gradient_at_logit_0():
     assert grad(lambda x: D.ContinuousBernoulli(logits=x).rsample())(torch.tensor(0.0)) == 0
+
+
+def test_stock_vmap_still_escapes_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert vmap(torch.nn.Linear(2, 2))(X).dtype == torch.float32
+
+
+def test_a_chunked_loss_still_has_no_gradient_under_stock_vmap():
+    x, options = X.clone().requires_grad_(), torch.nn.LinearCrossEntropyOptions()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        losses = vmap(lambda x: F.linear_cross_entropy(x, X, torch.tensor(0), options=options))(x)
+    assert not torch.autograd.grad(losses.sum(), x, materialize_grads=True)[0].any()

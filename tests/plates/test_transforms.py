@@ -174,3 +174,18 @@ def test_a_number_joins_a_plated_parameter_on_its_device():
     dist = distributions.Normal(tt.tag(torch.zeros(3, 2, device="cuda"), "a"), 1.0)
     assert dist.scale.is_cuda
     assert dist.log_prob(dist.rsample()).is_cuda
+
+
+@pytest.mark.parametrize("tree_map", [tt.tree_map, torch.utils._pytree.tree_map])
+def test_a_plated_inside_a_plated_is_refused(tree_map):
+    tree, lr = {"w": tt.tag(torch.ones(3, 2), "model")}, tt.tag(torch.arange(3.0), "model")
+    with pytest.raises(tt.PlateError, match=r"another Plated.*is_leaf=tt\.is_plated"):
+        tree_map(lambda p: p * lr, tree)
+    product = tt.tree_map(lambda p: p * lr, tree, is_leaf=tt.is_plated)
+    assert tt.untag(product["w"]).tolist() == [[0, 0], [1, 1], [2, 2]]
+
+
+@pytest.mark.parametrize("jacobian", [torch.func.jacrev, torch.func.jacfwd])
+def test_a_stock_jacobian_still_nests_plated_values(jacobian):
+    (block,) = tt.tree_leaves(jacobian(lambda x: 2 * x)(tt.tag(torch.ones(3), "data")))
+    assert torch.equal(block, 2 * torch.eye(3))

@@ -2,7 +2,8 @@
 
 torch's samplers fill an unmapped buffer in place, its densities write through boolean masks, and
 its checks branch on values. A `TorchFunctionMode` sees those calls without replacing anything in
-torch, and lasts only as long as the transform that opened it. It also applies `vmap_rules`.
+torch, and lasts only as long as the transform that opened it. It also applies `vmap_rules`,
+`vmap_autocast` and `recurrent`.
 
 A rewrite gives what the call would give for each element, whoever makes it. The exceptions change
 a call's meaning, and so serve only the functions of torch that `callers` lists.
@@ -25,8 +26,19 @@ from treetensor._compat.callers import called_from
 from treetensor._compat.fast_paths import current_function_mode
 from treetensor._compat.names import RANDOM_CALLS, all_true, is_write
 from treetensor._compat.nested_vmap import beneath_vmaps
+from treetensor._compat.recurrent import RECURRENT
+from treetensor._compat.scalar_operands import device_for_scalars
+from treetensor._compat.vmap_autocast import (
+    AUTOCAST_FUNCTIONS,
+    any_autocast,
+    call_with_casts,
+    replace_tensors,
+    tensors_in,
+)
 from treetensor._compat.vmap_rules import RULES, apply_rule, mapped_like
 
+# This asks whether a mask is causal, in order to drop it. For a mapped mask, it is told no.
+DETECT_CAUSAL_MASK: callers.Table = {"torch.nn.modules.transformer": ["_detect_is_causal_mask"]}
 _NOTHING = contextlib.nullcontext()
 _UNFLATTEN = Tensor.unflatten
 _ALLOCATORS = {torch.empty, Tensor.new, Tensor.new_empty, Tensor.clone}
@@ -39,6 +51,11 @@ def batchable() -> contextlib.AbstractContextManager[Any]:
     return _Batchable()
 
 
+def is_batchable() -> bool:
+    """Whether the code runs inside `batchable()`."""
+    return any(type(x) is _Batchable for x in torch.overrides._get_current_function_mode_stack())
+
+
 class _Batchable(TorchFunctionMode):
     # The buffers and copies made in this mode, by id: a weak reference, and the level then.
     _made: Any = None
@@ -46,15 +63,23 @@ class _Batchable(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._made and args and id(args[0]) in self._made:
             self._prepare_write(getattr(func, "__name__", ""), args)
-        if func in _REWRITES:
+        try:
+            if func not in _SPECIAL:
+                return func(*args, **kwargs) if kwargs else func(*args)
+            if func in _ALLOCATORS:
+                return self._allocate(func, args, kwargs or {})
+            if func in AUTOCAST_FUNCTIONS:
+                return _call(func, args, kwargs or {})
+            if func is _UNFLATTEN:  # under a mode, the compiler cannot trace its call to super()
+                return torch.unflatten(*args, **(kwargs or {}))
+            # No helper may stand between this method and a rewrite that asks who called.
             result = _REWRITES[func](func, args, kwargs or {})
-            if result is not NotImplemented:
-                return result
-        elif func in _ALLOCATORS:
-            return self._allocate(func, args, kwargs or {})
-        elif func is _UNFLATTEN:  # under a mode, the compiler cannot trace its call to super()
-            func = torch.unflatten
-        return func(*args, **kwargs) if kwargs else func(*args)
+            return func(*args, **(kwargs or {})) if result is NotImplemented else result
+        except RuntimeError:
+            moved = _with_scalars_moved(func, args, kwargs or {})
+            if moved is None:
+                raise
+        return _call(func, *moved)
 
     def _allocate(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is Tensor.new and len(args) == 2 and isinstance(args[1], torch.Size):
@@ -86,6 +111,31 @@ class _Batchable(TorchFunctionMode):
                 del self._made[id(target)]  # torch swaps no tensor that has a weak reference
                 torch.utils.swap_tensors(target, wider)
                 self._made[id(target)] = weakref.ref(target), level
+
+
+def _call(func: Any, args: Any, kwargs: Any) -> Any:
+    if func in AUTOCAST_FUNCTIONS and any_autocast():
+        return call_with_casts(_call_rewritten, func, args, kwargs)
+    return _call_rewritten(func, args, kwargs)
+
+
+def _call_rewritten(func: Any, args: Any, kwargs: Any) -> Any:
+    result = _REWRITES[func](func, args, kwargs) if func in _REWRITES else NotImplemented
+    return func(*args, **kwargs) if result is NotImplemented else result
+
+
+def _with_scalars_moved(func: Any, args: Any, kwargs: Any) -> Any:
+    """The arguments of a call, with mapped 0-D CPU tensors on the others' device. Or None."""
+    name = getattr(func, "__name__", "")
+    tensors = [x for x in tensors_in([*args, *kwargs.values()]) if isinstance(x, Tensor)]
+    device = device_for_scalars(name, tensors)
+    if device is None or kwargs.get("out") is not None or (is_write(name) and tensors[0].is_cpu):
+        return None
+    return replace_tensors(
+        lambda x: x.to(device) if x.is_cpu and not x.ndim and levels.is_mapped(x) else x,
+        args,
+        kwargs,
+    )
 
 
 def _no_noise(like: Tensor) -> Tensor:
@@ -124,6 +174,8 @@ def _reduce(func: Any, args: Any, kwargs: Any) -> Any:
         return apply_rule(func, args, kwargs) if func in RULES else NotImplemented
     if called_from(callers.REDRAW_SINGULAR):
         return False
+    if func is Tensor.all and called_from(DETECT_CAUSAL_MASK) and isinstance(args[0], Tensor):
+        return False if levels.is_mapped(args[0]) else NotImplemented
     over_all = called_from(callers.BRANCH_ON_VALUES) and levels.is_mapped(args[0])
     return func(levels.physical(args[0])) if over_all else NotImplemented
 
@@ -185,6 +237,49 @@ def _cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
     return beneath_vmaps(functools.partial(func, reduction="none"), *args)
 
 
+def _linear_cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
+    """In chunks, its sum and mean have no gradient, as a mapped tensor denies `requires_grad`.
+
+    The loss of each row has one. Without chunks, its two steps need the rules of this mode.
+    """
+    tensors = tensors_in([*args, *kwargs.values()])
+    if len(args) != 3 or not all([isinstance(x, Tensor) for x in tensors]):
+        return NotImplemented
+    (x, matrix, target), bias = args, kwargs.get("linear_bias")
+    weight, reduction = kwargs.get("weight"), kwargs.get("reduction", "mean")
+    ignored, smoothing = kwargs.get("ignore_index"), kwargs.get("label_smoothing", 0.0)
+    if not any([levels.is_mapped(tensor) for tensor in tensors]):
+        return NotImplemented
+    is_valid = x.ndim == 2 or (x.ndim == 1 and matrix.ndim == 2)
+    if not is_valid or matrix.ndim < 2 or (ignored is not None and target.is_floating_point()):
+        return NotImplemented
+    if bias is not None and bias.shape != matrix.shape[:-1]:
+        return NotImplemented
+    ignored = -100 if ignored is None else ignored
+    can_chunk = matrix.ndim == 2 and not smoothing and target.dtype == torch.int64
+    if kwargs.get("options") is None or not can_chunk:
+        bias = None if bias is None else bias.flatten()
+        logits = _call(F.linear, (x, matrix.flatten(0, -2), bias), {})
+        logits = logits.reshape(*x.shape[:-1], *matrix.shape[:-1])
+        options = {"weight": weight, "ignore_index": ignored, "label_smoothing": smoothing}
+        return _call(F.cross_entropy, (logits, target), {**options, "reduction": reduction})
+    if reduction not in ("mean", "sum"):
+        return NotImplemented
+    losses = func(*args, **{**kwargs, "reduction": "none"})
+    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+    if reduction == "mean":
+        counted = target != ignored
+        weights = counted if weight is None else weight[(target * counted)[None]] * counted
+        total = total / weights.sum(dtype=total.dtype)
+    return total.to(losses.dtype)
+
+
+def _left_aligned(func: Any, args: Any, kwargs: Any) -> Any:
+    """`TransformerEncoder` asks this before it makes a nested tensor, which cannot be mapped."""
+    is_mapped = any([isinstance(x, Tensor) and levels.is_mapped(x) for x in args])
+    return False if is_mapped else NotImplemented
+
+
 def _data(func: Any, args: Any, kwargs: Any) -> Any:
     """vmap refuses `.data`, which `Geometric` reads to word an error."""
     return NotImplemented if is_compiling() or not levels.is_mapped(args[0]) else args[0].detach()
@@ -201,6 +296,7 @@ def _format(func: Any, args: Any, kwargs: Any) -> Any:
 _REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
     **dict.fromkeys(RULES, apply_rule),
     **dict.fromkeys([Tensor.all, Tensor.any, Tensor.max, Tensor.min], _reduce),
+    **RECURRENT,
     Tensor.__getitem__: _read_masked,
     Tensor.__setitem__: _write_masked,
     Tensor.clamp_: _clamp,
@@ -211,4 +307,13 @@ _REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
     F.binary_cross_entropy_with_logits: _cross_entropy,
     Tensor.data.__get__: _data,  # type: ignore[attr-defined]
     Tensor.__format__: _format,
+    torch._nested_tensor_from_mask_left_aligned: _left_aligned,
 }
+if hasattr(F, "linear_cross_entropy"):  # from torch 2.13
+    _REWRITES[F.linear_cross_entropy] = _linear_cross_entropy
+_SPECIAL = {*_REWRITES, *_ALLOCATORS, *AUTOCAST_FUNCTIONS, _UNFLATTEN}
+# The functions that a lifted call must run under this mode.
+MENDED = frozenset(
+    [func.__name__ for func in (*RULES, *RECURRENT)]
+    + ["linear_cross_entropy", "_nested_tensor_from_mask_left_aligned"]
+)

@@ -20,9 +20,8 @@ Labelled = tuple[Tensor, list[Any]]
 Body = Callable[[list[Tensor]], list[Labelled]]
 Levels = Sequence[tuple[str, int]]  # the name and size of each vmap, outermost first
 
-_open, _close, _wrap, _unwrap, _load_rules, _traced_level, _traced_wrap, _traced_unwrap = _ALL = [
+_open, _wrap, _unwrap, _load_rules, _traced_level, _traced_wrap, _traced_unwrap = _ALL = [
     optional("_C._functorch._vmap_increment_nesting"),
-    optional("_C._functorch._vmap_decrement_nesting"),
     optional("_C._functorch._add_batch_dim"),
     optional("_C._functorch._unwrap_batched"),
     optional("_functorch.predispatch.lazy_load_decompositions"),
@@ -31,6 +30,7 @@ _open, _close, _wrap, _unwrap, _load_rules, _traced_level, _traced_wrap, _traced
     optional("_functorch.predispatch._remove_batch_dim"),
 ]
 _DIRECT = None not in _ALL
+_count_modes = torch._C._len_torch_function_stack
 
 
 def vmap_levels(fn: Body, inputs: Sequence[Labelled], levels: Levels, randomness: str) -> Any:
@@ -39,6 +39,7 @@ def vmap_levels(fn: Body, inputs: Sequence[Labelled], levels: Levels, randomness
         return _one_by_one(fn, inputs, levels, randomness)
     _load_rules()
     opened: list[tuple[str, int]] = []
+    depth, modes = _functorch.get_dynamic_layer_stack_depth(), _count_modes()
     try:
         for name, size in levels:
             opened.append((name, _open(size, randomness)))
@@ -57,9 +58,13 @@ def vmap_levels(fn: Body, inputs: Sequence[Labelled], levels: Levels, randomness
                     labels.insert(dim, name)
             results.append((tensor, labels))
         return results
+    except KeyboardInterrupt:
+        while _count_modes() > modes:  # it came as a mode of `fn` was entered or left
+            torch._C._pop_torch_function_stack()
+        raise
     finally:
-        for _ in opened:
-            _close()
+        # Ctrl-C can come between any two calls, so one call closes whatever has been opened.
+        _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
 
 
 def _one_by_one(fn: Body, inputs: Sequence[Labelled], levels: Levels, randomness: str) -> Any:

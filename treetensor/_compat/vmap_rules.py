@@ -5,12 +5,21 @@ would, or NotImplemented where torch's own rule is right. Its docstring says wha
 it, and `tests/compat/test_workarounds.py` fails once torch has mended that.
 """
 
+import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from treetensor._compat.levels import is_differentiated, is_mapped
+from treetensor._compat.names import all_true
+from treetensor._compat.scalar_operands import promoted
+from treetensor._compat.vmap_autocast import replace_tensors, tensors_in
 
 # torch's parser also takes NumPy's names.
 _KEYWORDS = {"a": "input", "axis": "dim", "keepdims": "keepdim", "x": "input", "x1": "input"}
@@ -75,7 +84,7 @@ def _select_scatter(func: Any, input: Tensor, src: Tensor, dim: int, index: int)
     if input.select(dim, index).shape != src.shape:
         return NotImplemented
     start = index % input.shape[dim]
-    return input.slice_scatter(src.unsqueeze(dim), dim, start, start + 1)
+    return input.slice_scatter(src.unsqueeze(dim).to(input.dtype), dim, start, start + 1)
 
 
 def _lu_solve(func: Any, LU: Tensor, pivots: Tensor, B: Tensor, **kwargs: Any) -> Any:
@@ -118,25 +127,127 @@ def _truth(func: Any, input: Tensor, dim: Any = None, keepdim: bool = False) -> 
     return NotImplemented
 
 
+def _promoting(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """A mapped 0-D operand would widen the result's dtype."""
+    tensors = tensors_in([*args, *kwargs.values()])
+    if all([x.dtype in (tensors[-1].dtype, torch.bool) for x in tensors]):
+        return NotImplemented
+    args, kwargs = replace_tensors(lambda x: promoted(x, tensors), args, kwargs)
+    return func(*args, **kwargs)
+
+
+def _clamp(func: Any, input: Tensor, min: Any = None, max: Any = None) -> Any:
+    """As in `_promoting`. Also, the backward pass fails if `input` lacks a bound's axis."""
+    bounds = [x for x in (min, max) if isinstance(x, Tensor)]
+    if not bounds:
+        return NotImplemented
+    tensors = [input, *bounds]
+    (input, min, max), _ = replace_tensors(lambda x: promoted(x, tensors), (input, min, max), {})
+    if len(bounds) == 2:
+        input = mapped_like(input, min, max)
+    return func(input, min, max)
+
+
+def _embedding(func: Any, input: Tensor, weight: Tensor, **kwargs: Any) -> Any:
+    """The elements' tables would be joined into one, and their indices counted together.
+
+    So only the first table would have a padding row, and an index could reach the next table.
+    """
+    by_frequency, padding = kwargs.get("scale_grad_by_freq"), kwargs.get("padding_idx")
+    if not is_mapped(input) or not (by_frequency or is_mapped(weight)) or weight.ndim != 2:
+        return NotImplemented
+    size, indices = weight.shape[0], input.flatten().long()
+    if kwargs.get("max_norm") is not None or kwargs.get("sparse") or input.is_floating_point():
+        if by_frequency or padding is not None:
+            raise RuntimeError(
+                "vmap cannot combine padding_idx or scale_grad_by_freq with max_norm or sparse in "
+                "this embedding. Use tt.loop."
+            )
+        return NotImplemented
+    if padding is not None and not -size <= padding < size:
+        return NotImplemented
+    rows = weight.index_select(0, indices)
+    if by_frequency:
+        counts = indices.new_zeros(size).scatter_add(0, indices, torch.ones_like(indices))
+        change = (rows - rows.detach()).nan_to_num(0.0)  # zero, with the gradient of `rows`
+        rows = rows.detach() + change / counts.gather(0, indices)[:, None]
+    if padding is not None:
+        rows = torch.where((indices == padding % size)[:, None], rows.detach(), rows)
+    return rows.reshape(*input.shape, weight.shape[1])
+
+
+def _attention(
+    func: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """A mapped mask denies `requires_grad`, so torch would pick a kernel with no gradient for it.
+
+    Also, dropout would fail on weights that are not mapped, as where only `value` is.
+    """
+    masks = [kwargs.get("attn_mask"), kwargs.get("key_padding_mask")]
+    if func is F.scaled_dot_product_attention:
+        masks += args[:1]
+        dropout = args[1] if len(args) > 1 else kwargs.get("dropout_p")
+        query = mapped_like(query, value) if dropout and is_mapped(value) else query
+    learned = [x for x in masks if x is not None and is_differentiated(x) and not x.requires_grad]
+    with sdpa_kernel(SDPBackend.MATH) if learned else contextlib.nullcontext():
+        return func(query, key, value, *args, **kwargs)
+
+
+def _gaussian_loss(func: Any, input: Tensor, target: Tensor, var: Any, **kwargs: Any) -> Any:
+    """torch branches on the sign of the variances. Here one check covers all elements."""
+    if not isinstance(var, Tensor) or is_compiling() or not is_mapped(var):
+        return NotImplemented
+    reduction = kwargs.get("reduction", "mean")
+    if var.shape != input.shape and var.shape == input.shape[:-1]:
+        var = var[..., None]
+    differing = [size for size, wanted in zip(var.shape, input.shape) if size != wanted]
+    fits = var.ndim == input.ndim and differing in ([], [1])
+    if not fits or reduction not in ("none", "mean", "sum"):
+        return NotImplemented
+    if not var.is_meta and not all_true(~(var < 0)):
+        raise ValueError("var has negative entry/entries")
+    # The floor changes the value, and leaves the gradient.
+    var = var.detach().clamp_min(kwargs.get("eps", 1e-6)) + (var - var.detach()).nan_to_num(0.0)
+    loss = (var.log() + (input - target).square() / var) / 2
+    loss = loss + math.log(2 * math.pi) / 2 if kwargs.get("full") else loss
+    return loss if reduction == "none" else getattr(loss, reduction)()
+
+
+def _pseudoinverse(func: Any, input: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """With a mapped tolerance, an empty matrix would lose an axis."""
+    if input is None or input.ndim < 2 or input.numel():
+        return NotImplemented
+    return input.mT.clone()
+
+
 _METHODS: dict[str, Callable[..., Any]] = {
+    "addcdiv": _promoting,
+    "addcmul": _promoting,
     "all": _truth,
     "aminmax": _extreme,
     "any": _truth,
     "argmax": _extreme,
     "argmin": _extreme,
+    "clamp": _clamp,
+    "clip": _clamp,
     "index_copy": _index_copy,
     "index_fill": _index_fill,
     "index_select": _index_select,
     "roll": _roll,
     "select_scatter": _select_scatter,
+    "where": _promoting,
 }
 RULES: dict[Any, Callable[..., Any]] = {
     F.cross_entropy: _cross_entropy,
+    F.embedding: _embedding,
+    F.gaussian_nll_loss: _gaussian_loss,
     F.huber_loss: _loss,
     F.mse_loss: _loss,
+    F.multi_head_attention_forward: _attention,
+    F.scaled_dot_product_attention: _attention,
     F.smooth_l1_loss: _loss,
     torch.linalg.lu_solve: _lu_solve,
+    torch.linalg.pinv: _pseudoinverse,
     torch.linalg.solve: _solve,
     **{getattr(owner, name): rule for owner in (torch, Tensor) for name, rule in _METHODS.items()},
 }
-MENDED = frozenset(func.__name__ for func in RULES)

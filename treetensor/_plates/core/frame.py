@@ -8,6 +8,7 @@ from typing import Any
 from torch.compiler import is_compiling
 
 from treetensor._errors import PlateError
+from treetensor._plates.core.gradient_guards import install_guards
 from treetensor._plates.core.plate import Plate, dump_plate, load_plate, unify
 from treetensor._plates.core.size_one_plates import NO_SIZE_ONE, SizeOnePlates
 
@@ -34,6 +35,7 @@ class Frame:
     @staticmethod
     def of(plates: Iterable[Plate]) -> "Frame":
         """The frame of plates that have distinct names."""
+        install_guards()
         ordered = sorted(plates, key=lambda plate: plate.name)
         units = [plate for plate in ordered if plate.size == 1]
         axes = tuple([plate for plate in ordered if plate.size != 1])
@@ -42,6 +44,7 @@ class Frame:
     @staticmethod
     def of_one(plate: Plate) -> "Frame":
         """A quicker form of `Frame.of([plate])`."""
+        install_guards()
         if plate.size == 1:
             return Frame((), SizeOnePlates.of([plate]))
         return Frame((plate,), NO_SIZE_ONE)

@@ -70,12 +70,12 @@ class MultiFrameTensor:
 
         Returns:
             A pair for each set of plates: the plates, and the sum of the terms that have exactly
-            those.
+            those. A sum of several bfloat16 or float16 terms is float32.
         """
         sums: dict[tuple[str, ...], Any] = {}
         for term in self._terms:
             key = tuple([plate.name for plate in frame_of(term).plates])
-            sums[key] = sums[key] + term if key in sums else term
+            sums[key] = _widened(sums[key]) + _widened(term) if key in sums else term
         return [(frame_of(term).plates, term) for term in sums.values()]
 
     def sum_to(self, plates: Plates) -> Any:
@@ -87,7 +87,8 @@ class MultiFrameTensor:
             plates: The plates to keep, or their names.
 
         Returns:
-            A `Plated`, or a plain tensor if no plate is left.
+            A `Plated`, or a plain tensor if no plate is left. Terms in bfloat16 or float16 are
+            added in float32, and give a float32 sum.
 
         Raises:
             PlateError: If no term has a plate of a given name, if one name stands for two different
@@ -99,7 +100,7 @@ class MultiFrameTensor:
         known = {plate.name: plate for plate in given if isinstance(plate, Plate)}
         total = None
         for term in self._terms:
-            frame = frame_of(term)
+            term, frame = _widened(term), frame_of(term)
             for plate in frame.plates:
                 known[plate.name] = unify(known.get(plate.name, plate), plate)
             others = [plate.name for plate in frame.plates if plate.name not in kept]
@@ -127,6 +128,11 @@ class MultiFrameTensor:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._terms = state["terms"]
+
+
+def _widened(term: Any) -> Any:
+    """A narrow float as float32. In bfloat16, 256 + 1 is 256."""
+    return term.float() if term.dtype in (torch.bfloat16, torch.float16) else term
 
 
 def _terms_of(term: Any) -> tuple[Any, ...]:

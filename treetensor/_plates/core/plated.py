@@ -19,6 +19,7 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution
 
 from treetensor import _compat
+from treetensor._compat.scalar_operands import device_for_scalars
 from treetensor._errors import PlateError
 from treetensor._plates.core.frame import EMPTY, Frame, dump_frame, load_frame
 from treetensor._plates.core.plate import Plate
@@ -188,6 +189,24 @@ def merged_frame(values: Sequence[Any]) -> Frame:
     return frame
 
 
+def move_scalars(name: str, leaves: list[Any]) -> list[Any]:
+    """Move each `Plated` of 0-D CPU elements to the device of the call's other operands.
+
+    torch accepts a 0-D CPU tensor beside any device, but the stored tensor has more axes.
+    """
+    for leaf in leaves:
+        if isinstance(leaf, (Tensor, Plated)) and not data_and_axes(leaf)[0].is_cpu:
+            break
+    else:
+        return leaves
+    device = device_for_scalars(name, [x for x in leaves if isinstance(x, (Tensor, Plated))])
+    if device is None:
+        return leaves
+    return [
+        x.to(device) if isinstance(x, Plated) and x.is_cpu and not x.ndim else x for x in leaves
+    ]
+
+
 def make_plated(data: Tensor, frame: Frame, axes: Names) -> Any:
     """A `Plated` whose tensor ends in the plates `axes`, or just `data` if `frame` is empty."""
     return data if frame.is_empty else Plated(data, frame, axes)
@@ -292,6 +311,13 @@ def _flatten(value: Plated) -> tuple[list[Any], Frame]:
 
 def _unflatten(frame: Frame, children: Any) -> Plated:
     (data,) = children
+    # Stock Jacobians nest one rebuilt tree in another. A computed value has its `_axes`.
+    if type(data) is Plated and data._axes is not None:
+        raise PlateError(
+            f"The leaf of a Plated with the plates {frame} cannot be another Plated, {data!r}. "
+            "tree_map and stock torch pass the raw leaf to their function: give tt.tree_map "
+            "is_leaf=tt.is_plated, so that the function gets the whole value."
+        )
     return Plated(data, frame, None)
 
 

@@ -30,9 +30,10 @@ def _aligned(args: Any, promoting: bool) -> tuple[list[Any], Frame, Names] | Non
     Returns the plain operands, their joint frame and the names of their last axes, or None if that
     cannot be done. `promoting` says that the function promotes dtypes. Mixed dtypes with a 0-D
     element are then declined, since torch promotes a 0-D tensor by a weaker rule than the stored
-    tensor would get.
+    tensor would get. So is a plated 0-D element on the CPU beside a device, as it must move there.
     """
     frame, mixed_dtypes, has_scalar = EMPTY, False, False
+    on_device, on_cpu = False, False
     dtype: torch.dtype | None = None
     axes: Names = ()
     operands: list[tuple[Any, Names | None]] = []
@@ -51,8 +52,12 @@ def _aligned(args: Any, promoting: bool) -> tuple[list[Any], Frame, Names] | Non
         rank, previous_dtype, dtype = arg.ndim, dtype, arg.dtype
         mixed_dtypes = mixed_dtypes or (previous_dtype is not None and previous_dtype != dtype)
         has_scalar = has_scalar or rank == len(have)
+        if not arg.is_cpu:
+            on_device = True
+        elif rank:
+            on_cpu = True
         operands.append((arg, have if rank else None))
-    if frame is EMPTY or (promoting and mixed_dtypes and has_scalar):
+    if frame is EMPTY or (on_device and on_cpu) or (promoting and mixed_dtypes and has_scalar):
         return None
     return [x if have is None else align(x, have, axes) for x, have in operands], frame, axes
 
@@ -79,7 +84,7 @@ def binary(name: str, left: Plated, right: Any) -> Plated | None:
     if type(right) is Plated:
         frame = frame.merge(right._frame)
         right, have = data_and_axes(right)
-        if right.dtype != data.dtype:
+        if right.dtype != data.dtype or right.is_cpu != data.is_cpu:
             return None
         if have != axes:
             want = merge_names(axes, have)
@@ -112,6 +117,13 @@ def _binary_cross_entropy(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) 
     if kwargs.get("size_average") is not None or kwargs.get("reduce") is not None:
         return None
     return pointwise(lambda *xs, **kw: fn(*torch.broadcast_tensors(*xs), **kw), args, kwargs)
+
+
+def _clamp(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | None:
+    """With two tensors as bounds, torch's backward pass fails if the input lacks an axis of one."""
+    if len(args) != 3 or not all([isinstance(arg, (Tensor, Plated)) for arg in args]):
+        return pointwise(fn, args, kwargs)
+    return pointwise(lambda *xs: fn(torch.broadcast_tensors(*xs)[0], *xs[1:]), args, kwargs)
 
 
 def _index_plain_table(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -151,5 +163,7 @@ FAST_PATHS = {
     "__getitem__": _index_plain_table,
     "binary_cross_entropy_with_logits": _binary_cross_entropy,
     "broadcast_tensors": _broadcast_tensors,
+    "clamp": _clamp,
+    "clip": _clamp,
     "reshape": _reshape,
 }

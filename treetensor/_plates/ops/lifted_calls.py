@@ -4,7 +4,6 @@ Pointwise functions, those with a `dim`, and a few that torch.distributions uses
 once on the stored tensors. The rest are mapped with vmap.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -16,17 +15,17 @@ from torch.compiler import is_compiling
 from treetensor import _compat
 from treetensor._compat import is_write
 from treetensor._compat.callers import CONVERT_NUMBERS, called_from
-from treetensor._compat.function_mode import batchable
+from treetensor._compat.function_mode import MENDED, batchable
 from treetensor._compat.names import ARITHMETIC
 from treetensor._compat.operators import in_written_order, traced_assignment
-from treetensor._compat.vmap_rules import MENDED
+from treetensor._compat.vmap_autocast import AUTOCAST_NAMES, any_autocast
 from treetensor._errors import PlateError
-from treetensor._plates.core.plated import Plated, data_and_axes
+from treetensor._plates.core.plated import Plated, data_and_axes, move_scalars
 from treetensor._plates.core.writes import refuse_write
 from treetensor._plates.ops import dim_functions
 from treetensor._plates.ops.fast_paths import FAST_PATHS, pointwise
 from treetensor._plates.transforms.loop import loop_leaves
-from treetensor._plates.transforms.vmap import flatten_call, map_leaves, plates_to_map
+from treetensor._plates.transforms.vmap import LeafCall, flatten_call, map_leaves, plates_to_map
 
 POINTWISE_OPERATORS = [
     *[f"__{side}{name}__" for name in ARITHMETIC for side in ("", "r")],
@@ -34,7 +33,7 @@ POINTWISE_OPERATORS = [
 ]
 _POINTWISE = frozenset(
     POINTWISE_OPERATORS
-    + "abs acos add asin atan atan2 bfloat16 bool ceil clamp clamp_max clamp_min clip cos cosh cpu "
+    + "abs acos add asin atan atan2 bfloat16 bool ceil clamp_max clamp_min cos cosh cpu "
     "cuda detach digamma div double elu eq erf erfc erfinv exp expm1 float floor ge gelu gt half "
     "int isclose isfinite isinf isnan le leaky_relu lgamma log log10 log1p log2 log_sigmoid "
     "logaddexp logical_and logical_not logical_or logit long lt maximum minimum mul ne neg "
@@ -44,10 +43,9 @@ _POINTWISE = frozenset(
 # These give one Python value, or act on one graph, so they cannot be done for each element.
 NEEDS_PLAIN_TENSOR = frozenset(
     "__array__ __bool__ __complex__ __contains__ __float__ __index__ __int__ allclose backward "
-    "data_ptr equal is_nonzero item numpy register_hook retain_grad tolist untyped_storage".split()
+    "data_ptr equal is_nonzero item numpy tolist untyped_storage".split()
 )
-# Under vmap, these let a 0-D operand widen the result's dtype, which it does not do outside.
-_MISPROMOTED_BY_VMAP = frozenset("addcdiv addcmul clamp clip where".split())
+GRADIENT_HOOKS = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad")
 # For each normalisation, the keyword that makes it update its running statistics.
 _TRAINING_FLAGS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 
@@ -57,7 +55,8 @@ def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
 
     It tries a fast path, then vmap, then a Python loop. The loop can run what vmap cannot, and
     raises a real error just as one element would. It is not tried after a write in place, which it
-    would repeat on the same plain tensor, nor for an empty plate or when memory ran out.
+    would repeat on the same plain tensor, nor for an empty plate, when memory ran out, or for
+    `as_strided`, which would reach the memory of other elements.
     """
     if kwargs:
         if kwargs.get("inplace"):
@@ -77,39 +76,24 @@ def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
         return result
     leaves, call = flatten_call(fn, args, kwargs)
     mapped = plates_to_map(leaves, None)
-    if name in _MISPROMOTED_BY_VMAP:
-        leaves = _promote_scalars(leaves)
+    leaves = move_scalars(name, leaves)
+    is_mended = name in MENDED or (name in AUTOCAST_NAMES and any_autocast())
     try:
         randomness = "error" if name == "__getitem__" else "different"
-        with batchable() if name in MENDED else contextlib.nullcontext():
-            return map_leaves(call, leaves, mapped, randomness, whole=True)
+        mended = functools.partial(_call_batchable, call) if is_mended else call
+        return map_leaves(mended, leaves, mapped, randomness, whole=True)
     except (RuntimeError, IndexError) as error:
         writes = any([text in str(error) for text in ("inplace", "in-place", "in place")])
+        writes = writes and "inplace randomness" not in str(error)  # dropout's own new tensor
         empty = any([plate.size == 0 for plate in mapped.axes])
-        if writes or empty or isinstance(error, torch.OutOfMemoryError):
+        if writes or empty or "as_strided" in name or isinstance(error, torch.OutOfMemoryError):
             raise
     return loop_leaves(call, leaves, mapped)
 
 
-def _dtype_category(dtype: torch.dtype) -> int:
-    """The rank of a dtype's kind in torch's promotion: integer, then floating, then complex."""
-    return 2 if dtype.is_complex else int(dtype.is_floating_point)
-
-
-def _promote_scalars(leaves: list[Any]) -> list[Any]:
-    """Give each 0-D operand the dtype that torch would promote it to beside the others."""
-    arrays = [x for x in leaves if isinstance(x, (Tensor, Plated))]
-    dtypes = [x.dtype for x in arrays if x.ndim and x.dtype != torch.bool]
-    if not dtypes:
-        return leaves
-    dtype = functools.reduce(torch.promote_types, dtypes)
-
-    def needs_cast(x: Any) -> bool:
-        if not isinstance(x, (Tensor, Plated)) or x.ndim or x.dtype in (dtype, torch.bool):
-            return False
-        return _dtype_category(x.dtype) <= _dtype_category(dtype)
-
-    return [x.to(dtype) if needs_cast(x) else x for x in leaves]
+def _call_batchable(call: LeafCall, leaves: list[Any]) -> Any:
+    with batchable():
+        return call(leaves)
 
 
 def _check_liftable(name: str, args: Any, kwargs: dict[str, Any]) -> None:
@@ -120,6 +104,12 @@ def _check_liftable(name: str, args: Any, kwargs: dict[str, Any]) -> None:
             f"{name.strip('_')}() needs a plain tensor, but this value has the plates {frame}. "
             "Reduce them, as in x.sum('data'), or take them off with tt.untag(x). To branch on "
             "each element, use torch.where or tt.loop."
+        )
+    if name in GRADIENT_HOOKS:
+        raise PlateError(
+            f"{name}() needs a plain tensor that the rest of the computation uses. Take the plates "
+            f"off, as in y = tt.untag(x), call y.{name}(), and go on with tt.tag(y, *x.plates). "
+            "Inside tt.loop it acts on each element."
         )
     if is_write(name):
         refuse_write(name)
@@ -159,7 +149,7 @@ def torch_function(cls: type, fn: Any, types: Any, args: Any = (), kwargs: Any =
 
 
 def _convert_scalars(args: Any, made_by_torch: bool) -> list[Any]:
-    """Move plain 0-D tensors to the device of the first plated argument.
+    """Move plain 0-D tensors from the CPU to the device of the first plated argument.
 
     In `Normal(plated, 1.0)`, torch finds no tensor to take a dtype and device from, and turns the
     number into a tensor with the default ones. If `made_by_torch`, the dtype is corrected too.
@@ -169,7 +159,8 @@ def _convert_scalars(args: Any, made_by_torch: bool) -> list[Any]:
     def convert(number: Tensor) -> Tensor:
         if number.dtype == like.dtype and number.device == like.device:
             return number
+        device = like.device if number.is_cpu else number.device
         cast = number.dtype == torch.get_default_dtype() != like.dtype and made_by_torch
-        return number.to(like.device, like.dtype if cast and like.dtype.is_floating_point else None)
+        return number.to(device, like.dtype if cast and like.dtype.is_floating_point else None)
 
     return [convert(x) if isinstance(x, Tensor) and not x.ndim else x for x in args]

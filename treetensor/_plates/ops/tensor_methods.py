@@ -14,6 +14,7 @@ from torch import Tensor
 
 from treetensor._compat import callers, is_write
 from treetensor._compat.callers import called_from
+from treetensor._compat.function_mode import DETECT_CAUSAL_MASK
 from treetensor._compat.names import ARITHMETIC
 from treetensor._plates.core.plated import Plated, data_and_axes, install
 from treetensor._plates.core.writes import refuse_write
@@ -80,6 +81,8 @@ def _all_or_any_method(name: str) -> Callable[..., Any]:
     def test(self: Plated, *args: Any, **kwargs: Any) -> Any:
         if not (args or kwargs) and called_from(callers.BRANCH_ON_VALUES):
             return getattr(data_and_axes(self)[0], name)()
+        if called_from(DETECT_CAUSAL_MASK):
+            return False
         return method(self, *args, **kwargs)
 
     return test
@@ -155,7 +158,9 @@ def _install_all() -> None:
     # `x += y` makes a new value either way, but torch 2.11's compiler needs the method.
     for name in (*ARITHMETIC, "matmul"):
         install(f"__i{name}__", _lifted_operator(f"__{name}__"))
-    for name in ("dtype", "device", "layout", "requires_grad", "is_cuda", "is_sparse", "is_nested"):
+    for (
+        name
+    ) in "dtype device layout requires_grad is_cpu is_cuda is_meta is_sparse is_nested".split():
         install(name, _stored_property(name))
     for name in ("T", "mT", "H", "mH", "real", "imag"):
         install(name, _lifted_property(name))

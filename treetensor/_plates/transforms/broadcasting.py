@@ -75,7 +75,7 @@ class _Operand:
 def _flatten_operands(args: Any, kwargs: Any) -> tuple[list[_Operand], Frame, Any]:
     """The operands of a call, their joint frame, and the structure of `(args, kwargs)`."""
     leaves, treedef = tree_flatten((args, kwargs), _is_operand)
-    operands = [_Operand(leaf) for leaf in leaves]
+    operands = [_Operand(leaf) for leaf in plated.move_scalars("", leaves)]
     return operands, merged_frame(tree_leaves(leaves, is_plated)), treedef
 
 

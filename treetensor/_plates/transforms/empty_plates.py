@@ -55,7 +55,8 @@ def _call_on_stand_ins(func: Any, args: Any, kwargs: Any) -> Any:
         return None
     if not any([isinstance(output, Tensor) for output in outputs]):
         return None
-    zero = functools.reduce(torch.add, [_connected_zero(x).to(empty.device) for x in tensors])
+    device = next((x.device for x in tensors if not x.is_cpu), empty.device)
+    zero = functools.reduce(torch.add, [_connected_zero(x).to(device) for x in tensors])
     return treedef.unflatten(
         [_empty_result(x, zero) if isinstance(x, Tensor) else x for x in outputs]
     )

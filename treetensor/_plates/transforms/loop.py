@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treetensor._compat.vmap_autocast import without_autocast
 from treetensor._errors import PlateError, StructureError
 from treetensor._plates.core import plated
 from treetensor._plates.core.frame import Frame
@@ -105,7 +106,12 @@ def _stack_results(column: Sequence[Any], mapped: Frame, path: Path) -> Any:
         return first
     frame = plated.merged_frame(column)
     _check_data_plates(column, frame, mapped, path)
-    data = torch.stack([plated.expand_along(value, frame.axes)[0] for value in column])
+    tensors = [plated.expand_along(value, frame.axes)[0] for value in column]
+    device = next((x.device for x in tensors if not x.is_cpu), None)
+    if device is not None and not first.ndim:  # a branch may give a 0-D constant on the CPU
+        tensors = [x.to(device) for x in tensors]
+    with without_autocast(tensors[0].device.type):  # whose stack refuses the other narrow dtype
+        data = torch.stack(tensors)
     data = data.reshape([*[plate.size for plate in mapped.axes], *data.shape[1:]])
     labels = [*mapped.names, *[None] * first.ndim, *frame.names]
     return plated.from_labels(data, labels, vmap.outer_frame(frame, mapped))

@@ -1,0 +1,71 @@
+"""Hooks at the places where torch asks `isinstance(x, Tensor)` and calls no `__torch_function__`.
+
+There an `autograd.Function` or a module's backward hook skips a `Plated` in silence, and attention
+refuses it as a mask. No hook changes a call on plain tensors outside our own transforms, and none
+goes in before a program makes its first plate.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import function
+from torch.compiler import is_compiling
+from torch.nn import functional as F
+from torch.utils.hooks import BackwardHook
+
+from treetensor._compat import levels
+from treetensor._compat.function_mode import is_batchable
+
+
+def watch_functions(check: Callable[[type, tuple[Any, ...], Any], None]) -> None:
+    """Call `check(cls, args, outputs)` around each `apply` of an `autograd.Function`.
+
+    Before the call, `outputs` is empty.
+
+    Up to torch 2.13, `Function.apply` ends in a call to its base class. A hook there also sees
+    the calls through an older alias, such as `round_through = RoundThrough.apply`.
+    """
+    in_python = isinstance(vars(function.Function)["apply"], classmethod)
+    owner = function._SingleLevelFunction if in_python else function.Function
+    original = vars(torch._C._FunctionBase)["apply"]
+
+    def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        given = (*args, *kwargs.values()) if kwargs else args
+        check(cls, given, ())
+        result = original(cls, *args, **kwargs)
+        check(cls, given, result if isinstance(result, tuple) else (result,))
+        return result
+
+    owner.apply = classmethod(apply)  # type: ignore[assignment,method-assign]
+
+
+def watch_backward_hooks(check: Callable[[Any, tuple[Any, ...]], None]) -> None:
+    """Call `check(module, values)` on the inputs and outputs of a module with backward hooks."""
+    original = BackwardHook._apply_on_tensors
+
+    @functools.wraps(original)
+    def apply_on_tensors(self: BackwardHook, fn: Any, args: Any) -> Any:
+        check(self.module, args)
+        return original(self, fn, args)
+
+    BackwardHook._apply_on_tensors = apply_on_tensors  # type: ignore[method-assign]
+
+
+def hides_gradient(value: Any) -> bool:
+    """Whether one of our vmaps makes `requires_grad` false on a tensor that has a gradient."""
+    if is_compiling() or not isinstance(value, Tensor) or not levels.is_batched(value):
+        return False
+    return is_batchable() and levels.is_differentiated(value)
+
+
+def accept_as_masks(cls: type) -> None:
+    """Let attention read the dtype of a mask that is an instance of `cls`."""
+    original = F._none_or_dtype
+
+    def none_or_dtype(input: Any) -> Any:
+        return input.dtype if isinstance(input, cls) else original(input)  # type: ignore[attr-defined]
+
+    F._none_or_dtype = none_or_dtype

@@ -1,0 +1,64 @@
+"""Refuse a custom derivative or a backward hook that torch would skip for a `Plated`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treetensor import _compat
+from treetensor._compat import tensor_checks
+from treetensor._errors import PlateError
+from treetensor._tree.leaves import Lifted
+
+_installed = False
+
+
+@_compat.run_while_tracing
+def install_guards() -> None:
+    """Hook into torch, once. A program that makes no plate never gets here."""
+    global _installed
+    if not _installed:
+        _installed = True
+        tensor_checks.watch_functions(_check_function)
+        tensor_checks.watch_backward_hooks(_check_backward_hooks)
+        tensor_checks.accept_as_masks(Lifted)
+
+
+def _stored(value: Any) -> Any:
+    return value._data if isinstance(value, Lifted) else value  # type: ignore[attr-defined]
+
+
+def _has_derivative(value: Any) -> bool:
+    tensor, is_recording = _stored(value), torch.is_grad_enabled() or _compat.in_dual_level()
+    return is_recording and isinstance(tensor, Tensor) and _compat.is_differentiated(tensor)
+
+
+def _check_function(cls: type, args: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+    """autograd links only the plain tensors among a function's arguments and results."""
+    for value in outputs or args:
+        if not isinstance(value, Lifted) or not _is_inexact(_stored(value)):
+            continue
+        if not any([_has_derivative(x) for x in (args if outputs else [value])]):
+            continue
+        apply = f"{cls.__name__.removesuffix('Generated')}.apply"
+        raise PlateError(
+            f"{apply} takes or returns a Plated, which autograd does not see as a tensor, so the "
+            f"function's own derivative would be skipped. Call tt.loop({apply}) instead. "
+            f"tt.deterministic({apply}) is quicker if it acts on each entry separately, and "
+            f"tt.vmap({apply}) if it has setup_context and a vmap rule."
+        )
+
+
+def _is_inexact(tensor: Any) -> bool:
+    return isinstance(tensor, Tensor) and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _check_backward_hooks(module: Any, values: tuple[Any, ...]) -> None:
+    for value in values if torch.is_grad_enabled() else ():
+        is_plated = isinstance(value, Lifted) and _has_derivative(value)
+        if is_plated or tensor_checks.hides_gradient(value):
+            raise PlateError(
+                f"This {type(module).__name__} has a backward hook, which torch would skip for a "
+                "plated or mapped value. Call tt.loop(module), where the hook sees each element, "
+                "or tt.make_left_broadcastable(module), where it sees them as one batch."
+            )
