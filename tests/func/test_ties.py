@@ -82,3 +82,46 @@ def test_compiled_code_keeps_the_ties_of_one_object(compiled):
     model = torch.nn.ParameterDict({"a": (w := torch.nn.Parameter(torch.ones(2))), "b": w})
     state = dict(model.state_dict(keep_vars=True))
     assert compiled(func.grad(loss))(state)["a"].tolist() == [3, 3]
+
+
+def of_sum(p):
+    return (p["a"] + p["b"]).square().sum()
+
+
+def shifted(x):
+    return {"a": x + 1, "b": x + 2}
+
+
+DERIVATIVES = {
+    "grad": func.grad(of_sum),
+    "grad of sums": func.grad(lambda p: p["a"].sum() + p["b"].sum()),
+    "two arguments": lambda p: func.grad(lambda a, b: (a + b).square().sum(), (0, 1))(*p.values()),
+    "vmap of grad": func.vmap(func.grad(of_sum)),
+    "vjp": lambda p: func.vjp(lambda p: p["a"] + p["b"], p)[1](torch.ones(3))[0],
+    "jvp": lambda p: func.jvp(shifted, (p["a"],), (p["b"],))[1],
+    "jacrev": func.jacrev(of_sum),
+    "jacfwd": lambda p: func.jacfwd(lambda x: shifted(x.sum()))(p["a"]),
+}
+
+
+@pytest.mark.parametrize("way", DERIVATIVES)
+def test_unrelated_tensors_get_untied_derivatives(way):
+    found = DERIVATIVES[way]({"a": torch.rand(3), "b": torch.rand(3)})
+    assert tt.flatten_params(found)[0].shape == (6,)
+
+
+def test_the_blocks_of_a_hessian_are_untied():
+    found = func.hessian(of_sum)({"a": torch.rand(3), "b": torch.rand(3)})
+    assert tt.flatten_params(found)[0].shape == (36,)
+
+
+def test_tied_tensors_keep_tied_derivatives():
+    assert tt.flatten_params(func.grad(of_sum)(tied(3)))[0].shape == (3,)
+    tangent = func.jvp(lambda x: [2 * x] * 2, (torch.ones(3),), (torch.ones(3),))[1]
+    assert tt.flatten_params(tangent)[0].shape == (3,)
+
+
+@pytest.mark.parametrize("way", ["grad", "vjp", "jvp"])
+def test_compiled_derivatives_are_untied(way, compiled):
+    found = compiled(DERIVATIVES[way])({"a": torch.rand(3), "b": torch.rand(3)})
+    assert tt.flatten_params(found)[0].shape == (6,)

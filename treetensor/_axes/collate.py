@@ -11,9 +11,9 @@ from torch.utils.data import default_collate
 
 from treetensor import _compat
 from treetensor._axes.joining import stack
-from treetensor._axes.slots import leaf_columns
+from treetensor._axes.slots import has_own_rules, is_foreign, leaf_columns
 from treetensor._tree.arithmetic import to_torch
-from treetensor._tree.leaves import ARRAYS, has_own_axes
+from treetensor._tree.leaves import ARRAYS
 from treetensor._tree.registry import NODES
 from treetensor._tree.walk import tree_leaves
 
@@ -34,11 +34,13 @@ class _AnyNode(metaclass=_MatchesNodes):
 
 def _collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     """Stack samples. Numbers and strings in a node are collated as torch does it in a dict."""
-    leaves = tree_leaves(samples[0], has_own_axes)
-    if all(isinstance(leaf, ARRAYS) or has_own_axes(leaf) for leaf in leaves):
+    leaves = tree_leaves(samples[0], has_own_rules)
+    if all(isinstance(leaf, ARRAYS) or has_own_rules(leaf) for leaf in leaves):
         return to_torch(stack(samples))
-    columns, _, treedef = leaf_columns(samples, has_own_axes, ())
-    return treedef.unflatten([default_collate(list(column)) for column in columns])
+    columns, _, treedef = leaf_columns(samples, has_own_rules, ())
+    return treedef.unflatten(
+        [stack(c) if is_foreign(c[0]) else default_collate(list(c)) for c in columns]
+    )
 
 
 _compat.COLLATE_FUNCTIONS[_AnyNode] = _collate

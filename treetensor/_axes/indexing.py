@@ -6,13 +6,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treetensor._axes import foreign_slots
 from treetensor._axes.rows import Rows, derive_rows, python_values
-from treetensor._axes.slots import DROP, KEEP, Slot, common_size, leaf_columns, slots_along
+from treetensor._axes.slots import (
+    DROP,
+    KEEP,
+    Slot,
+    common_size,
+    has_own_rules,
+    is_foreign,
+    leaf_columns,
+    slots_along,
+)
+from treetensor._axes.tensordict_slots import holds_lazy_stack
+from treetensor._compat import tensordicts
+from treetensor._compat.transformers_objects import cache_parts
 from treetensor._errors import StructureError
-from treetensor._tree.leaves import ARRAYS, has_own_axes, is_lifted, show_path
+from treetensor._tree.foreign import COLLECTION, KINDS, OUTPUT, PACKED, UNKNOWN
+from treetensor._tree.leaves import ARRAYS, is_lifted, show_path
 from treetensor._tree.pairing import tree_map
 from treetensor._tree.registry import NODES
-from treetensor._tree.walk import Path, Tree
+from treetensor._tree.walk import Path, Tree, tree_leaves
 
 
 def tree_index(tree: Tree, index: Any) -> Tree:
@@ -23,7 +37,8 @@ def tree_index(tree: Tree, index: Any) -> Tree:
     Args:
         tree: Any tree.
         index: An index, as for a tensor. It counts the batch axes of a distribution, the element
-            axes of a `Plated`, and the batch and then the sequence of a `TensorWrapper`.
+            axes of a `Plated`, the batch axes of a `TensorDict`, and the batch and then the
+            sequence of a `TensorWrapper`.
 
     Returns:
         A tree of the same structure.
@@ -36,7 +51,7 @@ def tree_index(tree: Tree, index: Any) -> Tree:
     >>> tt.tree_index({"x": torch.arange(4), "name": "train"}, slice(1, 3))
     {'x': tensor([1, 2]), 'name': 'train'}
     """
-    columns, paths, treedef = leaf_columns([tree], has_own_axes, ())
+    columns, paths, treedef = leaf_columns([tree], has_own_rules, ())
     parts = index if isinstance(index, tuple) else (index,)
     used = sum(axes_used(part) for part in parts)
     return treedef.unflatten([_index_leaf(c[0], parts, used, p) for c, p in zip(columns, paths)])
@@ -64,6 +79,8 @@ def _index_leaf(leaf: Any, parts: tuple[Any, ...], used: int, path: Path) -> Any
     node = NODES.get(type(leaf))
     if node is not None and node.rows is not None:
         return _index_wrapper(leaf, parts, path)
+    if node is None and is_foreign(leaf):
+        return _index_foreign(leaf, parts, used, path)
     if node is None or node.rank is None:
         return leaf
     rank = node.rank(leaf)
@@ -82,6 +99,57 @@ def _index_leaf(leaf: Any, parts: tuple[Any, ...], used: int, path: Path) -> Any
         return index_array(value, parts + event, path)
 
     return tree_map(cut_parameter, leaf, is_leaf=is_lifted)
+
+
+def _index_foreign(node: Any, parts: tuple[Any, ...], used: int, path: Path) -> Any:
+    """Index another library's object by its own rules, or refuse."""
+    kind = KINDS.get(type(node))
+    first = parts[0] if parts else None
+    whole = isinstance(first, slice) and first == slice(None)
+    picks_rows = axes_used(first) > 0 and not whole
+    if kind == PACKED:
+        raise foreign_slots.packed_error(path)
+    if kind is None or cache_parts(node) is not None:
+        along_batch = used == 1 and axes_used(first) == 1
+        tensors, _, rebuild = foreign_slots.open_cache(node, along_batch, path)
+        return rebuild([index_array(x, parts, path) for x in tensors])
+    if kind == COLLECTION and (node.batch_dims or not used):
+        return _index_collection(node, parts, used, path)
+    if kind == OUTPUT and picks_rows:
+        foreign_slots.check_one_batch(node, path)
+    if kind == UNKNOWN and picks_rows:
+        if foreign_slots.cuts_its_own_rows(node):
+            return node[parts[0] if len(parts) == 1 else parts]
+        foreign_slots.warn_of_static_rows(node, path)
+    return _index_children(node, parts, used, path)
+
+
+def _index_children(node: Any, parts: tuple[Any, ...], used: int, path: Path) -> Any:
+    if tensordicts.is_non_tensor(node):
+        return node
+    columns, paths, treedef = foreign_slots.child_columns([node], path)
+    return treedef.unflatten([_index_leaf(c[0], parts, used, p) for c, p in zip(columns, paths)])
+
+
+def _index_collection(node: Any, parts: tuple[Any, ...], used: int, path: Path) -> Any:
+    """Index a `TensorDict` as it does itself. Parts beyond its batch axes go to each entry."""
+    plated = any(is_lifted(x) for x in (*parts, *tree_leaves(node, is_lifted)))
+    if used <= node.batch_dims and not plated:
+        return index_array(node, parts, path)
+    parts = parts[:-1] if parts and parts[-1] is Ellipsis else parts
+    advanced = [part for part in parts if isinstance(part, list) or getattr(part, "ndim", 0) > 0]
+    simple = len(advanced) <= 1 and all(axes_used(part) == 1 for part in parts)
+    if simple and not any(is_lifted(part) or getattr(part, "ndim", 0) > 1 for part in parts):
+        for dim in reversed(range(len(parts))):
+            node = cut(node, dim, parts[dim], path)
+        return node
+    if holds_lazy_stack(node, strings=True):
+        raise StructureError(
+            f"The {type(node).__name__} at {show_path(path)} is a lazy stack or has non-tensor "
+            "rows, which cannot follow this index. Index "
+            "`td.filter_non_tensor_data().contiguous()`, or its batch axes alone."
+        )
+    return tree_map(lambda x: _index_leaf(x, parts, used, path), node, is_leaf=is_lifted)
 
 
 def index_array(array: Any, parts: tuple[Any, ...], path: Path) -> Any:

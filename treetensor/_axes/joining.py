@@ -96,6 +96,8 @@ def _join_slot(slot: Slot, new_axis: bool) -> Any:
     try:
         if isinstance(values[0], np.ndarray):
             return np.stack(values, axis) if new_axis else np.concatenate(values, axis)
+        if new_axis and not values[0].ndim:
+            values = _on_one_device(values)
         return (torch.stack if new_axis else torch.cat)(list(values), axis)
     except PlateError:
         raise
@@ -105,6 +107,15 @@ def _join_slot(slot: Slot, new_axis: bool) -> Any:
             f"{_show_shapes(values)}: {error}. They must be tensors whose other axes agree; "
             "tt.pad joins rows of uneven length."
         ) from None
+
+
+def _on_one_device(scalars: Sequence[Any]) -> Sequence[Any]:
+    """Move the 0-D CPU tensors to the device of the others, as torch's arithmetic does."""
+    on_device = [x for x in scalars if isinstance(x, Tensor) and not x.is_cpu]
+    if not on_device:
+        return scalars
+    device = on_device[0].device
+    return [x.to(device) if isinstance(x, Tensor) and x.is_cpu else x for x in scalars]
 
 
 def _show_shapes(values: Sequence[Any]) -> str:
@@ -169,7 +180,14 @@ def tree_where(mask: Tensor | Lifted | bool, a: Tree, b: Tree) -> Tree:
             "Pass one of shape (batch,)."
         )
     slots, rebuild = slots_along([a, b], 0, KEEP)
+    if choice is not mask and choice.ndim:  # a list or an array has no device of its own
+        return rebuild([_where_in_slot(_beside(slot.values[0], choice), slot) for slot in slots])
     return rebuild([_where_in_slot(choice, slot) for slot in slots])
+
+
+def _beside(value: Any, mask: Tensor) -> Tensor:
+    """`mask` on the device of `value`."""
+    return mask.to(value.device) if isinstance(value, (Tensor, Lifted)) else mask  # type: ignore[union-attr]
 
 
 def _where_in_slot(mask: Any, slot: Slot) -> Any:

@@ -16,10 +16,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.compiler import is_compiling
 
+from treetensor._axes import foreign_slots
 from treetensor._axes.rows import Rows, derive_rows, lengths
+from treetensor._compat.transformers_objects import cache_parts
 from treetensor._errors import StructureError
+from treetensor._tree.foreign import KINDS
 from treetensor._tree.leaves import ARRAYS, has_own_axes, is_lifted, show_path
 from treetensor._tree.pairing import flatten_like
 from treetensor._tree.registry import NODES
@@ -58,6 +62,19 @@ class Slot:
 Slots = tuple[list[Slot], Callable[[Sequence[Any]], Any]]
 
 
+def is_foreign(value: Any) -> bool:
+    """Whether `value` belongs to another library, and may be more than a container of rows."""
+    cls = type(value)
+    if cls in (dict, list, tuple) or cls in NODES:
+        return False
+    return cls in KINDS or cache_parts(value) is not None
+
+
+def has_own_rules(value: Any) -> bool:
+    """Whether a cut must take `value` whole, and not go straight to its leaves."""
+    return not isinstance(value, Tensor) and (has_own_axes(value) or is_foreign(value))
+
+
 def leaf_columns(
     trees: Sequence[Any], is_leaf: Any, path: Path
 ) -> tuple[list[Any], list[Path], Any]:
@@ -69,7 +86,7 @@ def leaf_columns(
 
 def slots_along(trees: Sequence[Any], dim: int, change: str, path: Path = ()) -> Slots:
     """The slots of `trees` along `dim`, and a function that builds one tree from new values."""
-    columns, paths, treedef = leaf_columns(trees, has_own_axes, path)
+    columns, paths, treedef = leaf_columns(trees, has_own_rules, path)
     parts = [slots_of_leaf(column, dim, change, at) for column, at in zip(columns, paths)]
     return concat_slots(parts, treedef.unflatten)
 
@@ -83,6 +100,8 @@ def slots_of_leaf(column: Sequence[Any], dim: int, change: str, path: Path) -> S
     node = NODES.get(type(first))
     if node is not None and node.rows is not None:
         return node.rows(column, dim, change, path)
+    if node is None and is_foreign(first):
+        return foreign_slots.along_dim(column, dim, change, path)
     if node is None or node.rank is None:
         return fixed_slot(column, path)
     return slots_along_batch(column, resolve_axis(dim, node.rank(first), change, path), path)

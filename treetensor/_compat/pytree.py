@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import torch.utils._cxx_pytree  # noqa: F401 (it mirrors torch's registry into optree)
+import torch.utils._cxx_pytree
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 
@@ -12,6 +12,8 @@ from treetensor._compat.compiler import TORCH_2_11
 
 # torch's public call would also register the class with optree, but without the keys.
 register_with_torch = _pytree._private_register_pytree_node
+TORCH_NODES = _pytree.SUPPORTED_NODES
+REGISTRY_LOCK = _pytree._NODE_REGISTRY_LOCK
 AttributeKey, SubscriptKey = _pytree.GetAttrKey, _pytree.MappingKey
 
 
@@ -28,6 +30,22 @@ class ChildKey(_pytree.SequenceKey):  # type: ignore[type-arg]
 def is_registered(cls: type) -> bool:
     """Whether torch knows `cls` as a node, from us or from any other library."""
     return cls in _pytree.SUPPORTED_NODES
+
+
+def is_container(cls: type) -> bool:
+    """Whether a registered class is meant as a node, rather than as a constant.
+
+    torch also registers modules and `slice` for the length of one call.
+    """
+    return cls not in _pytree.CONSTANT_NODES and not issubclass(cls, (torch.nn.Module, slice))
+
+
+def is_export_dataclass(cls: type) -> bool:
+    """Whether torch flattens `cls` by its fields, as after `torch.export.register_dataclass`."""
+    if not (is_registered(cls) and dataclasses.is_dataclass(cls) and is_container(cls)):
+        return False
+    module = getattr(TORCH_NODES[cls].flatten_fn, "__module__", None)
+    return module in ("torch.utils._pytree", "torch._export.utils")
 
 
 def match_exactly(treedef: Any, other: Any) -> list[Any] | None:

@@ -1,6 +1,5 @@
 """Casts, updates and reductions over all the tensors of a tree."""
 
-import numbers
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -8,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treetensor._compat.tensordicts import is_non_tensor
+from treetensor._compat.transformers_objects import cache_parts
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import (
     NUMBERS,
@@ -17,36 +18,26 @@ from treetensor._tree.leaves import (
     show_path,
     unregistered_error,
 )
+from treetensor._tree.packed import is_packed, packing_error, packing_positions
 from treetensor._tree.pairing import flatten_like, flatten_updates, pair_subtrees, tree_map
-from treetensor._tree.ties import map_tied, same_values, tie_key
-from treetensor._tree.walk import Tree, flatten_checked, is_node, show_leaf_path, tree_flatten
-
-
-def _flatten_values(tree: Any) -> tuple[list[Any], Any]:
-    """Like `flatten_checked`, but also refuse a module, whose tensors would be missed."""
-    leaves, treedef = flatten_checked(tree)
-    for i, leaf in enumerate(leaves):
-        if _is_stateful_module(leaf):
-            raise _module_error(leaf, show_leaf_path(treedef, i))
-    return leaves, treedef
-
-
-def _is_stateful_module(leaf: Any) -> bool:
-    return isinstance(leaf, torch.nn.Module) and len([*leaf.parameters(), *leaf.buffers()]) > 0
-
-
-def _module_error(module: Any, where: str) -> StructureError:
-    return StructureError(
-        f"The {type(module).__name__} at {where} is a module, which is no node, so its "
-        "tensors would be left out. Pass tt.TensorStruct.from_module(module) or "
-        "list(module.parameters()). To move or cast it, call module.to(...)."
-    )
+from treetensor._tree.ties import same_values, tie_key
+from treetensor._tree.values import (
+    flatten_values,
+    from_numpy,
+    is_numpy_data,
+    is_stateful_module,
+    map_leaves,
+    mismatch,
+    module_error,
+    widen_floats,
+)
+from treetensor._tree.walk import Tree, is_node, paths_of, show_leaf_path, tree_flatten
 
 
 def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
     """Apply `fn` to each tensor, keep ties, and pass the other leaves through."""
-    leaves, treedef = _flatten_values(tree)
-    return treedef.unflatten(map_tied(fn, leaves))
+    leaves, treedef = flatten_values(tree, caches=True)
+    return treedef.unflatten(map_leaves(fn, tree, leaves))
 
 
 def tree_to(tree: Tree, *args: Any, **kwargs: Any) -> Tree:
@@ -140,14 +131,14 @@ def tree_zeros_like(tree: Tree) -> Tree:
     >>> tt.tree_zeros_like({"w": torch.ones(2), "name": "w"})
     {'w': tensor([0., 0.]), 'name': 'w'}
     """
-    leaves, treedef = _flatten_values(tree)
+    leaves, treedef = flatten_values(tree, caches=True)
     arrays = {
         id(x): np.zeros_like(x) if isinstance(x, np.ndarray) else x.dtype.type()
         for x in leaves
-        if _is_numpy_data(x)
+        if is_numpy_data(x)
     }
-    leaves = [arrays[id(x)] if _is_numpy_data(x) else x for x in leaves]
-    return treedef.unflatten(map_tied(lambda x: torch.zeros_like(x), leaves))
+    leaves = [arrays[id(x)] if is_numpy_data(x) else x for x in leaves]
+    return treedef.unflatten(map_leaves(lambda x: torch.zeros_like(x), tree, leaves))
 
 
 def apply_updates(tree: Tree, updates: Any, scale: float | Tensor = 1.0) -> Tree:
@@ -170,20 +161,25 @@ def apply_updates(tree: Tree, updates: Any, scale: float | Tensor = 1.0) -> Tree
     >>> tt.apply_updates({"w": torch.ones(1), "n": 3}, {"w": torch.ones(1), "n": None}, -0.5)
     {'w': tensor([0.5000]), 'n': 3}
     """
-    leaves, treedef = _flatten_values(tree)
+    leaves, treedef = flatten_values(tree)
     steps = flatten_updates(tree, treedef, updates)
+    for i in packing_positions(tree, leaves):
+        if steps[i] is not None and not same_values(leaves[i], steps[i]):
+            raise packing_error(paths_of(treedef)[i][:-1])
+        steps[i] = None
     done: dict[Hashable, tuple[int, Any, Any]] = {}
     results = []
     for i, (leaf, step) in enumerate(zip(leaves, steps)):
         if not isinstance(leaf, Tensor):
-            results.append(leaf if step is None or isinstance(leaf, str) else leaf + scale * step)
+            constant = step is None or isinstance(leaf, str) or is_non_tensor(leaf)
+            results.append(leaf if constant else leaf + scale * step)
             continue
         key = tie_key(leaf)
         if key not in done:
-            problem = None if step is None else _mismatch(leaf, step)
+            problem = None if step is None else mismatch(leaf, step)
             if problem:
                 raise StructureError(f"The update at {show_leaf_path(treedef, i)} {problem}.")
-            new = leaf if step is None else leaf + (step if _is_one(scale) else scale * step)
+            new = leaf if step is None else _updated(leaf, step, scale)
             if new.dtype != leaf.dtype and not (leaf.is_floating_point() or leaf.is_complex()):
                 raise StructureError(
                     f"The update at {show_leaf_path(treedef, i)} would turn {leaf.dtype} into "
@@ -201,32 +197,18 @@ def apply_updates(tree: Tree, updates: Any, scale: float | Tensor = 1.0) -> Tree
     return treedef.unflatten(results)
 
 
-def _is_one(scale: float | Tensor) -> bool:
-    return not isinstance(scale, Tensor) and scale == 1
-
-
-def _mismatch(leaf: Tensor, other: Any) -> str | None:
-    """Why `other` cannot be paired with `leaf`, as the end of a sentence. None if it can."""
-    if not isinstance(other, (Tensor, numbers.Number)):
-        return f"is a {type(other).__name__}, where a tensor was expected"
-    if isinstance(other, Tensor) and other.shape != leaf.shape:
-        return f"has shape {tuple(other.shape)}, where {tuple(leaf.shape)} was expected"
-    return None
-
-
-def _is_numpy_data(leaf: Any) -> bool:
-    if isinstance(leaf, Tensor):
-        return False
-    return isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype.kind in "biufc"
-
-
-def _from_numpy(leaf: Any) -> Any:
-    return torch.from_numpy(np.array(leaf)) if _is_numpy_data(leaf) else leaf
+def _updated(leaf: Tensor, step: Any, scale: float | Tensor) -> Tensor:
+    """`leaf + scale * step`, in float32 at least, so that a narrow leaf is rounded only once."""
+    step = widen_floats(step)
+    is_one = not isinstance(scale, Tensor) and scale == 1
+    return widen_floats(leaf) + (step if is_one else widen_floats(scale) * step)
 
 
 def _numeric_leaves(tree: Any) -> list[Any]:
     """The tensors and Python numbers of a tree, with NumPy data turned into tensors."""
-    leaves = [_from_numpy(leaf) for leaf in _flatten_values(tree)[0]]
+    leaves = flatten_values(tree)[0]
+    packing = packing_positions(tree, leaves)
+    leaves = [from_numpy(leaf) for i, leaf in enumerate(leaves) if i not in packing]
     return [x for x in leaves if isinstance(x, (Tensor, *NUMBERS))]
 
 
@@ -234,7 +216,7 @@ def _widened(x: Any, integers: torch.dtype) -> Any:
     """Cast a tensor to a dtype in which products do not overflow at modest sizes."""
     if not isinstance(x, Tensor) or x.dtype in (torch.float32, torch.float64):
         return x
-    return x.to(torch.promote_types(x.dtype, torch.float32) if is_inexact(x) else integers)
+    return widen_floats(x) if is_inexact(x) else x.to(integers)
 
 
 def _add_up(terms: list[Any]) -> Tensor:
@@ -249,7 +231,8 @@ def tree_sum(tree: Any) -> Tensor:
         tree: Any tree.
 
     Returns:
-        A 0-D tensor, which is 0 if the tree holds no numbers.
+        A 0-D tensor, which is 0 if the tree holds no numbers. Narrow floats are added, and
+        returned, in float32.
 
     Raises:
         StructureError: If a module or an unregistered container in the tree holds tensors.
@@ -257,7 +240,8 @@ def tree_sum(tree: Any) -> Tensor:
     >>> tt.tree_sum({"a": torch.ones(3), "b": 2})
     tensor(5.)
     """
-    return _add_up([x.sum() if isinstance(x, Tensor) else x for x in _numeric_leaves(tree)])
+    leaves = _numeric_leaves(tree)
+    return _add_up([widen_floats(x).sum() if isinstance(x, Tensor) else x for x in leaves])
 
 
 def tree_dot(a: Any, b: Any) -> Tensor:
@@ -280,20 +264,29 @@ def tree_dot(a: Any, b: Any) -> Tensor:
     """
     tree_flatten(a)  # refuses a cycle
     terms = []
-    for path, x, y in pair_subtrees(a, b, lambda x, y: x is None or y is None or not is_node(x))[0]:
+
+    def stop(x: Any, y: Any) -> bool:
+        return x is None or y is None or not is_node(x) or (is_packed(x) and is_packed(y))
+
+    for path, x, y in pair_subtrees(a, b, stop)[0]:
         if x is None or y is None:
             continue
-        if _is_stateful_module(x):
-            raise _module_error(x, show_path(path))
+        if is_packed(x):
+            if not all(same_values(p, q) for p, q in zip(x[1:], y[1:])):
+                raise packing_error(path)
+            terms.append(tree_dot(x.data, y.data))
+            continue
+        if is_stateful_module(x):
+            raise module_error(x, show_path(path))
         if hides_tensors(x):
             raise unregistered_error(x, path)
-        x, y = _widened(_from_numpy(x), torch.int64), _widened(_from_numpy(y), torch.int64)
+        x, y = _widened(from_numpy(x), torch.int64), _widened(from_numpy(y), torch.int64)
         if isinstance(x, NUMBERS) and isinstance(y, NUMBERS):
             terms.append((x.conjugate() if isinstance(x, complex) else x) * y)
         elif isinstance(x, (Tensor, *NUMBERS)):
             if not isinstance(x, Tensor):
                 x = x + torch.zeros((), dtype=getattr(y, "dtype", None))
-            problem = _mismatch(x, y)
+            problem = mismatch(x, y)
             if problem:
                 raise StructureError(f"The second tree at {show_path(path)} {problem}.")
             terms.append((x.conj() * y).sum())
@@ -348,14 +341,20 @@ def tree_allclose(
     >>> tt.tree_allclose({"a": torch.ones(2)}, {"a": torch.ones(2) + 1e-7})
     True
     """
-    leaves, treedef = _flatten_values(a)
+    leaves, treedef = flatten_values(a, caches=True)
     others = flatten_like(a, treedef, b)
     return all(is_close(x, y, rtol, atol, equal_nan) for x, y in zip(leaves, others))
 
 
 def is_close(a: Any, b: Any, rtol: float, atol: float, equal_nan: bool) -> bool:
     """Compare two leaves as `tree_allclose` does."""
-    a, b = _from_numpy(a), _from_numpy(b)
+    if not isinstance(a, Tensor):
+        if is_non_tensor(a) and is_non_tensor(b):
+            return bool(a.tolist() == b.tolist())
+        ours, theirs = cache_parts(a), cache_parts(b)
+        if ours is not None and theirs is not None:
+            return ours[1] == theirs[1] and tree_allclose(ours[0], theirs[0], rtol, atol, equal_nan)
+    a, b = from_numpy(a), from_numpy(b)
     both_ints = isinstance(a, int) and isinstance(b, int)
     if isinstance(a, NUMBERS) and isinstance(b, NUMBERS) and not both_ints:
         return bool(np.isclose(a, b, rtol, atol, equal_nan))

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform
 
 from treetensor import _compat
+from treetensor._compat.transformers_objects import is_cache
 from treetensor._errors import StructureError
 from treetensor._tree.registry import NODES, Keys
 
@@ -87,7 +88,7 @@ def hides_tensors(leaf: Any) -> bool:
     """Whether a leaf is an unregistered container, which a cut or a cast would miss."""
     if isinstance(leaf, _NEVER_CONTAINERS):
         return False
-    return is_iterator_or_view(leaf) or refers_to_tensors(leaf)
+    return is_iterator_or_view(leaf) or refers_to_tensors(leaf, 5 if is_cache(leaf) else 3)
 
 
 def refers_to_tensors(leaf: Any, depth: int = 3) -> bool:
@@ -122,6 +123,12 @@ def unregistered_error(leaf: Any, path: Sequence[Any]) -> StructureError:
         fix = "Pass list(...) of it, or tt.TensorStruct.from_module(module) for a module's tensors."
     elif isinstance(leaf, (Distribution, Transform)):
         fix = f"Call tt.register_distribution({name}) first."
+    elif is_cache(leaf):
+        fix = (
+            "Call the model with `use_cache=False`, or leave the cache out with "
+            "`dataclasses.replace(output, past_key_values=None)`. To pick its rows in place, call "
+            "`cache.reorder_cache(rows)`."
+        )
     elif dataclasses.is_dataclass(leaf):
         fix = f"Call tt.register_dataclass({name}) first, or derive it from tt.TensorWrapper."
     else:

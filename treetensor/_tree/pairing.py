@@ -10,13 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 import optree
+import torch
 from optree import PyTreeSpec
 from torch.distributions import Distribution
 
 from treetensor._compat.pytree import match_exactly
 from treetensor._errors import StructureError
+from treetensor._tree.foreign import COLLECTION, KINDS, OUTPUT, entry_names
 from treetensor._tree.leaves import has_own_axes, show_path
-from treetensor._tree.registry import NAMESPACE, NODES
+from treetensor._tree.registry import NAMESPACE, NODES, is_custom_node
 from treetensor._tree.walk import (
     IsLeaf,
     Path,
@@ -93,7 +95,15 @@ def flatten_like(
     def stop(ours: Any, _: Any) -> bool:
         return (is_leaf is not None and is_leaf(ours)) or not is_node(ours)
 
-    return [theirs for _, _, theirs in pair_subtrees(tree, other, stop, path=path)[0]]
+    pairs = pair_subtrees(tree, other, stop, _children_of_full_trees, path)[0]
+    return [theirs for _, _, theirs in pairs]
+
+
+def _children_of_full_trees(tree: Any, other: Any, path: Path) -> tuple[Children, Children]:
+    """Like `_matching_children`, but a field that a model's output lacks does not count as None."""
+    if KINDS.get(type(other)) == OUTPUT and KINDS.get(type(tree)) == OUTPUT:
+        check_keys(dict(tree), dict(other), path)
+    return _matching_children(tree, other, path)
 
 
 def pair_subtrees(
@@ -150,7 +160,9 @@ def _as_one_axis(entry: Any, node: Any) -> Any:
     This applies where `node` has its own axes, so that `tree_map(lambda _: 0, node)` means its axis
     0. Any other entry is returned as it is.
     """
-    if type(entry) is not type(node) or not has_own_axes(node):
+    if type(entry) is not type(node):
+        return entry
+    if not has_own_axes(node) and KINDS.get(type(node)) != COLLECTION:
         return entry
     leaves = tree_leaves(entry, lambda leaf: leaf is None)
     return leaves[0] if leaves and all(type(x) is int and x == leaves[0] for x in leaves) else entry
@@ -200,18 +212,48 @@ def _is_dict_or_struct(value: Any) -> bool:
 def _children_by_key(tree: Any, other: Any, path: Path) -> tuple[Children, Children]:
     """The children of two nodes of any classes, which must have the same keys."""
     ours, theirs = one_level(tree)[0], one_level(other)[0]
+    if _is_foreign_dict(tree) or _is_foreign_dict(other):
+        return ours, _paired_by_name(tree, ours, other, theirs, path)
     check_keys(ours, theirs, path)
     return ours, theirs
+
+
+def _is_foreign_dict(node: Any) -> bool:
+    """Whether `node` is a dict of another library, whose children optree knows by position."""
+    return isinstance(node, dict) and type(node) not in NODES and is_custom_node(node)
+
+
+def _paired_by_name(
+    tree: Any, ours: Children, other: Any, theirs: Children, path: Path
+) -> Children:
+    """The children of `other` under the keys of `ours`, where either node is a foreign dict."""
+    names = [
+        entry_names(node, len(children)) if _is_foreign_dict(node) else list(children)
+        for node, children in ((tree, ours), (other, theirs))
+    ]
+    by_position = not _is_foreign_dict(other) and list(theirs) == list(ours)
+    if names[0] is None or names[1] is None or by_position:
+        check_keys(ours, theirs, path)
+        return theirs
+    named = dict(zip(names[1], theirs.values()))
+    if KINDS.get(type(other)) == OUTPUT:  # it lists no field that is None
+        unset = [name for name in names[0] if getattr(other, str(name), False) is None]
+        named = {**dict.fromkeys(unset), **named}
+    check_keys(dict.fromkeys(names[0]), named, path)
+    return {key: named[name] for key, name in zip(ours, names[0])}
 
 
 def _matching_children(tree: Any, other: Any, path: Path) -> tuple[Children, Children]:
     """The children of two nodes that differ at most in the order of their keys."""
     both_dicts = isinstance(tree, dict) and isinstance(other, dict) and is_node(other)
-    if type(tree) is not type(other) and not both_dicts:
+    both_tuples = type(tree) in (tuple, torch.Size) and type(other) in (tuple, torch.Size)
+    if type(tree) is not type(other) and not both_dicts and not both_tuples:
         raise StructureError(
             f"The trees differ at {show_path(path)}: expected {_class_phrase(tree)}, "
             f"found {_class_phrase(other)}. Give all trees the same structure."
         )
+    if both_dicts or both_tuples:
+        return _children_by_key(tree, other, path)
     ours, theirs = one_level(tree)[0], one_level(other)[0]
     if isinstance(tree, Distribution) and list(ours) != list(theirs):
         raise StructureError(
@@ -221,7 +263,7 @@ def _matching_children(tree: Any, other: Any, path: Path) -> tuple[Children, Chi
         )
     check_keys(ours, theirs, path)
     known = NODES.get(type(tree))
-    if not both_dicts and (known is None or known.level is None):
+    if known is None or known.level is None:
         first, second = (
             optree.tree_flatten_one_level(node, namespace=NAMESPACE)[1] for node in (tree, other)
         )

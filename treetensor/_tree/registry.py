@@ -9,6 +9,7 @@ import ast
 import collections
 import contextlib
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ import torch
 from treetensor import _compat
 from treetensor._compat import pytree
 from treetensor._errors import StructureError
+from treetensor._tree.saved_dataclasses import SavedNames, complete_dataclass
 
 T = TypeVar("T")
 
@@ -89,7 +91,9 @@ def is_custom_node(value: Any) -> bool:
 def register(node: Node) -> None:
     """Make `node.cls` known to torch, optree, torch.load and our own files."""
     cls, flatten, unflatten, keys = node.cls, node.flatten, node.unflatten, node.keys
-    if pytree.is_registered(cls):
+    # torch keeps its own entry for such a class, since exported programs name it.
+    exported = cls not in NODES and pytree.is_export_dataclass(cls)
+    if pytree.is_registered(cls) and not exported:
         raise StructureError(
             f"{qualified_name(cls)} is a pytree node already. A class can be registered once: "
             "remove this call, or define the class again."
@@ -99,10 +103,6 @@ def register(node: Node) -> None:
         children, aux = flatten(obj)
         return list(children), aux
 
-    def flatten_for_optree(obj: Any) -> Any:
-        children, aux = flatten(obj)
-        return (children, aux) if keys is None else (children, aux, keys(aux))
-
     def flatten_with_keys(obj: Any) -> tuple[list[tuple[Any, Any]], Any]:
         children, aux = flatten(obj)
         if keys is None:
@@ -110,24 +110,38 @@ def register(node: Node) -> None:
         entry: Any = pytree.AttributeKey if node.attributes else pytree.SubscriptKey
         return [(entry(key), child) for key, child in zip(keys(aux), children)], aux
 
-    pytree.register_with_torch(
-        cls,
-        flatten_for_torch,
-        lambda children, aux: unflatten(aux, children),
-        serialized_type_name=node.name,
-        to_dumpable_context=lambda aux: repr(node.dump(aux)),
-        from_dumpable_context=lambda text: node.load(ast.literal_eval(text)),
-        flatten_with_keys_fn=flatten_with_keys,
-    )
+    with pytree.REGISTRY_LOCK:
+        if not exported:
+            pytree.register_with_torch(
+                cls,
+                flatten_for_torch,
+                lambda children, aux: unflatten(aux, children),
+                serialized_type_name=node.name,
+                to_dumpable_context=lambda aux: repr(node.dump(aux)),
+                from_dumpable_context=lambda text: node.load(ast.literal_eval(text)),
+                flatten_with_keys_fn=flatten_with_keys,
+            )
+        elif optree.register_pytree_node.get(cls, namespace=NAMESPACE) is not None:
+            optree.unregister_pytree_node(cls, namespace=NAMESPACE)
+        register_with_optree(node)
+        NODES[cls] = NODES_BY_NAME[node.name] = node
+    torch.serialization.add_safe_globals([cls])
+
+
+def register_with_optree(node: Node) -> None:
+    flatten, keys = node.flatten, node.keys
+
+    def flatten_for_optree(obj: Any) -> Any:
+        children, aux = flatten(obj)
+        return (children, aux) if keys is None else (children, aux, keys(aux))
+
     optree.register_pytree_node(
-        cls,
+        node.cls,
         flatten_for_optree,
-        unflatten,
+        node.unflatten,
         path_entry_type=optree.GetAttrEntry if node.attributes else optree.AutoEntry,
         namespace=NAMESPACE,
     )
-    torch.serialization.add_safe_globals([cls])
-    NODES[cls] = NODES_BY_NAME[node.name] = node
 
 
 def pin_memory(tree: Any) -> Any:
@@ -190,7 +204,7 @@ def register_dataclass(cls: type[T]) -> type[T]:
 
     Raises:
         TypeError: If `cls` is not a dataclass.
-        StructureError: If the class is a node already.
+        StructureError: If the class is a node already, except by `torch.export.register_dataclass`.
 
     >>> import dataclasses
     >>> @tt.register_dataclass
@@ -203,9 +217,14 @@ def register_dataclass(cls: type[T]) -> type[T]:
     """
     if not (inspect.isclass(cls) and dataclasses.is_dataclass(cls)):
         raise TypeError(f"register_dataclass needs a dataclass, not {cls!r}. Add @dataclass.")
-    fields = dataclasses.fields(cls)
-    declared = tuple(field.name for field in fields)
-    static = tuple(name for name in declared if declaration(cls, name).get("static"))
+    register(dataclass_node(cls))
+    return _add_pin_memory(cls)
+
+
+def dataclass_node(cls: Any, with_static: bool = True) -> Node:
+    """The `Node` of a dataclass. Without `with_static`, every field is a child."""
+    declared = tuple(field.name for field in dataclasses.fields(cls))
+    static = tuple(x for x in declared if with_static and declaration(cls, x).get("static"))
 
     def flatten(obj: Any) -> tuple[list[Any], Any]:
         names = tuple(name for name in attribute_names(obj, declared) if name not in static)
@@ -224,8 +243,17 @@ def register_dataclass(cls: type[T]) -> type[T]:
             object.__setattr__(obj, name, value)
         return obj
 
-    register(Node(cls, qualified_name(cls), flatten, unflatten, lambda aux: aux[0], True))
-    return _add_pin_memory(cls)
+    return Node(
+        cls,
+        qualified_name(cls),
+        flatten,
+        unflatten,
+        keys=lambda aux: aux[0],
+        attributes=True,
+        dump=lambda aux: (*aux, tuple(name for name in aux[0] if name not in declared)),
+        load=SavedNames,
+        complete=functools.partial(complete_dataclass, cls, static),
+    )
 
 
 def declaration(cls: type, name: str) -> Mapping[str, Any]:

@@ -1,11 +1,15 @@
 """Pick parts of a tree by path or by predicate."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from treetensor._compat.transformers_objects import output_of
 from treetensor._errors import StructureError
+from treetensor._tree.foreign import KINDS, OUTPUT
 from treetensor._tree.leaves import is_inexact, show_path
+from treetensor._tree.packed import packing_positions
 from treetensor._tree.pairing import pair_subtrees
 from treetensor._tree.walk import Tree, is_node, one_level, tree_flatten
 
@@ -61,10 +65,11 @@ def partition(tree: Any, predicate: Callable[[Any], bool] | None = None) -> tupl
     """
     leaves, treedef = tree_flatten(tree)
     picks = [bool((predicate or is_inexact)(leaf)) for leaf in leaves]
-    return (
-        treedef.unflatten([leaf if pick else None for leaf, pick in zip(leaves, picks)]),
-        treedef.unflatten([None if pick else leaf for leaf, pick in zip(leaves, picks)]),
-    )
+    picked = [leaf if pick else None for leaf, pick in zip(leaves, picks)]
+    rest = [None if pick else leaf for leaf, pick in zip(leaves, picks)]
+    for i in packing_positions(tree, leaves):
+        picked[i] = rest[i] = leaves[i]
+    return treedef.unflatten(picked), treedef.unflatten(rest)
 
 
 def combine(*trees: Any) -> Any:
@@ -87,7 +92,19 @@ def combine(*trees: Any) -> Any:
 
 def _combine_two(first: Any, second: Any) -> Any:
     def stop(a: Any, b: Any) -> bool:
-        return a is None or b is None or not (is_node(a) or is_node(b))
+        return a is None or b is None or not (is_node(a) or is_node(b)) or _are_outputs(a, b)
 
     pairs, rebuild = pair_subtrees(first, second, stop)
-    return rebuild([b if a is None else a for _, a, b in pairs])
+    return rebuild([_first_given(a, b) for _, a, b in pairs])
+
+
+def _are_outputs(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and KINDS.get(type(a)) == OUTPUT
+
+
+def _first_given(a: Any, b: Any) -> Any:
+    if not _are_outputs(a, b):
+        return b if a is None else a
+    # A model's output has no child for a field that is None.
+    names = dict.fromkeys([*[field.name for field in dataclasses.fields(a)], *a, *b])
+    return output_of(type(a), {name: _combine_two(a.get(name), b.get(name)) for name in names})

@@ -66,11 +66,51 @@ def map_tied(fn: Callable[[Tensor], Any], leaves: Sequence[Any]) -> list[Any]:
     return results
 
 
+def untie(derivatives: Sequence[Tensor], owners: Sequence[Tensor] | None = None) -> list[Tensor]:
+    """Copy the derivatives that share memory, except where their `owners` are tied.
+
+    Autograd gives both terms of a sum one gradient tensor, which would count as a tie.
+    """
+    if is_compiling():  # the compiler hides what is shared, and removes needless copies
+        if owners is None:
+            return [x.clone() if i else x for i, x in enumerate(derivatives)]
+        copies: dict[Tensor, Tensor] = {}
+        for owner, x in zip(owners, derivatives):
+            if owner not in copies:
+                copies[owner] = x.clone() if copies else x
+        return [copies[owner] for owner in owners]
+    results = list(derivatives)
+    addresses = [memory_key(x) for x in results]
+    if len(set(addresses)) == len(addresses):
+        return results
+    made: dict[Hashable, Tensor] = {}
+    used: set[Hashable] = set()
+    for i, (x, address) in enumerate(zip(derivatives, addresses)):
+        key = i if owners is None else (_stored_key(owners[i]), _stored_key(x))
+        if key not in made:
+            made[key] = x.clone() if address in used else x
+        used.add(address)
+        results[i] = made[key]
+    return results
+
+
+def _stored_key(tensor: Tensor) -> Hashable:
+    return tie_key(_compat.physical(tensor))
+
+
+def memory_key(tensor: Tensor) -> Hashable:
+    """A key that is equal for tensors that are tied, or will be once all transforms have ended."""
+    base = _compat.physical(tensor)
+    plain = type(base) is Tensor and base.layout is torch.strided
+    return (plain and base.data_ptr()) or id(base)
+
+
 def same_values(a: Any, b: Any) -> bool:
     """Whether two leaves are equal. NaN counts as equal to NaN.
 
     Compiled code cannot branch on a tensor's values. There the answer for tensors of one shape is
-    True, and the compiled program raises an error if they turn out to differ.
+    True, and the compiled program raises an error if they turn out to differ. On the meta device,
+    which holds no values, it is True as well.
     """
     if a is b:
         return True
@@ -81,6 +121,8 @@ def same_values(a: Any, b: Any) -> bool:
     equal = (a == b) | ((a != a) & (b != b))
     if not hasattr(equal, "__torch_function__"):
         return bool(equal.all())
+    if equal.device.type == "meta":
+        return True
     if is_compiling():
         _compat.assert_async(equal.all(), "treetensor: tensors that must be equal differ")
         return True

@@ -5,8 +5,10 @@ from typing import Any, TypeVar
 
 import optree
 from optree import PyTreeSpec
+from torch import Tensor
 
 from treetensor._errors import StructureError
+from treetensor._tree.foreign import adopt_new_classes
 from treetensor._tree.leaves import expand_keys, hides_tensors, show_path, unregistered_error
 from treetensor._tree.registry import NAMESPACE, NODES
 
@@ -39,6 +41,7 @@ def tree_flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTreeSp
     >>> leaves
     [1, 2]
     """
+    adopt_new_classes()
     try:
         return optree.tree_flatten(tree, is_leaf, namespace=NAMESPACE)
     except RecursionError:
@@ -161,12 +164,17 @@ def flatten_checked(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], PyTre
     """Like `tree_flatten`, but refuse an unregistered container whose tensors would be missed."""
     leaves, treedef = tree_flatten(tree, is_leaf)
     for i, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor):
+            continue
         if not (is_leaf is not None and is_leaf(leaf)) and hides_tensors(leaf):
             raise unregistered_error(leaf, paths_of(treedef)[i])
     return leaves, treedef
 
 
 def is_node(value: Any) -> bool:
+    if type(value) is Tensor:
+        return False
+    adopt_new_classes()
     return not optree.tree_is_leaf(value, namespace=NAMESPACE)
 
 

@@ -1,16 +1,19 @@
 """Take the tensors out of the arguments and results of a call, and put new ones back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, ParamSpec
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from treetensor._axes.tensordict_slots import holds_lazy_stack
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import is_inexact, show_path
+from treetensor._tree.packed import packing_positions
 from treetensor._tree.registry import NODES
-from treetensor._tree.ties import find_ties
+from treetensor._tree.ties import find_ties, memory_key, untie
 from treetensor._tree.walk import flatten_checked, one_level, paths_of, tree_flatten, tree_leaves
 
 P = ParamSpec("P")
@@ -50,6 +53,8 @@ class SplitTree:
         positions: The position of each leaf that was taken out, among all leaves.
         tensor_numbers: For each of those leaves, its position in `tensors`.
         others: All leaves, with None in place of those that were taken out.
+        packing: The positions of the leaves that say how a `PackedSequence` is packed. Its
+            derivative has them too.
     """
 
     def __init__(
@@ -59,6 +64,7 @@ class SplitTree:
         self.positions = [i for i, leaf in enumerate(leaves) if pick(leaf)]
         self.tensors, self.tensor_numbers = merge([leaves[i] for i in self.positions])
         self.others = list(leaves)
+        self.packing: Collection[int] = ()
         for position in self.positions:
             self.others[position] = None
 
@@ -67,6 +73,9 @@ class SplitTree:
         leaves = list(self.others if others is None else others)
         for position, number in zip(self.positions, self.tensor_numbers):
             leaves[position] = tensors[number]
+        for position in self.packing:
+            if leaves[position] is None:
+                leaves[position] = self.others[position]
         return leaves
 
     def fill(self, tensors: Sequence[Any], others: Sequence[Any] | None = None) -> Any:
@@ -75,6 +84,10 @@ class SplitTree:
 
     def derivative(self, tensors: Sequence[Any]) -> Any:
         """The tree with `tensors` in it, and None for all that has no derivative."""
+        return self.fill_derivative(untie(tensors[: len(self.tensors)], self.tensors))
+
+    def fill_derivative(self, tensors: Sequence[Any]) -> Any:
+        """Like `derivative`, for tensors that are known to share no memory."""
         return mark_derivative(self.fill(tensors, [None] * len(self.others)))
 
 
@@ -118,11 +131,12 @@ class FlatCall:
         self.rest = SplitTree(tree_flatten((rest, kwargs)), _is_tensor, _merge_identical)
         self.primals = or_dummy([x for split in self.variables for x in split.tensors])
         self.fixed = self.rest.tensors
+        self._blocks: dict[Hashable, Tensor] = {}
 
     def run(self, primals: Sequence[Tensor], fixed: Sequence[Tensor]) -> tuple[Any, Any]:
         """Call the function with these tensors, and return its output and its aux (or None)."""
         args, kwargs = self.rest.fill(fixed)
-        for i, split, tensors in zip(self.argnums, self.variables, self.per_argument(primals)):
+        for i, split, tensors in zip(self.argnums, self.variables, self._divide(primals)):
             args[i] = split.fill(tensors, args[i])
         result = self.fn(*args, **kwargs)
         if not self.has_aux:
@@ -137,7 +151,9 @@ class FlatCall:
     def run_flat(self, primals: Sequence[Tensor], fixed: Sequence[Tensor]) -> tuple[Any, Any]:
         """Like `run`, but return lists: the outputs that have derivatives, and other tensors."""
         output, aux = self.run(primals, fixed)
-        self.output = SplitTree(flatten_checked(output), is_inexact, _merge_none)
+        flat = flatten_checked(output)
+        self.output = SplitTree(flat, is_inexact, _merge_none)
+        self.output.packing = packing_positions(output, flat[0])
         return or_dummy(self.output.tensors), self.split_aux((self.output.others, aux))
 
     def split_aux(self, aux: Any) -> list[Tensor]:
@@ -157,7 +173,20 @@ class FlatCall:
         """
         return [x.contiguous() if _is_broadcast(x) else x for x in self.primals]
 
-    def per_argument(self, values: Sequence[Any]) -> list[Sequence[Any]]:
+    def per_argument(self, blocks: Sequence[Tensor]) -> list[Sequence[Any]]:
+        """Divide one output's Jacobian blocks among the arguments, tied to no earlier block."""
+        if blocks[0].ndim > self.primals[0].ndim:
+            _check_no_lazy_stack(self.variables)
+        if is_compiling():
+            return self._divide([block.clone() for block in blocks])
+        own = []
+        for block in blocks:
+            key = memory_key(block)
+            own.append(block.clone() if key in self._blocks else block)
+            self._blocks.setdefault(key, block)
+        return self._divide(own)
+
+    def _divide(self, values: Sequence[Any]) -> list[Sequence[Any]]:
         """Divide a list with one value for each primal among the differentiated arguments."""
         parts, start = [], 0
         for split in self.variables:
@@ -171,8 +200,17 @@ class FlatCall:
 
     def derivative(self, values: Sequence[Tensor]) -> Any:
         """Arrange one derivative for each primal like the differentiated arguments."""
-        parts = zip(self.variables, self.per_argument(values))
-        return self.as_argnums([split.derivative(part) for split, part in parts])
+        parts = zip(self.variables, self._divide(untie(values)))
+        return self.as_argnums([split.fill_derivative(part) for split, part in parts])
+
+
+def _check_no_lazy_stack(variables: list[SplitTree]) -> None:
+    """Refuse a Jacobian by a lazy stack, whose stack axis would come before the output's axes."""
+    if any(holds_lazy_stack(split.fill(split.tensors)) for split in variables):
+        raise StructureError(
+            "A lazy stack cannot hold a Jacobian, whose first axes are those of the output. "
+            "Differentiate by `td.contiguous()`."
+        )
 
 
 def _checked_argnums(argnums: Argnums, count: int) -> list[int]:
@@ -205,7 +243,9 @@ def _split_argument(argument: Any, number: int) -> SplitTree:
                 "torch.func.functional_call, or pass the vector from tt.flatten_params(module)."
             )
     fixed = _running_statistics(leaves, treedef)
-    return SplitTree((leaves, treedef), lambda x: is_inexact(x) and x not in fixed, find_ties)
+    split = SplitTree((leaves, treedef), lambda x: is_inexact(x) and x not in fixed, find_ties)
+    split.packing = packing_positions(argument, leaves)
+    return split
 
 
 def _check_variables(variables: list[SplitTree], argnums: list[int]) -> None:

@@ -11,10 +11,10 @@ import torch
 
 from treetensor._axes.indexing import unstack
 from treetensor._axes.joining import stack
-from treetensor._axes.slots import leaf_columns
+from treetensor._axes.slots import has_own_rules, leaf_columns
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import ARRAYS, NUMBERS, has_own_axes, has_roles, is_lifted, show_path
+from treetensor._tree.leaves import ARRAYS, NUMBERS, has_roles, is_lifted, show_path
 from treetensor._tree.pairing import flatten_like
 from treetensor._tree.walk import Path, is_node, one_level, paths_of, tree_flatten, tree_leaves
 
@@ -68,9 +68,9 @@ def scan(
 
 def _stack_outputs(ys: list[Any]) -> Any:
     """Stack the `y` of all steps. Python numbers become tensors first."""
-    if not any(isinstance(leaf, NUMBERS) for leaf in tree_leaves(ys, has_own_axes)):
+    if not any(isinstance(leaf, NUMBERS) for leaf in tree_leaves(ys, has_own_rules)):
         return stack(ys)
-    found, _, treedef = leaf_columns(ys, has_own_axes, ())
+    found, _, treedef = leaf_columns(ys, has_own_rules, ())
     return stack([treedef.unflatten(row) for row in zip(*[_as_tensors(c) for c in found])])
 
 

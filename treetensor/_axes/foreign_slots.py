@@ -1,0 +1,162 @@
+"""The slots of other libraries' objects, which follow each object's own rules or refuse."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treetensor._axes import slots as slot_tools
+from treetensor._axes import tensordict_slots
+from treetensor._compat.transformers_objects import cache_parts
+from treetensor._errors import StructureError
+from treetensor._tree.foreign import COLLECTION, KINDS, PACKED, UNKNOWN
+from treetensor._tree.leaves import ARRAYS, show_path, unregistered_error
+from treetensor._tree.registry import NAMESPACE
+from treetensor._tree.walk import Path, tree_flatten, tree_leaves
+
+UNPACK = (
+    "A PackedSequence has no batch axis. Work on `padded, lengths = "
+    "torch.nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)`, and pack the result with "
+    "`torch.nn.utils.rnn.pack_padded_sequence(padded, lengths, True, enforce_sorted=False)`."
+)
+
+
+def along_dim(column: Sequence[Any], dim: int, change: str, path: Path) -> "slot_tools.Slots":
+    """The slots of a column of objects for which `is_foreign` holds."""
+    first, kind = column[0], KINDS.get(type(column[0]))
+    choosing = change == slot_tools.KEEP and len(column) > 1
+    if kind == COLLECTION:
+        return tensordict_slots.along_dim(column, dim, change, path)
+    if kind == PACKED:
+        if not choosing:
+            raise packed_error(path)
+        found, paths, treedef = slot_tools.leaf_columns(column, None, path)
+        return [
+            slot_tools.Slot(p, c, None, UNPACK) for c, p in zip(found, paths)
+        ], treedef.unflatten
+    if kind is None or cache_parts(first) is not None:
+        return _cache_slots(column, dim, change, path)
+    moves_rows = change in (slot_tools.KEEP, slot_tools.JOIN, slot_tools.DROP) and not choosing
+    if kind == UNKNOWN and moves_rows and dim == 0:
+        if cuts_its_own_rows(first):
+            raise StructureError(
+                f"The {type(first).__name__} at {show_path(path)} has rules of its own for its "
+                "rows, which are not those of its tensors. Cut it with `node[index]`, as in "
+                "`[node[i : i + 1] for i in range(rows)]`, and join it with its library's calls."
+            )
+        warn_of_static_rows(first, path)
+    found, paths, treedef = child_columns(column, path)
+    parts = [slot_tools.slots_of_leaf(c, dim, change, p) for c, p in zip(found, paths)]
+    return slot_tools.concat_slots(parts, treedef.unflatten)
+
+
+def child_columns(column: Sequence[Any], path: Path) -> tuple[list[Any], list[Path], Any]:
+    """`leaf_columns` for foreign nodes, which goes into them and stops at those inside."""
+    first = column[0]
+    return slot_tools.leaf_columns(
+        column, lambda x: x is not first and slot_tools.has_own_rules(x), path
+    )
+
+
+def packed_error(path: Path) -> StructureError:
+    return StructureError(f"Cannot cut, join or map the value at {show_path(path)}. {UNPACK}")
+
+
+def _cache_slots(column: Sequence[Any], dim: int, change: str, path: Path) -> "slot_tools.Slots":
+    tensors, state, rebuild = open_cache(column[0], dim == 0, path)
+    rows = [tensors]
+    for other in column[1:]:
+        parts = cache_parts(other)
+        if parts is None or parts[1] != state:
+            raise StructureError(
+                f"The caches at {show_path(path)} differ in their layers or their lengths. "
+                "Leave them out with `dataclasses.replace(output, past_key_values=None)`."
+            )
+        rows.append(parts[0])
+    return [slot_tools.Slot((*path, i), c, 0) for i, c in enumerate(zip(*rows))], rebuild
+
+
+def open_cache(
+    cache: Any, along_batch: bool, path: Path
+) -> tuple[list[Any], Any, Callable[[Sequence[Any]], Any]]:
+    """The parts of a transformers cache, whose only axis in common with an output is the batch."""
+    parts = cache_parts(cache)
+    if parts is None:
+        raise unregistered_error(cache, path)
+    if not along_batch:
+        raise StructureError(
+            f"The cache at {show_path(path)} is cut and joined along its batch, axis 0, alone. "
+            "Leave it out with `dataclasses.replace(output, past_key_values=None)`."
+        )
+    return parts
+
+
+def check_one_batch(output: Any, path: Path) -> None:
+    """Refuse to pick rows of a model's output if some field does not start with the batch."""
+    sizes = {
+        name: {x.shape[0] for x in tree_leaves(value) if isinstance(x, Tensor) and x.ndim}
+        for name, value in output.items()
+    }
+    named = [(name, size) for name, found in sizes.items() for size in found]
+    for name, size in named:
+        if size != named[0][1]:
+            raise StructureError(
+                f"In the {type(output).__name__} at {show_path(path)}, {named[0][0]!r} has "
+                f"{named[0][1]} rows and {name!r} has {size}, so they share no batch axis. Leave "
+                f"one out, as in `dataclasses.replace(output, {name}=None)`."
+            )
+
+
+def _arrays(node: Any) -> list[Any]:
+    return [x for x in tree_leaves(node) if isinstance(x, ARRAYS) and x.ndim]
+
+
+def cuts_its_own_rows(node: Any) -> bool:
+    """Whether slicing an unknown node does something else than slicing each of its tensors."""
+    arrays = _arrays(node) if hasattr(type(node), "__getitem__") else []
+    if not arrays:
+        return False
+    count = 1 if arrays[0].shape[0] > 1 else 0
+    try:
+        part = node[:count]
+    except Exception:  # it takes no slice, and may say so in any way
+        return False
+    cut = _arrays(part) if type(part) is type(node) else []
+    if len(cut) != len(arrays) or all(x is y for x, y in zip(cut, arrays)):
+        return False  # a container, whose slices pick children
+    if any(x.shape[0] != min(count, y.shape[0]) for x, y in zip(cut, arrays)):
+        return True
+    try:
+        return bool(tree_flatten(part)[1] != tree_flatten(node)[1])
+    except (RuntimeError, ValueError):  # the static data holds arrays, which were cut
+        return True
+
+
+def warn_of_static_rows(node: Any, path: Path) -> None:
+    """Warn if an unknown node seems to keep one string for each row in its static data.
+
+    This is no error, because the strings may be as many as the rows by chance.
+    """
+    arrays = [] if is_compiling() else _arrays(node)
+    if not arrays:
+        return
+    children, static = optree.tree_flatten_one_level(node, namespace=NAMESPACE)[:2]
+    rows = arrays[0].shape[0]
+    if rows == len(children) or any(rows in x.shape[1:] for x in arrays):
+        return  # they may be the names of the children or of the columns
+
+    def one_for_each_row(value: Any) -> bool:
+        if not isinstance(value, (list, tuple)) or len(value) != rows:
+            return False
+        return all(type(x) is str and not hasattr(node, x) for x in value) and len(set(value)) > 1
+
+    if any(one_for_each_row(x) for x in tree_leaves(static, one_for_each_row)):
+        warnings.warn(
+            f"The {type(node).__name__} at {show_path(path)} has {rows} rows, and {rows} strings "
+            "in its static data, which stay as they are. If they belong to the rows, hold the "
+            "data in a tt.TensorWrapper.",
+            stacklevel=2,
+        )
