@@ -130,9 +130,10 @@ def test_a_draw_is_a_node(baseline):
     "estimator",
     [Enumerate(), DisARM(), GumbelSoftmax(), UnorderedSet(2), ScoreFunction(2, LeaveOneOut())],
 )
-def test_the_dtype_is_kept(dtype, estimator):
+def test_the_value_keeps_its_dtype_and_the_rest_is_float32(dtype, estimator):
     z = tt.sample("z", D.Bernoulli(logits=torch.zeros((), dtype=dtype)), estimator, plates=[ROWS])
-    assert z.value.dtype == z.log_prob.dtype == tt.expectation(z.value, z).dtype == dtype
+    assert z.value.dtype == dtype
+    assert z.log_prob.dtype == tt.expectation(z.value, z).dtype == torch.float32
 
 
 def test_an_unregistered_class_draws_without_plated_parameters():

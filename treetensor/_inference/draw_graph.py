@@ -22,6 +22,7 @@ from treetensor._plates.core.size_one_plates import SizeOnePlates, set_bits
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import show_path
 from treetensor._tree.walk import tree_flatten, tree_paths
+from treetensor.estimators._protocol import NARROW_FLOATS
 
 
 class Factor:
@@ -131,7 +132,7 @@ class DrawGraph:
         return self._add_plates(frame.axes, draws, data)
 
     def factor(self, value: Tensor | Plated, what: str) -> Factor:
-        """`value` as a factor. `what` names it in errors, as in "A term"."""
+        """`value` as a factor of float32 at least. `what` names it in errors, as in "A term"."""
         data, axes = plated.data_and_axes(value)
         if data.ndim != len(axes):
             raise PlateError(
@@ -140,7 +141,7 @@ class DrawGraph:
             )
         draws, plates = self._read_frame(value._frame if isinstance(value, Plated) else EMPTY)
         self._check_data_plates(draws, plates, what)
-        return Factor(data, axes, draws, plates)
+        return Factor(data.float() if data.dtype in NARROW_FLOATS else data, axes, draws, plates)
 
     def _check_data_plates(self, draws: int, plates: Names, what: str) -> None:
         """Refuse a value that depends on a draw, but lacks a data plate that the draw lives in."""
@@ -202,7 +203,11 @@ class DrawGraph:
         axes = plated.merge_names(a.axes, b.axes)
         if len(axes) > max(len(a.axes), len(b.axes)):
             self.check_size(axes)
-        data = fn(plated.align(a.data, a.axes, axes), plated.align(b.data, b.axes, axes))
+        left, right = a.data, b.data
+        if left.is_cpu != right.is_cpu:  # each element is a scalar, which torch lets join a device
+            device = common_device([a, b])
+            left, right = left.to(device), right.to(device)
+        data = fn(plated.align(left, a.axes, axes), plated.align(right, b.axes, axes))
         return Factor(data, axes, a.draws | b.draws, plated.merge_names(a.plates, b.plates))
 
     def check_size(self, axes: Sequence[str]) -> None:
@@ -235,6 +240,12 @@ class DrawGraph:
         names = [*factor.plates, *[self.names[i] for i in set_bits(factor.draws)]]
         frame = Frame.of([self.plates[name] for name in names])
         return plated.make_plated(factor.data, frame, factor.axes)
+
+
+def common_device(factors: Sequence[Factor]) -> torch.device:
+    """The device on which `factors` are combined: the CPU only if all of them are there."""
+    devices = [factor.data.device for factor in factors if not factor.data.is_cpu]
+    return devices[0] if devices else torch.device("cpu")
 
 
 def _is_term(value: Any) -> bool:

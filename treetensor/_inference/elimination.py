@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from treetensor._compat import differentiating
+from treetensor._compat.recomputation import without_saved_tensor_hooks
 from treetensor._errors import PlateError
 from treetensor._inference.draw import ENUMERATED, PATHWISE, Draw
-from treetensor._inference.draw_graph import DrawGraph, Factor
+from treetensor._inference.draw_graph import DrawGraph, Factor, common_device
 from treetensor._inference.elimination_order import elimination_order
 from treetensor._plates.core.plate import Plate, Plates, name_of, plate_list, unify
 from treetensor._plates.core.plated import Names, merge_names
@@ -38,7 +39,7 @@ def marginalize(log_weight: Any, *draws: Draw, keep: Plates = ()) -> Any:
 
     Returns:
         A scalar for each element of the plates in `keep` and of the plates of the draws that were
-            not given, ready for `expectation`.
+            not given, ready for `expectation`. It is float32 at least.
 
     Raises:
         TypeError: If one of `draws` is not a `Draw`.
@@ -80,7 +81,8 @@ def marginals(log_weight: Any, *draws: Draw) -> dict[str, Any]:
     """
     graph = DrawGraph(draws)
     terms, priors = graph.terms(log_weight), _priors(graph)
-    probes = [_zero_factor(graph, i, prior) for i, prior in enumerate(priors)]
+    device = common_device(terms + priors)
+    probes = [_zero_factor(graph, i, prior, device) for i, prior in enumerate(priors)]
     if len(probes) == 0:
         return {}
 
@@ -89,7 +91,8 @@ def marginals(log_weight: Any, *draws: Draw) -> dict[str, Any]:
         extra = [probe.like(zero) for probe, zero in zip(probes, zeros)]
         return _contract(graph, terms + priors + extra, ()).data.sum()
 
-    masses = differentiating(torch.func.grad(log_total))([p.data for p in probes])
+    gradient = differentiating(torch.func.grad(log_total))
+    masses = without_saved_tensor_hooks(gradient, [probe.data for probe in probes])
     found = {}
     for name, probe, mass in zip(graph.names, probes, masses):
         total = mass.sum(probe.axes.index(name), keepdim=True) if name in probe.axes else mass
@@ -117,7 +120,7 @@ def _priors(graph: DrawGraph) -> list[Factor]:
     return factors
 
 
-def _zero_factor(graph: DrawGraph, index: int, prior: Factor) -> Factor:
+def _zero_factor(graph: DrawGraph, index: int, prior: Factor, device: torch.device) -> Factor:
     """Zeros over a draw, its data plates, and the draws that its posterior is conditioned on."""
     draws = prior.draws if graph.draws[index]._aux.method == PATHWISE else 1 << index
     for i in range(len(graph.draws), len(graph.names)):
@@ -127,7 +130,7 @@ def _zero_factor(graph: DrawGraph, index: int, prior: Factor) -> Factor:
     axes = tuple([name for name in names if graph.plates[name].size != 1])
     graph.check_size(axes)
     sizes = [graph.plates[name].size for name in axes]
-    zeros = torch.zeros(sizes, dtype=prior.data.dtype, device=prior.data.device)
+    zeros = torch.zeros(sizes, dtype=prior.data.dtype, device=device)
     return Factor(zeros, axes, draws, prior.plates)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from treetensor._errors import PlateError
 from treetensor._inference.draw import CORRECTED, ENUMERATED, SUBSET, Draw
-from treetensor._inference.draw_graph import DrawGraph, Factor
+from treetensor._inference.draw_graph import DrawGraph, Factor, common_device
 from treetensor._plates.core.frame import Frame
 from treetensor._plates.core.plate import Plate, Plates, plate_list
 from treetensor._plates.core.plated import make_plated
@@ -29,7 +29,7 @@ def expectation(cost: Any, *draws: Draw) -> Tensor:
         *draws: Every draw that the cost depends on, in any order.
 
     Returns:
-        A scalar tensor without plates.
+        A scalar tensor without plates, in float32 at least.
 
     Raises:
         TypeError: If one of `draws` is not a `Draw`.
@@ -182,7 +182,7 @@ class Dice:
         """
         graph = DrawGraph(self._draws)
         weights = [graph.factor(draw._weight, "A draw") for draw in graph.draws]
-        result = _unit_factor(graph, plate_list(plates))
+        result = _unit_factor(graph, plate_list(plates), common_device(weights))
         wanted = result.draws
         for i in reversed(range(len(weights))):
             aux = graph.draws[i]._aux
@@ -218,7 +218,7 @@ class Dice:
         return f"Dice({reprlib.repr([draw.plate.name for draw in self._draws])[1:-1]})"
 
 
-def _unit_factor(graph: DrawGraph, plates: list[str | Plate]) -> Factor:
+def _unit_factor(graph: DrawGraph, plates: list[str | Plate], device: torch.device) -> Factor:
     """A factor that is 1 for each element of `plates`."""
     for plate in plates:
         if isinstance(plate, str) and plate not in graph.plates:
@@ -226,4 +226,4 @@ def _unit_factor(graph: DrawGraph, plates: list[str | Plate]) -> Factor:
                 f"No draw has or lives in a plate {plate!r}. Check the name, or pass cost.plates."
             )
     frame = Frame.of([graph.plates[p] if isinstance(p, str) else p for p in plates])
-    return graph.factor(make_plated(torch.tensor(1.0), frame, ()), "The context")
+    return graph.factor(make_plated(torch.ones((), device=device), frame, ()), "The context")

@@ -17,9 +17,11 @@ from treetensor import _compat
 from treetensor._compat.function_mode import batchable
 from treetensor._compat.generator_mode import DrawFrom
 from treetensor._distributions.nodes import batch_rank, independent
-from treetensor._errors import PlateError
+from treetensor._distributions.plated import holds_lifted
+from treetensor._errors import PlateError, StructureError
 from treetensor._inference import draw as methods
 from treetensor._inference.draw import Draw, DrawInfo, make_draw
+from treetensor._inference.precision import in_model_dtype, outside_autocast, wide_leaves
 from treetensor._inference.single_categorical import list_categories, listable_logits
 from treetensor._plates.core import plated
 from treetensor._plates.core.frame import Frame, check_size
@@ -32,7 +34,7 @@ from treetensor.estimators._disarm import DisARM
 from treetensor.estimators._enumerate import Enumerate
 from treetensor.estimators._gumbel_softmax import GumbelSoftmax
 from treetensor.estimators._pathwise import Pathwise, is_reparameterised
-from treetensor.estimators._protocol import Estimator
+from treetensor.estimators._protocol import Estimator, widened
 from treetensor.estimators._score_function import LeaveOneOut, ScoreFunction
 from treetensor.estimators._unordered_set import UnorderedSet
 
@@ -64,14 +66,16 @@ def sample(
             untouched.
 
     Returns:
-        A `Draw`. Compute a cost from its `value`, then pass both to `expectation`.
+        A `Draw`. Compute a cost from its `value`, then pass both to `expectation`. The `value`
+            has the dtype of `dist.sample()`, and the `log_prob` is float32 at least.
 
     Raises:
         TypeError: If `name`, `dist`, `estimator` or `generator` has the wrong type.
         PlateError: If the distribution already has a plate `name`, the draw would be too large, or
             the baseline does not fit the draw's plates.
         ValueError: If the estimator does not suit the distribution, or `generator` is given under
-            `torch.compile`.
+            `torch.compile`. The backward pass raises it if a checkpoint recomputes the draw from
+            another state of `generator`.
 
     >>> coin = torch.distributions.Bernoulli(0.5)
     >>> tt.sample("z", coin, plates=[tt.Plate("data", 3)]).value
@@ -91,9 +95,11 @@ def sample(
     plated_leaves = [leaf for leaf in leaves if isinstance(leaf, Plated)]
     varying = [axis for leaf in plated_leaves for axis in plated.data_and_axes(leaf)[1]]
     axes = [plate for plate in frame.axes if not enumerated or plate.name in varying]
-    plain = _plain_distribution(dist, leaves, rebuild, axes)
-    if estimator is None:
-        estimator = Pathwise() if is_reparameterised(plain) else ScoreFunction()
+    wide = wide_leaves(leaves)
+    with outside_autocast(leaves):
+        plain = _plain_distribution(rebuild(wide) if wide else dist, wide or leaves, rebuild, axes)
+        if estimator is None:
+            estimator = Pathwise() if is_reparameterised(plain) else ScoreFunction()
 
     if isinstance(estimator, _SAMPLERS) and any([plate._sample for plate in axes]):
         count = estimator.n * (2 if isinstance(estimator, DisARM) else 1)
@@ -101,16 +107,21 @@ def sample(
 
     try:
         with (
-            _NO_CONTEXT if generator is None else DrawFrom(generator),
+            _NO_CONTEXT if generator is None else DrawFrom(generator, name),
+            outside_autocast(leaves),
             batchable() if not enumerated and _compat.in_transform() else _NO_CONTEXT,
         ):
             value, log_prob = estimator.draw(plain)
+            log_prob = widened(log_prob)
             weight = estimator.weights(plain, value, log_prob)
     except PlateError as error:
         raise PlateError(f"The draw {name!r}, in the plates {frame}: {error}") from None
     if not isinstance(log_prob, Tensor):
         raise unregistered_error(dist, ())
     _check_shapes(estimator, value, log_prob, weight, axes)
+    method = _method(estimator)
+    if wide:
+        value = in_model_dtype(value, dist, plain, method in (methods.ENUMERATED, methods.SUBSET))
 
     plate = Plate(name, log_prob.shape[0], _sample=True, _links=tuple([p.name for p in lives_in]))
     full, leading = frame.merge(Frame.of_one(plate)), [plate, *axes]
@@ -125,8 +136,8 @@ def sample(
         over = _leave_one_out_plate(baseline, name, frame)
     elif baseline is not None:
         _check_baseline(baseline, name, frame)
-        children.append((1 / plate.size - children[2]) * baseline)
-    info = DrawInfo(plate, _method(estimator), type(estimator).__name__, over, len(children) == 4)
+        children.append((1 / plate.size - children[2]) * widened(baseline))
+    info = DrawInfo(plate, method, type(estimator).__name__, over, len(children) == 4)
     return make_draw(info, children)
 
 
@@ -176,14 +187,34 @@ def _plain_distribution(dist: Any, leaves: list[Any], rebuild: Any, axes: list[P
     """`dist` without plates: `axes` become its batch axes, and its own join the event."""
     unregistered = [leaf for leaf in leaves if isinstance(leaf, (Distribution, Transform))]
     if any([isinstance(leaf, Plated) for leaf in leaves]):
+        for part in unregistered:
+            if not _is_shared_flow(part):
+                refusal = vars(part).get("_tt_refusal")  # see `_distributions.unsplittable`
+                raise StructureError(refusal) if refusal else unregistered_error(part, ())
+        leaves = _beside_each_other(leaves) if len(leaves) > 1 else leaves
         leaves = [plated.plates_first(x, axes)[0] if isinstance(x, _ARRAYS) else x for x in leaves]
         dist = rebuild(leaves)
-        if unregistered:
-            raise unregistered_error(unregistered[0], ())
     elif axes:
         dist = dist.expand([*[plate.size for plate in axes], *dist.batch_shape])
     joint = (len(dist.batch_shape) if unregistered or not axes else batch_rank(dist)) - len(axes)
     return independent(dist, joint) if joint else dist
+
+
+def _is_shared_flow(part: Any) -> bool:
+    """Whether a part of a distribution is a flow whose weights are the same for all elements."""
+    is_flow = isinstance(part, Transform) and isinstance(part, torch.nn.Module)
+    return is_flow and not holds_lifted([part])
+
+
+def _beside_each_other(leaves: list[Any]) -> list[Any]:
+    """Move CPU scalars to the other leaves' device, before the plates give them axes."""
+    elsewhere = [x for x in leaves if isinstance(x, _ARRAYS) and not x.is_cpu]
+    if not elsewhere:
+        return leaves
+    return [
+        x.to(elsewhere[0].device) if isinstance(x, _ARRAYS) and x.is_cpu and not x.ndim else x
+        for x in leaves
+    ]
 
 
 def _check_shapes(
@@ -254,7 +285,9 @@ def _leave_one_out_plate(baseline: LeaveOneOut, name: str, frame: Frame) -> str 
 
 def _check_baseline(baseline: Any, name: str, frame: Frame) -> None:
     """Refuse a baseline that is not a scalar, or has a plate that it may not depend on."""
-    if getattr(baseline, "ndim", 0):
+    if not isinstance(baseline, _ARRAYS):
+        return
+    if baseline.ndim:
         raise PlateError(
             f"The baseline of {name!r} must be a scalar for each element, but has shape "
             f"{tuple(baseline.shape)}. Tag its batch axis, as in tt.tag(baseline, 'data')."

@@ -15,6 +15,7 @@ from treetensor._plates.core.frame import MAX_ELEMENTS, Frame
 from treetensor._plates.core.plate import Plate
 from treetensor._plates.core.plated import Plated, data_and_axes, from_labels
 from treetensor.estimators import Enumerate
+from treetensor.estimators._protocol import widened
 from treetensor.estimators._variables import given_parameters
 
 
@@ -42,7 +43,9 @@ def list_categories(
     plate = Plate(name, size, _sample=True, _links=tuple([p.name for p in lives_in]))
     value = Plated(torch.arange(size, device=data.device), Frame.of([plate, *lives_in]), (name,))
     # torch has normalised them too, but its subtraction is inexact for large logits.
-    log_prob = from_labels(data.log_softmax(0), [name, *axes], frame.merge(Frame.of_one(plate)))
+    log_prob = from_labels(
+        widened(data).log_softmax(0), [name, *axes], frame.merge(Frame.of_one(plate))
+    )
     weight = Plated(log_prob._data.exp(), log_prob._frame, log_prob._axes)
     info = DrawInfo(plate, ENUMERATED, "Enumerate", None, False)
     return make_draw(info, [value, log_prob, weight])

@@ -1,11 +1,15 @@
 """What an estimator is: outcomes, and differentiable weights that reduce them."""
 
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeVar, cast, runtime_checkable
 
+import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from treetensor._plates.core.plated import Plated
+
 T = TypeVar("T", bound=Any)
+NARROW_FLOATS = (torch.bfloat16, torch.float16)
 
 
 @runtime_checkable
@@ -16,7 +20,8 @@ class Estimator(Protocol):
     to `sum(weights * cost)`.
 
     The batch axes of `dist` are the plates, with one independent variable for each entry. The axes
-    of a joint variable are event axes: `dist` is then an `Independent`.
+    of a joint variable are event axes: `dist` is then an `Independent`. Its parameters are float32
+    at least, and `sample` rounds the outcomes back to the dtype of the model.
 
     >>> class Reinforce:
     ...     def draw(self, dist):
@@ -60,6 +65,16 @@ def check_count(estimator: Any, name: str) -> None:
         )
 
 
+def is_narrow(value: Any) -> bool:
+    """Whether `value` is a tensor or plated value of 16-bit floats."""
+    return isinstance(value, (Tensor, Plated)) and value.dtype in NARROW_FLOATS
+
+
+def widened(value: T) -> T:
+    """`value` in float32 if it has narrower floats, and otherwise itself."""
+    return cast(T, value.float()) if is_narrow(value) else value
+
+
 def magic_box(log_prob: T) -> T:
     """Apply DiCE's operator, `exp(log_prob - log_prob.detach())`.
 
@@ -67,9 +82,11 @@ def magic_box(log_prob: T) -> T:
         log_prob: Log-probabilities, as a tensor or a plated value.
 
     Returns:
-        Ones in the shape of `log_prob`, whose derivative is that of `log_prob`: the score.
+        Ones in the shape of `log_prob`, whose derivative is that of `log_prob`: the score. They
+            are float32 at least.
 
     >>> func.grad(lambda x: tt.magic_box(3 * x))(torch.tensor(5.0))
     tensor(3.)
     """
+    log_prob = widened(log_prob)
     return (log_prob - log_prob.detach()).exp()

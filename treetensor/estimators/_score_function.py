@@ -3,11 +3,12 @@
 import dataclasses
 
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, TransformedDistribution
 
 from treetensor._errors import PlateError
 from treetensor._plates.core.plate import Plate
 from treetensor._plates.core.plated import Plated
+from treetensor.estimators._cached_draws import sample_through_caches
 from treetensor.estimators._protocol import check_count, magic_box
 from treetensor.estimators._support import support_moves
 from treetensor.estimators._variables import coordinates, log_prob_of, sample_of
@@ -107,7 +108,8 @@ class ScoreFunction:
                 "differentiated parameter, so ScoreFunction would give a biased gradient. Use "
                 "Pathwise, or draw from a fixed support and transform the value in the cost."
             )
-        value = sample_of(dist, self.n)
+        is_transformed = isinstance(coordinates(dist)[0], TransformedDistribution)
+        value = (sample_through_caches if is_transformed else sample_of)(dist, self.n)
         return value, log_prob_of(dist, value)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:

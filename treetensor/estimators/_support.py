@@ -21,12 +21,12 @@ def support_moves(dist: Any) -> bool:
         return support_moves(dist.component_distribution)
     if _has_default_support(dist):
         unbounded = _is_unbounded(dist.base_dist)
-        for transform in _unnested(dist.transforms):
+        for transform in single_transforms(dist.transforms):
             unbounded = unbounded and _is_real(transform.codomain)
             if not unbounded and _any_differentiated(_parameters(transform)):
                 return True
         return support_moves(dist.base_dist)
-    return _any_differentiated(_bounds(_support(dist)))
+    return _any_differentiated(_bounds(stated_support(dist)))
 
 
 def _has_default_support(dist: Any) -> bool:
@@ -43,19 +43,19 @@ def _is_unbounded(dist: Any) -> bool:
     """Whether the support is known to be all real numbers."""
     dist = coordinates(dist)[0]
     if _has_default_support(dist):
-        onto_reals = all([_is_real(transform.codomain) for transform in _unnested(dist.transforms)])
+        onto_reals = all([_is_real(step.codomain) for step in single_transforms(dist.transforms)])
         return onto_reals and _is_unbounded(dist.base_dist)
-    return _is_real(_support(dist))
+    return _is_real(stated_support(dist))
 
 
-def _unnested(transforms: list[Any]) -> list[Any]:
+def single_transforms(transforms: list[Any]) -> list[Any]:
     """The single transforms, in order. A composition states only its last part's codomain."""
     steps = []
     for transform in transforms:
         if isinstance(transform, distributions.ComposeTransform):
-            steps += _unnested(transform.parts)
+            steps += single_transforms(transform.parts)
         elif isinstance(transform, distributions.IndependentTransform):
-            steps += _unnested([transform.base_transform])
+            steps += single_transforms([transform.base_transform])
         else:
             steps.append(transform)
     return steps
@@ -68,7 +68,7 @@ def _parameters(transform: Any) -> list[Any]:
     return tree_leaves(transform) if is_node(transform) else list(vars(transform).values())
 
 
-def _support(dist: Any) -> Any:
+def stated_support(dist: Any) -> Any:
     """The support of `dist`, or None if its class does not state one."""
     try:
         return dist.support

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Binomial, Categorical, Distribution, OneHotCategorical
 
+from treetensor._compat.widest_float import widest_float
 from treetensor.estimators import _variables as variables
 from treetensor.estimators._protocol import check_count, magic_box
 
@@ -81,13 +82,14 @@ class UnorderedSet:
         exact = variables.probabilities(base) if self.k == table.shape[0] else None
         if exact is not None:  # all outcomes were drawn; exp(log(p)) loses the derivative at 0
             return exact.reshape(table.shape).gather(0, chosen)
-        rest = table.detach().double().scatter(0, chosen, -math.inf).logsumexp(0)
-        possible = torch.where(log_prob > -math.inf, log_prob, 0).double()
-        score, fixed = possible - possible.detach(), log_prob.detach().double()
+        wide = widest_float(table.device)
+        rest = table.detach().to(wide).scatter(0, chosen, -math.inf).logsumexp(0)
+        possible = torch.where(log_prob > -math.inf, log_prob, 0).to(wide)
+        score, fixed = possible - possible.detach(), log_prob.detach().to(wide)
 
         step = 0.25 / max(1.0, math.sqrt(self.k) / 2)
         end = math.log(self.k + 10 * math.sqrt(self.k) + 40)
-        grid = torch.arange(-32.0, end, step, dtype=torch.float64, device=fixed.device)
+        grid = torch.arange(-32.0, end, step, dtype=wide, device=fixed.device)
         grid = grid.reshape([-1, *[1] * fixed.ndim])
         rate = torch.where(rest > -math.inf, fixed - rest, math.inf) + grid
         factors = torch.where(rate < -32, rate, (-(-rate.exp()).expm1()).log())
