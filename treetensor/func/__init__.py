@@ -5,7 +5,19 @@ Each transform gives torch.func flat lists of tensors, and puts the other leaves
 
 from treetensor.func._derivatives import grad, grad_and_value, jvp, vjp
 from treetensor.func._jacobians import hessian, jacfwd, jacrev
+from treetensor.func._pure import pure
 from treetensor.func._scan import scan
 from treetensor.func._vmap import vmap
 
-__all__ = ["grad", "grad_and_value", "hessian", "jacfwd", "jacrev", "jvp", "scan", "vjp", "vmap"]
+__all__ = [
+    "grad",
+    "grad_and_value",
+    "hessian",
+    "jacfwd",
+    "jacrev",
+    "jvp",
+    "pure",
+    "scan",
+    "vjp",
+    "vmap",
+]

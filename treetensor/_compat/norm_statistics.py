@@ -1,0 +1,59 @@
+"""Running statistics under vmap.
+
+torch's normalisation kernels write to their statistics unseen: no version counter moves. Under
+vmap they raise if the input has a mapped axis that the statistics lack, and they update a
+temporary copy unless the mapped axes come first in memory.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.compiler import is_compiling
+
+from treetensor._compat import levels
+from treetensor._compat.compiler import run_while_tracing
+from treetensor._compat.vmap_rules import mapped_like
+
+AVERAGES, COUNTER = ("running_mean", "running_var"), "num_batches_tracked"
+
+
+def _running_vmaps() -> list[tuple[int, int]]:
+    """The level and size of each, outermost first."""
+    stack = _functorch.get_interpreter_stack() or ()  # it must outlive the pointers into it
+    vmaps = [_functorch.CVmapInterpreterPtr(x) for x in stack if x.key() == levels.VMAP]
+    return [(vmap.level(), vmap.batchSize()) for vmap in vmaps]
+
+
+@run_while_tracing
+def in_vmap() -> bool:
+    """Whether any vmap is running."""
+    return levels.in_transform() and len(_running_vmaps()) > 0
+
+
+def mapped_zero(like: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """A zero with the axis of each running vmap. Compiled code takes the axes from `inputs`."""
+    if is_compiling():
+        noise = [torch.rand(0)] if levels.draws_differ() else []
+        return mapped_like(like.new_zeros(()), *inputs, *noise)
+    running = _running_vmaps()
+    with levels.without_transforms():
+        zero = torch.zeros((), device=like.device).expand([size for _, size in running])
+    for level, _ in running:
+        zero = _functorch._add_batch_dim(zero, 0, level)
+    return zero
+
+
+def writable_copy(statistic: Tensor, zero: Tensor) -> Tensor:
+    """A copy with the mapped axes of `zero`, laid out so that the kernels write to it."""
+    empty = zero.new_empty(statistic.shape, dtype=statistic.dtype, device=statistic.device)
+    return empty.copy_(statistic)
+
+
+def write_counts(tensors: Sequence[Tensor]) -> list[int]:
+    """How often each tensor has been written in place, where torch keeps count."""
+    if is_compiling():
+        return []
+    plain = map(levels.physical, tensors) if levels.in_transform() else tensors
+    return [0 if tensor.is_inference() else tensor._version for tensor in plain]
