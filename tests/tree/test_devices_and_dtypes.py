@@ -79,7 +79,7 @@ def test_the_meta_device_gives_the_shapes_of_the_cpu(call):
 
 def test_a_plated_factor_needs_whole_plated_leaves():
     lr, tree = tt.tag(torch.tensor([1.0, 2.0]), "run"), {"w": tt.tag(torch.ones(2, 3), "run")}
-    with pytest.raises((tt.PlateError, tt.StructureError), match="is_leaf=tt.is_plated"):
+    with pytest.raises((tt.PlateError, tt.StructureError), match=r"is_leaf=tt\.is_plated"):
         tt.tree_map(lambda p: p * lr, tree)
     product = tt.tree_map(lambda p: p * lr, tree, is_leaf=tt.is_plated)
     assert tt.untag(product["w"]).tolist() == [[1] * 3, [2] * 3]

@@ -57,7 +57,7 @@ def test_index(build, index):
 
 def test_the_strings_follow_their_rows():
     assert list(tt.tree_index(dense(), [2, 0, 1])["word"]) == ["z", "x", "y"]
-    found = tt.tree_index(dense(), ([2, 0], 1))
+    found = tt.tree_index(dense().exclude("step"), ([2, 0], 1))
     assert (list(found["word"]), found["x"].tolist()) == (["z", "x"], [5, 1])
 
 

@@ -1,6 +1,7 @@
 """transformers' outputs and caches."""
 
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -20,6 +21,15 @@ def model():
     return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()
 
 
+def cache_field(output):
+    """The name of the field that holds the cache, which depends on the version."""
+    return "cache" if "cache" in list(output) else "past_key_values"
+
+
+def cache_of(output):
+    return output[cache_field(output)]
+
+
 CHANGES = {
     "detach": tt.tree_detach,
     "index": lambda x: tt.tree_index(x, [2, 0]),
@@ -35,33 +45,36 @@ def test_generation_goes_on_from_the_changed_cache(model, change):
     output = model(IDS)
     changed, ids = CHANGES[change]((output, IDS))
     assert tt.tree_allclose(changed, model(ids), atol=1e-6)
-    step = model(ids[:, :1], past_key_values=changed.past_key_values).logits
+    step = model(ids[:, :1], **{cache_field(changed): cache_of(changed)}).logits
     assert_close(step, model(torch.cat([ids, ids[:, :1]], 1)).logits[:, -1:])
-    assert output.past_key_values.get_seq_length() == 2
+    assert cache_of(output).get_seq_length() == 2
 
 
 def test_casts_reach_the_cache(model):
-    layer = tt.tree_to(tt.tree_detach(model(IDS)), torch.half).past_key_values.layers[1]
+    layer = cache_of(tt.tree_to(tt.tree_detach(model(IDS)), torch.half)).layers[1]
     assert (layer.values.dtype, layer.values.requires_grad) == (torch.half, False)
 
 
-@pytest.mark.parametrize("call", [lambda x: tt.tree_index(x, (slice(None), -1)), tt.tree_sum])
+@pytest.mark.parametrize(
+    "call", [lambda x: tt.tree_index(x, (slice(None), -1)), tt.tree_sum, lambda x: tt.tag(x, "row")]
+)
 def test_what_a_cache_cannot_follow_is_refused_with_code_that_works(model, call):
     output = model(IDS)
-    with pytest.raises(tt.StructureError, match=r"replace\(output, past_key_values=None\)"):
+    with pytest.raises(tt.StructureError, match="use_cache=False") as caught:
         call(output)
-    found = call(dataclasses.replace(output, past_key_values=None))
-    assert_close(tt.tree_leaves(found), [call(output.logits)])
+    fix = re.search("`(tt.tree_at.*?)`", str(caught.value))[1]
+    found = call(eval(fix, {"tt": tt, "tree": output}))
+    assert_close(tt.tree_leaves(found), tt.tree_leaves(call(output.logits)))
 
 
 def test_a_static_cache_is_refused_with_code_that_works(model):
-    output = model(IDS, past_key_values=StaticCache(model.config, max_cache_len=4))
+    output = model(IDS, **{cache_field(model(IDS)): StaticCache(model.config, max_cache_len=4)})
     with pytest.raises(tt.StructureError, match=r"use_cache=False.*cache.reorder_cache\(rows\)"):
         tt.tree_index(output, [2, 0, 1])
     assert_close(tt.tree_index(model(IDS, use_cache=False), [2]).logits, output.logits[[2]])
-    keys = output.past_key_values.layers[0].keys.clone()
-    output.past_key_values.reorder_cache(torch.tensor([2, 0, 1]))
-    assert_close(output.past_key_values.layers[0].keys, keys[[2, 0, 1]])
+    keys = cache_of(output).layers[0].keys.clone()
+    cache_of(output).reorder_cache(torch.tensor([2, 0, 1]))
+    assert_close(cache_of(output).layers[0].keys, keys[[2, 0, 1]])
 
 
 def test_outputs_pair_by_field():

@@ -13,7 +13,7 @@ from treetensor._axes import tensordict_slots
 from treetensor._compat.transformers_objects import cache_parts
 from treetensor._errors import StructureError
 from treetensor._tree.foreign import COLLECTION, KINDS, PACKED, UNKNOWN
-from treetensor._tree.leaves import ARRAYS, show_path, unregistered_error
+from treetensor._tree.leaves import ARRAYS, is_lifted, show_path, unregistered_error, without_cache
 from treetensor._tree.registry import NAMESPACE
 from treetensor._tree.walk import Path, tree_flatten, tree_leaves
 
@@ -73,7 +73,7 @@ def _cache_slots(column: Sequence[Any], dim: int, change: str, path: Path) -> "s
         if parts is None or parts[1] != state:
             raise StructureError(
                 f"The caches at {show_path(path)} differ in their layers or their lengths. "
-                "Leave them out with `dataclasses.replace(output, past_key_values=None)`."
+                + without_cache(path)
             )
         rows.append(parts[0])
     return [slot_tools.Slot((*path, i), c, 0) for i, c in enumerate(zip(*rows))], rebuild
@@ -89,9 +89,18 @@ def open_cache(
     if not along_batch:
         raise StructureError(
             f"The cache at {show_path(path)} is cut and joined along its batch, axis 0, alone. "
-            "Leave it out with `dataclasses.replace(output, past_key_values=None)`."
+            + without_cache(path)
         )
-    return parts
+    tensors, state, rebuild = parts
+
+    def rebuild_plain(new: Sequence[Any]) -> Any:
+        if any(is_lifted(x) for x in new):  # a cache is a leaf, so its plates would be missed
+            raise StructureError(
+                f"The cache at {show_path(path)} cannot carry plates. {without_cache(path)}"
+            )
+        return rebuild(new)
+
+    return tensors, state, rebuild_plain
 
 
 def check_one_batch(output: Any, path: Path) -> None:

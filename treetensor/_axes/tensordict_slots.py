@@ -63,7 +63,8 @@ def _check_alike(column: Sequence[Any], path: Path) -> None:
         if form(other) != expected:
             raise StructureError(
                 f"The trees differ at {show_path(path)} in their class, their number of batch "
-                f"axes or their constants: expected {expected}, found {form(other)}. Make them agree."
+                f"axes or their constants: expected {expected}, found {form(other)}. "
+                "Make them agree."
             )
 
 

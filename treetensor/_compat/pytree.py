@@ -12,7 +12,7 @@ from treetensor._compat.compiler import TORCH_2_11
 
 # torch's public call would also register the class with optree, but without the keys.
 register_with_torch = _pytree._private_register_pytree_node
-TORCH_NODES = _pytree.SUPPORTED_NODES
+REGISTERED = _pytree.SUPPORTED_NODES
 REGISTRY_LOCK = _pytree._NODE_REGISTRY_LOCK
 AttributeKey, SubscriptKey = _pytree.GetAttrKey, _pytree.MappingKey
 
@@ -44,7 +44,7 @@ def is_export_dataclass(cls: type) -> bool:
     """Whether torch flattens `cls` by its fields, as after `torch.export.register_dataclass`."""
     if not (is_registered(cls) and dataclasses.is_dataclass(cls) and is_container(cls)):
         return False
-    module = getattr(TORCH_NODES[cls].flatten_fn, "__module__", None)
+    module = getattr(REGISTERED[cls].flatten_fn, "__module__", None)
     return module in ("torch.utils._pytree", "torch._export.utils")
 
 

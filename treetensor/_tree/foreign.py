@@ -29,10 +29,10 @@ _registry_size = [0]
 @_compat.run_while_tracing
 def adopt_new_classes() -> None:
     """Look at the classes that were registered with torch since the last call."""
-    if len(pytree.TORCH_NODES) == _registry_size[0]:
+    if len(pytree.REGISTERED) == _registry_size[0]:
         return
     with pytree.REGISTRY_LOCK:
-        classes = list(pytree.TORCH_NODES)
+        classes = list(pytree.REGISTERED)
         for cls in classes:
             if cls not in _seen and cls not in NODES and isinstance(cls, type):
                 _seen.add(cls)
@@ -63,7 +63,7 @@ def _mirror(cls: type) -> None:
     if pytree.is_export_dataclass(cls):
         register_with_optree(dataclass_node(cls, with_static=False))
     elif pytree.is_container(cls):
-        node = pytree.TORCH_NODES[cls]
+        node = pytree.REGISTERED[cls]
         optree.register_pytree_node(
             cls, node.flatten_fn, lambda aux, xs: node.unflatten_fn(xs, aux), namespace=NAMESPACE
         )

@@ -116,6 +116,14 @@ def refers_to_tensors(leaf: Any, depth: int = 3) -> bool:
     )
 
 
+def without_cache(path: Sequence[Any]) -> str:
+    """The fix for a transformers cache that a call cannot handle."""
+    return (
+        "Call the model with `use_cache=False`, or leave the cache out with "
+        f"`tt.tree_at(tree, {expand_keys(path)!r}, None)`."
+    )
+
+
 def unregistered_error(leaf: Any, path: Sequence[Any]) -> StructureError:
     """The error for a leaf that `hides_tensors`, with the fix that suits its class."""
     name = type(leaf).__name__
@@ -124,11 +132,7 @@ def unregistered_error(leaf: Any, path: Sequence[Any]) -> StructureError:
     elif isinstance(leaf, (Distribution, Transform)):
         fix = f"Call tt.register_distribution({name}) first."
     elif is_cache(leaf):
-        fix = (
-            "Call the model with `use_cache=False`, or leave the cache out with "
-            "`dataclasses.replace(output, past_key_values=None)`. To pick its rows in place, call "
-            "`cache.reorder_cache(rows)`."
-        )
+        fix = f"{without_cache(path)} To pick its rows in place, call `cache.reorder_cache(rows)`."
     elif dataclasses.is_dataclass(leaf):
         fix = f"Call tt.register_dataclass({name}) first, or derive it from tt.TensorWrapper."
     else:
