@@ -11,9 +11,13 @@ from tests.peers import require_pyro
 
 
 @functools.cache
-def behaviour(*imports):
+def run_with(*imports):
     command = [sys.executable, "-m", "tests.distributions.behaviour", *imports]
-    run = subprocess.run(command, cwd=pathlib.Path(__file__).parents[2], capture_output=True)
+    return subprocess.run(command, cwd=pathlib.Path(__file__).parents[2], capture_output=True)
+
+
+def behaviour(*imports):
+    run = run_with(*imports)
     assert run.returncode == 0, run.stderr.decode()
     return json.loads(run.stdout)
 

@@ -176,11 +176,12 @@ _HOOKS: Hooks = [
     (Distribution, "__repr__", _repr),
     (*names.START_OF_EXPAND, _build_before_expand),
     (D.Dirichlet, "rsample", _dirichlet_rsample),
+    # These cannot wait for a plate: `d.log_prob(tt.tag(x, "k"))` looks the method up before.
+    (D.Gamma, "log_prob", _per_element),
+    (D.HalfCauchy, "log_prob", _per_element),
 ]
 _PENDING_PLATE_HOOKS: Hooks = [
     (*names.VALIDATE_SAMPLE, _check_sample),
-    (D.Gamma, "log_prob", _per_element),
-    (D.HalfCauchy, "log_prob", _per_element),
     (*names.LOW_RANK_CAPACITANCE, _per_element),
 ]
 _INSTALLING = threading.Lock()
@@ -192,7 +193,7 @@ def _put_in(hooks: Hooks) -> None:
 
 
 def install() -> None:
-    """Put in the hooks that stock torch needs for rebuilt objects. This runs once, on import."""
+    """Put in the hooks that cannot wait for their first use. This runs once, on import."""
     base: Any = Distribution
     base.__getattr__, base.__setattr__ = _getattr, _setattr
     _put_in(_HOOKS)
