@@ -49,6 +49,8 @@ CALLS = {
     "torch.instance_norm": lambda: (weights_first(torch.instance_norm), randn(2, 2, 4), randn(2)),
     "weight_norm": lambda: (torch._weight_norm, randn(3, 4), randn(3, 1)),
     "hardshrink": lambda: (lambda x: x.hardshrink(0), 0 * randn(3)),
+    "** at 0": lambda: (lambda x, y: x**y, randn(3).exp(), 0 * randn(3)),
+    "qr of rank 2": lambda: (linalg.qr, torch.arange(1.0, 10).view(3, 3).double()),
     "det of rank 2": lambda: (torch.det, torch.arange(1.0, 10).view(3, 3).double()),
     "det of rank 1": lambda: (torch.det, randn(3, 1) * randn(3)),
     "complex det": lambda: (as_complex(linalg.det), randn(2, 3, 3)),

@@ -131,6 +131,27 @@ def _renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     return input * torch.where(over, maxnorm / (norm + 1e-7), 1)
 
 
+def _normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Tensor:
+    """The second derivative is NaN for a slice of zeros, which the call divides by `eps`."""
+    over = torch.linalg.vector_norm(input.detach(), p, dim, keepdim=True) >= eps
+    norm = torch.linalg.vector_norm(torch.where(over, input, 1), p, dim, keepdim=True)
+    return input / torch.where(over, norm, eps)
+
+
+def _power(input: Any = None, exponent: Any = None, *, self: Any = None) -> Tensor | None:
+    """Where the exponent is 0, torch takes the slope along the base for a constant."""
+    if not all([isinstance(x, Tensor) and x.is_floating_point() for x in (input, exponent)]):
+        return None
+    at_zero = (exponent == 0) & (input > 0)
+    logarithm = torch.where(at_zero, input, 1).log()
+    return torch.where(at_zero, (exponent * logarithm).exp(), input**exponent)
+
+
+def _float_power(input: Any = None, exponent: Any = None, *, self: Any = None) -> Tensor | None:
+    real = isinstance(input, Tensor) and input.is_floating_point()
+    return _power(input.double(), exponent) if real else None
+
+
 def _shrink(input: Tensor, lambd: float = 0.5) -> Tensor | None:
     """With no threshold the call is the identity, but torch gives it a slope of 0 at 0."""
     return input if lambd == 0 else None
@@ -185,6 +206,9 @@ SECOND_ORDER: dict[Any, Formula] = {
     torch.polar: _polar,
     torch.renorm: _renorm,
     Tensor.renorm: _renorm,
+    F.normalize: _normalize,
+    **dict.fromkeys([torch.pow, Tensor.pow, Tensor.__pow__], _power),
+    **dict.fromkeys([torch.float_power, Tensor.float_power], _float_power),
     F.max_unpool1d: _unpool(F.max_unpool1d),
     F.max_unpool2d: _unpool(F.max_unpool2d),
     F.max_unpool3d: _unpool(F.max_unpool3d),

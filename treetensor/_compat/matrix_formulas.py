@@ -86,6 +86,24 @@ def _householder_product(input: Tensor, tau: Any = None, *, input2: Any = None) 
     return result
 
 
+def _qr(A: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor] | None:
+    """torch divides by R's last pivot, which is 0 for a singular matrix, though Q is smooth there.
+
+    The last column of a square Q follows from the others, so any independent one can stand in.
+    """
+    rows = A.shape[-2]
+    if mode == "r" or A.is_complex() or not 0 < rows <= A.shape[-1]:
+        return None
+    model = linalg.qr(A.detach())[0]
+    q = linalg.qr(torch.cat([A[..., : rows - 1], model[..., -1:]], -1))[0]
+    q = q * (q.detach() * model).sum(-2, keepdim=True).sign()
+    return q, (q.mT @ A).triu()
+
+
+def _deprecated_qr(input: Tensor, some: bool = True) -> tuple[Tensor, Tensor] | None:
+    return _qr(input)
+
+
 def _vander(x: Tensor, *, N: int | None = None) -> Tensor:
     """It calls `cumprod` from C++, where no mode sees it."""
     count = x.shape[-1] if N is None else N
@@ -95,7 +113,10 @@ def _vander(x: Tensor, *, N: int | None = None) -> Tensor:
 FIRST_ORDER: dict[Any, Formula] = {
     **dict.fromkeys([torch.cholesky_inverse, Tensor.cholesky_inverse], _cholesky_inverse),
     **dict.fromkeys([linalg.det, torch.det, Tensor.det], _det),
+    linalg.qr: _qr,
 }
+if hasattr(torch, "qr"):
+    FIRST_ORDER |= dict.fromkeys([torch.qr, Tensor.qr], _deprecated_qr)
 SECOND_ORDER: dict[Any, Formula] = {
     **dict.fromkeys([linalg.solve, linalg.solve_ex], _solve),
     **dict.fromkeys([linalg.slogdet, torch.slogdet, Tensor.slogdet], _slogdet),
