@@ -3,8 +3,12 @@
 safetensors maps a file by default and reads nothing until a tensor is used, so loading is
 compared with its fastest way to get tensors that outlive the file, `backend="pread"`. Our
 checksums run in a second thread, so a machine with no idle core shows them in the ratios.
+
+safetensors does not wait for the disk, so saving is compared under `sync=False`. A row of its own
+shows what the flush of a default `save` costs, against the same unflushed safetensors.
 """
 
+import functools
 import multiprocessing
 import resource
 import tempfile
@@ -18,7 +22,7 @@ import treetensor as tt
 
 BYTES = 2**30
 ROUNDS = 5
-SAVERS = (save_file, tt.save)
+SAVERS = (save_file, functools.partial(tt.save, sync=False))
 LOADERS = (lambda path: load_file(path, backend="pread"), tt.load)
 
 
@@ -46,8 +50,9 @@ def time_jobs(count, path):
     """One job at a time, so that both sides find the page cache in the same state."""
     tree = make_tree(count)
     times = {
-        "save a new file": best(SAVERS, tree, path, before=path.unlink),
-        "save over a file": best(SAVERS, tree, path),
+        "save a new file, `sync=False`": best(SAVERS, tree, path, before=path.unlink),
+        "save over a file, `sync=False`": best(SAVERS, tree, path),
+        "save over a file, flushed": best((save_file, tt.save), tree, path),
     }
     tt.save(tree, path)
     assert all(torch.equal(tensor, tree[name]) for name, tensor in tt.load(path).items())

@@ -344,7 +344,7 @@ def test_copies_and_files_keep_values_and_roles(trip):
     "data",
     [
         None,
-        ({"a": None}, None),
+        ({"b": None}, None),
         ({"a": None, "b": None, "replace": None}, None),
         ({"a": None, "b": None, "_held": None}, None),
         ({"a": None, "b": ("other", 1)}, None),

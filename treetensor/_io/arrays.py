@@ -179,20 +179,14 @@ def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def unpack(
-    records: Sequence[Record], blocks: dict[str, Tensor], device: torch.device | None = None
-) -> list[Any]:
-    """The array of each record, as a view of its block. `blocks` are moved to `device` in place."""
+def unpack(records: Sequence[Record], blocks: Mapping[str, Tensor]) -> list[Any]:
+    """The array of each record, as a view of its block."""
     arrays: list[Any] = []
     for record in records:
         name, shape = record["block"], _checked_sizes(record["shape"])
         if "numpy" in record:
-            if not _NUMPY_DTYPE.fullmatch(record["numpy"]):
-                raise ValueError(f"{record['numpy']!r} is not a NumPy dtype that can be saved")
-            arrays.append(blocks[name].numpy().view(record["numpy"]).reshape(shape))
+            arrays.append(blocks[name].numpy().view(_numpy_dtype(record["numpy"])).reshape(shape))
             continue
-        if device is not None:
-            blocks[name] = blocks[name].to(device)
         tensor = _view(record, shape, blocks[name])
         requires_grad = record.get("requires_grad", False)
         if record.get("parameter"):
@@ -200,6 +194,17 @@ def unpack(
         else:
             arrays.append(tensor.requires_grad_(requires_grad))
     return arrays
+
+
+def _numpy_dtype(name: str) -> np.dtype:
+    if not _NUMPY_DTYPE.fullmatch(name):
+        raise ValueError(f"{name!r} is not a NumPy dtype that can be saved")
+    try:
+        return np.dtype(name)
+    except TypeError:  # such as the long double of another system
+        raise FormatError(
+            f"NumPy has no dtype {name[:40]!r} on this system. Cast the array where it was saved."
+        ) from None
 
 
 def _checked_sizes(values: Any) -> list[int]:

@@ -19,6 +19,7 @@ import torch
 
 from treetensor._errors import FormatError
 from treetensor._io import schema
+from treetensor._tree.arithmetic import tree_to
 from treetensor._tree.registry import Node, qualified_name
 
 
@@ -38,6 +39,16 @@ def _deque(maxlen: int | None, *items: Any) -> Any:
     if maxlen is not None and len(items) > maxlen:
         raise ValueError("a deque is longer than its maxlen")
     return collections.deque(items, maxlen)
+
+
+def _device(name: str) -> torch.device:
+    try:
+        return torch.device(name)
+    except RuntimeError:
+        raise FormatError(
+            f"This torch knows no device {reprlib.repr(name)}. First import the package that "
+            "adds it."
+        ) from None
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
@@ -60,23 +71,31 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "str": lambda text: from_base64(text).decode("utf-8", "surrogatepass"),
     "bytes": from_base64,
     "dtype": schema.dtype_named,
-    "device": lambda text: torch.device(text),
+    "device": _device,
     "scalar": lambda array: array.reshape(())[()],
     **schema.PATHS,
 }
 _TAGS_WITH_NAME = {"device", "dtype", "enum", "namedtuple", "node", "type"}
 
 
-def decode(encoded: Any, arrays: Sequence[Any]) -> Any:
-    """The tree that `encode` took apart."""
-    return _Decoder(arrays).decode(encoded)
+def _check_count(name: str, expected: int, found: int) -> None:
+    if expected != found:
+        raise FormatError(
+            f"The class {name!r} has {expected} children, but {found} were saved. Load it with the "
+            "definition that it was saved with."
+        )
+
+
+def decode(encoded: Any, arrays: Sequence[Any], device: torch.device | None = None) -> Any:
+    """The tree that `encode` took apart. The defaults of new fields are moved to `device`."""
+    return _Decoder(arrays, device).decode(encoded)
 
 
 class _Decoder:
     """The state of one call of `decode`. Each tag has a builder, which gets the decoded items."""
 
-    def __init__(self, arrays: Sequence[Any]) -> None:
-        self._arrays = arrays
+    def __init__(self, arrays: Sequence[Any], device: torch.device | None) -> None:
+        self._arrays, self._device = arrays, device
         self._builders: dict[str, Callable[..., Any]] = _BUILDERS | {
             "array": self._array,
             "node": self._node,
@@ -129,26 +148,63 @@ class _Decoder:
     def _node(self, name: str, aux: Any, *children: Any) -> Any:
         node = self._find_node(name)
         schema.check_static(aux)
-        rebuilt = node.unflatten(node.load(aux), children)
-        # Unflattening only stores, so it would not notice a child too many or too few.
-        expected = len(list(node.flatten(rebuilt)[0]))
-        if expected != len(children):
+        try:
+            aux = node.load(aux)
+            if node.keys is not None:
+                _check_count(name, len(node.keys(aux)), len(children))
+            if node.complete is not None:
+                saved = {id(child) for child in children}
+                aux, completed = node.complete(aux, children)
+                children = tuple(x if id(x) in saved else self._on_device(x) for x in completed)
+            rebuilt = node.unflatten(aux, children)
+            # Unflattening only stores, so it would not notice a child too many or too few.
+            _check_count(name, len(list(node.flatten(rebuilt)[0])), len(children))
+        except (FormatError, *schema.SYSTEM_ERRORS):
+            raise
+        except Exception as error:
             raise FormatError(
-                f"The class {name!r} has {expected} children, but {len(children)} were saved. "
-                "Load it with the definition that it was saved with."
-            )
+                f"The class {name!r} raised an error as it was rebuilt from its saved parts "
+                f"({schema.show_error(error)}). If the class has changed, load it with the "
+                "definition that it was saved with."
+            ) from error
         return rebuilt
 
+    def _on_device(self, default: Any) -> Any:
+        return default if self._device is None else tree_to(default, self._device)
+
     def _namedtuple(self, name: str, fields: tuple[str, ...], *items: Any) -> Any:
-        cls = self._tuple_classes.get((name, fields))
-        if cls is None:
-            raise FormatError(
-                f"No namedtuple {name[:200]!r} with the fields {reprlib.repr(fields)} is defined, "
-                "and files import nothing. First import the module that defines it."
-            )
+        if (name, fields) not in self._tuple_classes:
+            self._tuple_classes[name, fields] = self._grown_tuple_class(name, fields)
+        cls: Any = self._tuple_classes[name, fields]
         if len(items) != len(fields):
             raise ValueError(f"{name} has {len(fields)} fields and {len(items)} values")
-        return tuple.__new__(cls, items) if optree.is_namedtuple_class(cls) else cls(items)
+        if not optree.is_namedtuple_class(cls):
+            return cls(items)
+        saved = dict(zip(fields, items))
+        values = [
+            saved[field] if field in saved else self._on_device(cls._field_defaults[field])
+            for field in cls._fields
+        ]
+        return tuple.__new__(cls, values)
+
+    def _grown_tuple_class(self, name: str, fields: tuple[str, ...]) -> type:
+        """The namedtuple class that has the saved `fields`, and a default for each other one."""
+        found = [cls for (known, _), cls in self._tuple_classes.items() if known == name]
+        if not found:
+            raise FormatError(
+                f"No namedtuple {name[:200]!r} is defined, and files import nothing. First import "
+                "the module that defines it."
+            )
+        for cls in reversed(found):
+            declared = set(schema.tuple_fields(cls) or ())
+            defaults = getattr(cls, "_field_defaults", {})
+            if len(declared & {*fields}) == len(fields) and declared <= {*fields, *defaults}:
+                return cls
+        raise FormatError(
+            f"The saved {name} has the fields {reprlib.repr(fields)}, but the class has "
+            f"{schema.tuple_fields(found[-1])}. Keep each saved field, and give each new one a "
+            "default."
+        )
 
     def _enum(self, name: str, member: str) -> Any:
         if name not in self._enums or member not in self._enums[name].__members__:

@@ -4,22 +4,18 @@ Files are read, not memory-mapped: a mapped tensor changes when its file is over
 the process when the file is truncated.
 """
 
-import contextlib
-import errno
+import functools
 import os
 import re
-import shutil
-import stat
-import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
+from safetensors import SafetensorError, TensorSpec, serialize_file
 from torch import Tensor
 
 from treetensor._errors import FormatError
@@ -27,6 +23,8 @@ from treetensor._io import schema
 from treetensor._io.arrays import Block, bytes_of, pack, unpack
 from treetensor._io.decode import decode
 from treetensor._io.encode import encode
+from treetensor._io.entries import open_entries, os_error_in, read_entry, read_plain
+from treetensor._io.replacing import replacing
 
 _VERSION = "treetensor.version"
 _STRUCTURE = "treetensor.structure"
@@ -38,7 +36,7 @@ _SAFETENSORS_DTYPE = re.compile(
 )
 
 
-def save(tree: Any, path: str | os.PathLike[str]) -> None:
+def save(tree: Any, path: str | os.PathLike[str], *, sync: bool = True) -> None:
     """Write a tree to one safetensors file. A failed or killed save leaves the old file whole.
 
     Every node, builtin container, constant, dtype, tie and view is kept. Nothing is pickled.
@@ -46,12 +44,15 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
     Args:
         tree: The tree to write.
         path: The file to create or replace. Its folder must exist.
+        sync: Whether to wait for the disk, so that a power cut too leaves the old file or the new
+            one whole. False is quicker, for a file that can be written again.
 
     Raises:
         TypeError: If `path` is not a path.
         FormatError: If the tree holds a value that cannot be saved, such as one of an unregistered
             class, or is too deep or too large.
-        OSError: If the file cannot be written.
+        OSError: If the file cannot be written. If only the last step fails, which is the flush of
+            the folder, the new file is in place.
 
     >>> import os, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -68,21 +69,22 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
     specs = {name: _tensor_spec(block) for name, block in blocks.items()}
     metadata = {"format": "pt", _VERSION: str(schema.VERSION), _STRUCTURE: text}
     parts = [_utf8(text), *(blocks[name].data for name in sorted(blocks))]
-    with _replacing(Path(path)) as draft, ThreadPoolExecutor(1) as pool:
+    with replacing(Path(path), sync) as draft, ThreadPoolExecutor(1) as pool:
         # Compute the checksums while the file is written, and put them in its header afterwards.
-        checksums = pool.submit(lambda: " ".join(map(checksum, parts)))
+        checksums = _start(pool, lambda: " ".join(map(checksum, parts)))
         blank = " ".join(["0" * 8] * len(parts))
         try:
             serialize_file(specs, draft, metadata | {_CHECKSUMS: blank})
         except SafetensorError as error:
             raise _write_error(error, path) from None
-        _write_checksums(draft, checksums.result())
+        _write_checksums(draft, checksums())
 
 
 def load(path: str | os.PathLike[str], device: torch.device | str | int | None = None) -> Any:
     """Read the tree that `save` wrote.
 
-    Classes are looked up among those that the program has defined, and never imported.
+    Classes are looked up among those that the program has defined, and never imported. A field
+    that a class has gained since the file was saved gets its default.
 
     Args:
         path: The file to read.
@@ -92,8 +94,8 @@ def load(path: str | os.PathLike[str], device: torch.device | str | int | None =
         The tree. A plain safetensors file gives a dict of its tensors.
 
     Raises:
-        FormatError: If the file is truncated, damaged or of a newer format, or names a class that
-            the program has not defined or registered.
+        FormatError: If the file is truncated, damaged or of a newer format, or holds a class or
+            a dtype that this program cannot rebuild.
         OSError: If the file cannot be opened.
 
     >>> import os, tempfile
@@ -103,40 +105,42 @@ def load(path: str | os.PathLike[str], device: torch.device | str | int | None =
     ...     tt.load(path, device="cpu")
     (tensor([0, 1]), ['a', 'b'])
     """
-    # Try the device first, so that a missing one is not reported as a damaged file.
+    # The device is used outside `schema.reading`, so that its errors are not blamed on the file.
     target = torch.empty(0, device="cpu" if device is None else device).device
-    with schema.reading(repr(os.fspath(path))), _open(Path(path)) as file:
+    source = repr(os.fspath(path))
+    with schema.reading(source), open_entries(Path(path)) as file:
         metadata = file.metadata() or {}
-        if not metadata.keys() & {_VERSION, _STRUCTURE, _CHECKSUMS}:
-            return {name: _read_tensor(file, name).to(target) for name in file.keys()}  # noqa: SIM118
-        schema.check_version(int(metadata[_VERSION]))
-        expected, *checksums = metadata[_CHECKSUMS].split(" ")
-        if checksum(_utf8(metadata[_STRUCTURE])) != expected:
-            raise _damaged("its structure")
-        document = schema.loads(metadata[_STRUCTURE])
-        blocks = _read_blocks(file, checksums)
-        return decode(document["tree"], unpack(document["arrays"], blocks, target))
+        plain = not metadata.keys() & {_VERSION, _STRUCTURE, _CHECKSUMS}
+        if plain:
+            blocks = read_plain(file, Path(path))
+            to_move = set(blocks)
+        else:
+            document, blocks = _read_document(file, metadata)
+            to_move = {record["block"] for record in document["arrays"] if "numpy" not in record}
+    for name in to_move & blocks.keys():
+        blocks[name] = blocks[name].to(target)
+    if plain:
+        return blocks
+    with schema.reading(source):
+        arrays = unpack(document["arrays"], blocks)
+        return decode(document["tree"], arrays, None if device is None else target)
 
 
-def _open(path: Path) -> Any:
-    """Open a safetensors file. A zip archive or JSON gets an error that names the right reader."""
-    _check_regular(path)
-    with path.open("rb") as file:
-        start = file.read(9)
-    if start[8:] != b"{":
-        if start.startswith(b"PK\x03\x04"):
-            raise FormatError("It is a zip archive. If torch.save wrote it, use torch.load.")
-        if start.startswith(b'{"'):
-            raise FormatError("It is JSON. If tt.to_json wrote it, use tt.from_json.")
-    return safe_open(path, "pt", backend="pread")
+def _read_document(file: Any, metadata: dict[str, str]) -> tuple[Any, dict[str, Tensor]]:
+    """The structure and the blocks of a file that `save` wrote, verified by their checksums."""
+    schema.check_version(int(metadata[_VERSION]))
+    expected, *checksums = metadata[_CHECKSUMS].split(" ")
+    if checksum(_utf8(metadata[_STRUCTURE])) != expected:
+        raise _damaged("its structure")
+    return schema.loads(metadata[_STRUCTURE]), _read_blocks(file, checksums)
 
 
-def _check_regular(path: Path) -> None:
-    """Refuse a path that is a folder, a pipe or a device."""
-    mode = path.stat().st_mode
-    if not stat.S_ISREG(mode):
-        code = errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL
-        raise OSError(code, "Not a regular file", str(path))
+def _start(pool: ThreadPoolExecutor, job: Callable[[], str]) -> Callable[[], str]:
+    """Start a job in the background, and return a function that gives its result."""
+    try:
+        return pool.submit(job).result
+    except RuntimeError:  # no thread can start, as in an atexit handler
+        return job
 
 
 def checksum(data: np.ndarray) -> str:
@@ -167,22 +171,17 @@ def _damaged(part: str) -> FormatError:
     return FormatError(f"It is damaged: the checksum of {part} is wrong. Get a whole copy.")
 
 
-def _read_tensor(file: Any, name: str) -> Tensor:
-    with torch.device("cpu"):  # safetensors follows torch's default device
-        return file.get_tensor(name)
-
-
 def _read_blocks(file: Any, checksums: list[str]) -> dict[str, Tensor]:
     """The bytes of each block by name, verified against `checksums`, which are in name order."""
     blocks, found = {}, {}
     with ThreadPoolExecutor(1) as pool:  # checks one block while the next is read
         for name in file.offset_keys():
-            blocks[name] = bytes_of(_read_tensor(file, name))
-            found[name] = pool.submit(checksum, blocks[name].numpy())
+            blocks[name] = bytes_of(read_entry(file, name))
+            found[name] = _start(pool, functools.partial(checksum, blocks[name].numpy()))
     if len(found) != len(checksums):
         raise ValueError(f"it has {len(found)} tensors and {len(checksums)} checksums")
     for name, expected in zip(sorted(found), checksums):
-        if found[name].result() != expected:
+        if found[name]() != expected:
             raise _damaged(f"the tensor {name!r}")
     return blocks
 
@@ -197,28 +196,7 @@ def _tensor_spec(block: Block) -> TensorSpec:
 
 def _write_error(error: SafetensorError, path: Any) -> Exception:
     """The OSError that safetensors reports as text, or else a FormatError for the header."""
-    code = re.search(r"os error (\d+)", str(error))
-    if code is not None:
-        return OSError(int(code[1]), os.strerror(int(code[1])), os.fspath(path))
-    return FormatError(
+    return os_error_in(error, path) or FormatError(
         f"Cannot save this tree ({error}). The limit on a header is {schema.MAX_TEXT:,} bytes: "
         "hold bulk data in a few tensors, or split the tree."
     )
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path to write to, which then replaces `path` in one step."""
-    target = Path(os.path.realpath(path))  # write through a symbolic link
-    exists = target.exists()
-    if exists:
-        _check_regular(path)
-        path.open("rb+").close()  # fail on a read-only file, which a rename would replace
-    if not target.parent.is_dir():
-        raise FileNotFoundError(errno.ENOENT, "No such directory", str(path.parent))
-    with tempfile.TemporaryDirectory(prefix=".treetensor-", dir=target.parent) as folder:
-        draft, fresh = Path(folder, "draft"), Path(folder, "fresh")
-        yield draft
-        fresh.touch()  # a new file gets the umask's mode; safetensors writes owner-only files
-        shutil.copymode(target if exists else fresh, draft)
-        draft.replace(target)

@@ -24,6 +24,9 @@ MAX_TEXT = 100_000_000  # the largest header that safetensors reads
 MAX_EXACT_INT = 2**53  # other languages read larger JSON numbers as rounded floats
 MAX_STATIC_RANGE = 65_536  # a huge range is short as text, but a node may loop over it
 
+# Errors that say nothing about the data that is read.
+SYSTEM_ERRORS = (MemoryError, torch.OutOfMemoryError, OSError)
+
 # The tag of each kind of path. A concrete Path loads as the loading system's own kind.
 PATHS: dict[str, Any] = {
     "Path": type(pathlib.Path()),
@@ -101,21 +104,26 @@ def _refuse_constant(word: str) -> NoReturn:
 def reading(source: str) -> Iterator[None]:
     """Turn the errors that malformed data causes into a FormatError that names `source`.
 
-    That includes errors in a node's own code. Lack of memory and I/O errors pass unchanged.
+    Lack of memory and I/O errors pass unchanged. Sound data may fail here too, so the message does
+    not call it damaged: only a wrong checksum shows that.
     """
     try:
         yield
     except FormatError as error:
-        raise FormatError(f"Cannot read {source}. {error}") from None
+        raise FormatError(f"Cannot read {source}. {error}") from error.__cause__
     except RecursionError:
         raise FormatError(f"Cannot read {source}. {too_deep()}") from None
-    except (MemoryError, torch.OutOfMemoryError, OSError):
+    except SYSTEM_ERRORS:
         raise
     except Exception as error:
         raise FormatError(
-            f"Cannot read {source}: it is cut short, damaged or of another format "
-            f"({type(error).__name__}: {str(error)[:300]}). Get a whole copy, or write it again."
+            f"Cannot read {source}. A part of it cannot be rebuilt ({show_error(error)}). If it is "
+            "as treetensor wrote it, read it with the classes and libraries that wrote it."
         ) from error
+
+
+def show_error(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error)[:300]}"
 
 
 def known_nodes() -> dict[str, Node]:

@@ -9,6 +9,7 @@ from treetensor._io import schema
 from treetensor._io.arrays import bytes_of, pack, unpack
 from treetensor._io.decode import decode, from_base64
 from treetensor._io.encode import encode, to_base64
+from treetensor._io.entries import starts_as_safetensors
 
 
 def to_json(tree: Any) -> str:
@@ -46,8 +47,8 @@ def from_json(text: str | bytes) -> Any:
 
     Raises:
         TypeError: If `text` is neither a string nor bytes.
-        FormatError: If the text is malformed, too large or of a newer format, or names a class that
-            the program has not defined or registered.
+        FormatError: If the text is malformed, too large or of a newer format, or holds a class or
+            a dtype that this program cannot rebuild.
 
     >>> tt.from_json(tt.to_json({"x": torch.tensor([1.0, float("inf")]), "name": "a"}))
     {'x': tensor([1., inf]), 'name': 'a'}
@@ -59,7 +60,7 @@ def from_json(text: str | bytes) -> Any:
         )
     with schema.reading("the JSON text"):
         schema.check_size(len(text))
-        document = schema.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        document = _parse(text)
         if type(document) is not dict or "treetensor" not in document:
             raise FormatError(
                 'It has no "treetensor" key, so tt.to_json did not write it. Read other JSON with '
@@ -71,3 +72,18 @@ def from_json(text: str | bytes) -> Any:
             for name, data in document["blocks"].items()
         }
         return decode(document["tree"], unpack(document["arrays"], blocks))
+
+
+def _parse(text: str | bytes) -> Any:
+    """The JSON value of `text`, or an error that says what else it is."""
+    if not isinstance(text, str) and starts_as_safetensors(text):
+        raise FormatError("It is a safetensors file. Pass its path to tt.load.")
+    try:
+        return schema.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+    except UnicodeDecodeError as error:
+        raise FormatError(f"It is not Unicode text ({error}). Decode it to a str first.") from None
+    except ValueError as error:
+        raise FormatError(
+            f"It is cut short, or is not strict JSON ({error}). Pass the whole text that "
+            "tt.to_json gave, or for a file, path.read_bytes()."
+        ) from None

@@ -9,12 +9,13 @@
 
 import dataclasses
 import reprlib
+from collections.abc import Collection
 from typing import Any
 
 from treetensor._axes.rows import Rows, sealed_rows
 from treetensor._errors import FormatError
 from treetensor._wrapper.boxes import CHILD, has_child, holds_tensors
-from treetensor._wrapper.dataclass_setup import schema_of
+from treetensor._wrapper.dataclass_setup import has_default, schema_of
 from treetensor._wrapper.roles import BATCH, SEQUENCE, LostAxes
 
 _BATCHED = "batch"
@@ -77,25 +78,48 @@ def _dump_outline(outline: Any) -> Any:
 
 
 def load(cls: Any, data: Any) -> Blueprint:
-    """Undo `dump`, and check the result against the class."""
+    """Undo `dump`, and check the result against the class. Fields with a default may be absent."""
     match data:
         case (dict(fields), lost) if all(type(name) is str for name in fields):
             pass
         case _:
             raise _malformed("fields and a frame", data)
-    declared = schema_of(cls).axes
-    lacking = [f.name for f in dataclasses.fields(cls) if f.init and f.name not in fields]
-    surplus = [name for name in fields if name not in declared and not _can_store(cls, name)]
-    if lacking or surplus:
-        raise FormatError(
-            f"The saved {cls.__name__} has the fields {reprlib.repr(list(fields))}, but the class "
-            f"has {list(declared)}. Load it with the class as it was defined when it was saved."
-        )
+    _check_names(cls, fields)
     batched = type(lost) is str and lost == _BATCHED
     outlines = {name: _load_outline(fields[name]) for name in fields}
     blueprint = Blueprint(outlines, None if batched else _load_lost_axes(lost))
     blueprint.batched = batched
     return blueprint
+
+
+def _check_names(cls: Any, saved: Collection[str]) -> None:
+    """Refuse saved fields from which the class, as it is defined, cannot be rebuilt."""
+    declared = schema_of(cls).axes
+    gained = [f for f in dataclasses.fields(cls) if f.init and f.name not in saved]
+    required = [f.name for f in gained if not has_default(f)]
+    undeclared = [name for name in saved if name not in declared]
+    # The default of a renamed field must not take the place of its saved value.
+    renamed = gained and undeclared and not _are_attributes(cls, undeclared, saved)
+    if renamed or not all(_can_store(cls, name) for name in undeclared):
+        fix = f"Declare {reprlib.repr(undeclared)} in the class"
+    elif required:
+        fix = f"Give {required} a default"
+    else:
+        return
+    raise FormatError(
+        f"The saved {cls.__name__} has the fields {reprlib.repr(list(saved))}, but the class has "
+        f"{list(declared)}. {fix}, or load it with the class as it was defined when it was saved."
+    )
+
+
+def _are_attributes(cls: Any, undeclared: list[str], saved: Collection[str]) -> bool:
+    """Whether saved names can be attributes that the class's own code set, rather than fields.
+
+    Such attributes are saved after all the fields.
+    """
+    has_post_init = cls.__post_init__.__qualname__ != "TensorWrapper.__post_init__"
+    sets_attributes = has_post_init or not cls.__dataclass_params__.init
+    return sets_attributes and list(saved)[-len(undeclared) :] == undeclared
 
 
 def _can_store(cls: Any, name: str) -> bool:
@@ -139,5 +163,6 @@ def _is_role(data: Any) -> bool:
 
 def _malformed(expected: str, found: Any) -> FormatError:
     return FormatError(
-        f"The data of a TensorWrapper is damaged: expected {expected}, found {reprlib.repr(found)}."
+        f"The saved data does not fit a TensorWrapper: expected {expected}, found "
+        f"{reprlib.repr(found)}. Load it with the classes as they were defined when it was saved."
     )

@@ -123,6 +123,11 @@ def prepare(cls: Any) -> bool:
     return True
 
 
+def has_default(field: dataclasses.Field[Any]) -> bool:
+    missing = dataclasses.MISSING
+    return field.default is not missing or field.default_factory is not missing
+
+
 def default_of(cls: Any, name: str) -> Any:
     field = getattr(cls, _FIELDS).get(name, dataclasses.field())
     if field.default_factory is not dataclasses.MISSING:

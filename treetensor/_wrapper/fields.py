@@ -5,6 +5,7 @@ compiled code finds their boxes without touching them. A wrapper that is built i
 leaves the attributes with Python data unset, and keeps them boxed in `_held` until they are read.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from treetensor._tree.walk import too_deep_error, tree_leaves
 from treetensor._wrapper import boxes
 from treetensor._wrapper.blueprint import Blueprint
 from treetensor._wrapper.boxes import CHILD, UNKNOWN
-from treetensor._wrapper.dataclass_setup import schema_of
+from treetensor._wrapper.dataclass_setup import default_of, has_default, schema_of
 from treetensor._wrapper.roles import LostAxes
 
 BLANK = Blueprint({}, None)
@@ -159,6 +160,25 @@ def unflatten(cls: type, blueprint: Blueprint, children: Sequence[Any]) -> Any:
     if mixed:
         blueprint = blueprint_of(boxed, blueprint.frame, blueprint)
     return build(cls, boxed, blueprint)
+
+
+def complete(
+    cls: Any, blueprint: Blueprint, children: Sequence[Any]
+) -> tuple[Blueprint, Sequence[Any]]:
+    """Add to a saved blueprint and its children the defaults of the fields that they lack."""
+    saved, declared = blueprint.outlines, schema_of(cls).axes
+    gained = [f.name for f in dataclasses.fields(cls) if f.name not in saved and has_default(f)]
+    if not gained or len(children) != len(blueprint.keys):  # `unflatten` refuses a wrong count
+        return blueprint, children
+    outlines, by_name = dict(saved), dict(zip(blueprint.keys, children))
+    for name in gained:
+        boxed = box_field(cls, name, default_of(cls, name))
+        outlines[name] = boxes.outline_of(boxed)
+        if boxes.has_child(outlines[name]):
+            by_name[name] = boxes.child_of(outlines[name], boxed)
+    ordered = {name: outlines[name] for name in (*declared, *saved) if name in outlines}
+    whole = Blueprint(ordered, blueprint.frame, blueprint)
+    return whole, [by_name[name] for name in whole.keys]
 
 
 def _is_lifted_or_wrapper(value: Any) -> bool:

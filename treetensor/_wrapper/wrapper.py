@@ -57,6 +57,7 @@ class TensorWrapper(fields.WrapperBase):
             dump=blueprint.dump,
             load=functools.partial(blueprint.load, cls),
             rows=field_slots.along_dim,
+            complete=functools.partial(fields.complete, cls),
         )
         register(node)
 
@@ -101,8 +102,9 @@ class TensorWrapper(fields.WrapperBase):
         return blueprint.dump(aux), children
 
     def __setstate__(self, state: Any) -> None:
-        aux = blueprint.load(type(self), state[0])
-        for name, value in fields.values_of(fields.unflatten(type(self), aux, state[1])).items():
+        cls = type(self)
+        aux, children = fields.complete(cls, blueprint.load(cls, state[0]), state[1])
+        for name, value in fields.values_of(fields.unflatten(cls, aux, children)).items():
             object.__setattr__(self, name, value)
         object.__setattr__(self, "_blueprint", aux)
 
