@@ -137,6 +137,8 @@ def _grow(slot: Slot, count: int, value: Any, left: bool, samples: dict[Path, Ro
     if type(array) is Rows:
         facts = (axis, count, fill, exact, left)
         return derive_rows(_grow_list, [array, samples[slot.path]], facts, array.depth)
+    if isinstance(fill, torch.Tensor) and fill.ndim == 0 and not fill.requires_grad:
+        fill = fill.item()
     fill = _fill_for(array.dtype, fill, exact, slot.path)
     widths = (count, 0) if left else (0, count)
     if isinstance(array, np.ndarray):

@@ -16,7 +16,7 @@ from treetensor._wrapper.roles import AUTO, BATCH, UNDECLARED
 
 def row_mask(given: Any) -> Tensor:
     """A `(B,)` or `(B, 1)` mask of bools or 0 and 1, as a vector of bools."""
-    mask = given if isinstance(given, Tensor) else torch.as_tensor(given)
+    mask = given if isinstance(given, Tensor) else torch.as_tensor(given, device="cpu")
     if mask.ndim == 2 and mask.shape[1] == 1:
         mask = mask.squeeze(1)
     if mask.ndim != 1:

@@ -5,6 +5,7 @@ up. Each call therefore starts with one exchange of digests. The texts themselve
 the digests differ. Every rank then sees all of them, and reports the same difference.
 """
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from treetensor._errors import StructureError
 from treetensor._io.arrays import bytes_of
+from treetensor._tree.walk import tree_leaves
 
 CALL = "the call"
 
@@ -42,20 +44,42 @@ def position_in(group: Any) -> tuple[int, int]:
 
 
 class Channel:
-    """The collectives of one process group. `_served` lists the device types of its backends."""
+    """The collectives of one process group, for one call on `tree`.
 
-    def __init__(self, group: Any) -> None:
+    Attributes:
+        _served: The device types of the group's backends.
+        _default: Where the digests and texts go. That is the CPU if a backend serves it.
+    """
+
+    def __init__(self, group: Any, tree: Any) -> None:
         self.group = group
         self.size = position_in(group)[1]
         self.ranks = dist.get_process_group_ranks(group)
         backends = dist.get_backend_config(group).split(",")  # such as "cpu:gloo,cuda:nccl"
         self._served = [backend.split(":")[0] for backend in backends]
-        self._default = torch.device("cpu" if "cpu" in self._served else self._served[0])
+        self._default = torch.device("cpu") if "cpu" in self._served else self._accelerator(tree)
+
+    def _accelerator(self, tree: Any) -> torch.device:
+        """The device of the tree's tensors, or else the group's own, or else the current one.
+
+        The current device comes last: it is the same GPU on all ranks unless the program sets it.
+        """
+        leaves = []
+        with contextlib.suppress(Exception):  # `agree` meets it again, and tells the other ranks
+            leaves = tree_leaves(tree)
+        bound = getattr(self.group or dist.group.WORLD, "bound_device_id", None)
+        return self._served_device(leaves) or bound or torch.device(self._served[0])
+
+    def _served_device(self, values: Iterable[Any]) -> torch.device | None:
+        """The first accelerator among those of `values` that a backend serves."""
+        devices = (x.device for x in values if isinstance(x, Tensor) and not x.is_cpu)
+        return next((device for device in devices if device.type in self._served), None)
 
     def device_for(self, arrays: Iterable[Any]) -> torch.device:
         """Where to hold a buffer: on the arrays' accelerator, if the backend serves it."""
-        devices = (x.device for x in arrays if isinstance(x, Tensor) and not x.is_cpu)
-        return next((device for device in devices if device.type in self._served), self._default)
+        if self._default.type != "cpu":  # one call uses one accelerator, even if the tree has two
+            return self._default
+        return self._served_device(arrays) or self._default
 
     def gather(self, data: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         """The vector `data` of every rank, given the length of each in `sizes`."""

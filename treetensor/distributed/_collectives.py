@@ -68,7 +68,7 @@ def all_reduce(tree: T, op: str = "sum", group: Any = None) -> T:
     {'w': tensor([1., 1.]), 'name': 'a'}
     >>> dist.destroy_process_group()
     """
-    channel = Channel(group)
+    channel = Channel(group, tree)
 
     def prepare() -> tuple[Offer, Any]:
         if op not in _OPS:
@@ -161,7 +161,7 @@ def broadcast(tree: T, src: int = 0, group: Any = None) -> T:
     {'w': tensor([1., 1.]), 'step': 7}
     >>> dist.destroy_process_group()
     """
-    channel = Channel(group)
+    channel = Channel(group, tree)
     ranks = channel.ranks
 
     def prepare() -> tuple[Offer, Any]:
@@ -201,7 +201,7 @@ def all_gather(tree: T, group: Any = None) -> T:
     {'ids': tensor([0, 1])}
     >>> dist.destroy_process_group()
     """
-    channel = Channel(group)
+    channel = Channel(group, tree)
 
     def prepare() -> tuple[Offer, Any]:
         parts = TreeParts(_unsharded(tree, "all_gather"))
