@@ -51,6 +51,8 @@ def _is_variable(x):
 
 def _operator_calls(op):
     for sample in op.sample_inputs("cpu", torch.float64, requires_grad=True, set_seed=False):
+        if op.name == "linalg.cholesky_ex":  # or it would return garbage outside its domain
+            sample.kwargs["check_errors"] = True
 
         def call(first, args, kwargs, fold=sample.output_process_fn_grad):
             # These two remove what is arbitrary, such as the signs of eigenvectors.

@@ -27,9 +27,10 @@ MENDED = names(
     """cholesky_inverse cumprod linalg.det linalg.householder_product linalg.slogdet linalg.solve
     linalg.solve_ex linalg.tensorsolve linalg.vander logdet masked.cumprod masked.logaddexp
     native_batch_norm native_layer_norm float_power polar pow qr renorm sinc
-    nn.TransformerEncoderLayer""",
+    linalg.qr nn.TransformerEncoderLayer""",
     """batch_norm glu hardsigmoid instance_norm layer_norm linear_cross_entropy.chunked
-    linear_cross_entropy.chunked_none max_unpool1d max_unpool2d max_unpool3d normalize softshrink""",
+    linear_cross_entropy.chunked_none max_unpool1d max_unpool2d max_unpool3d normalize
+    softshrink""",
 )
 # Stock torch.func is wrong for these, and ours refuses them.
 REFUSED = names(
@@ -47,7 +48,7 @@ RAISES = names(
 )
 # A second derivative is NaN: of the nuclear norm where singular values repeat, and otherwise by
 # `jacrev` of `jacfwd` alone.
-NOT_FINITE = names("linalg.eig linalg.norm norm.nuc torch.ops.aten._safe_softmax.default")
+NOT_FINITE = names("linalg.eig linalg.eigh norm.nuc torch.ops.aten._safe_softmax.default")
 # Nothing is compared for these: no output is dense float64, or no sample is smooth.
 UNCHECKED = names(
     """bfloat16 cfloat chalf float half linalg.norm.subgradients_at_zero sparse.sampled_addmm"""

@@ -111,8 +111,11 @@ def _vander(x: Tensor, *, N: int | None = None) -> Tensor:
 
 
 FIRST_ORDER: dict[Any, Formula] = {
-    **dict.fromkeys([torch.cholesky_inverse, Tensor.cholesky_inverse], _cholesky_inverse),
-    **dict.fromkeys([linalg.det, torch.det, Tensor.det], _det),
+    torch.cholesky_inverse: _cholesky_inverse,
+    Tensor.cholesky_inverse: _cholesky_inverse,
+    linalg.det: _det,
+    torch.det: _det,
+    Tensor.det: _det,
     linalg.qr: _qr,
 }
 if hasattr(torch, "qr"):
