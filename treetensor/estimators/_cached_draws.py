@@ -17,7 +17,7 @@ from treetensor.estimators._variables import coordinates
 
 def sample_through_caches(dist: Any, count: int) -> Tensor:
     """`dist.sample((count,))`, with no derivative in it or in what the transforms have cached."""
-    value: Tensor = dist.sample((count,))
+    value: Any = dist.sample((count,))
     transforms: list[Any] = []
     while isinstance(base := coordinates(dist)[0], TransformedDistribution):
         dist, transforms = base.base_dist, single_transforms(base.transforms) + transforms
