@@ -1,0 +1,208 @@
+"""Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treetensor._compat.list_kernels import add_adam_step, has_adam_kernel
+from treetensor._plates.core.plated import is_plated
+from treetensor._tree.describe import describe
+from treetensor._tree.walk import tree_leaves
+from treetensor.optim._groups import LeafGroup, at_step, is_zero, safe_sqrt, step_groups, sweep_of
+from treetensor.optim._leaves import ParamLeaves, check_counts
+from treetensor.optim._optimizer import Optimizer, check_state, register_optimizer
+from treetensor.optim._rates import Rate, Scalar, checked_rate, checked_scalar
+
+_STATE_KEYS = ("count", "leaf_counts", "exp_avg", "exp_avg_sq")
+
+
+class Adam(Optimizer):
+    """What `adam` and `adamw` return.
+
+    A leaf with no gradient skips a step, so each has its own count for the bias correction. These
+    are one vector, in the order of the leaves of `exp_avg`, which is quicker than a tree of them.
+    """
+
+    def __init__(self, lr: Rate, betas: Any, eps: Scalar, weight_decay: Rate) -> None:
+        if not (isinstance(betas, (tuple, list)) and len(betas) == 2):
+            raise ValueError(f"betas is {describe(betas)}. Give a pair, such as (0.9, 0.999).")
+        self._keep(
+            lr=checked_rate(lr, "lr"),
+            beta1=checked_scalar(betas[0], "betas[0]", limit=1),
+            beta2=checked_scalar(betas[1], "betas[1]", limit=1),
+            eps=checked_scalar(eps, "eps"),
+            weight_decay=checked_rate(weight_decay, "weight_decay"),
+        )
+
+    def init(self, params: Any) -> Any:
+        leaves = ParamLeaves(params)
+        count = leaves.zero_counts()
+        sweep = sweep_of(at_step(self._settings, count, leaves))
+        counts = leaves.zero_counts(len([x for x in leaves.sources if x is not None]))
+        return dict(zip(_STATE_KEYS, (count, counts, leaves.zeros(sweep), leaves.zeros(sweep))))
+
+    def update(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        check_state(state, _STATE_KEYS, self)
+        leaves = ParamLeaves(params)
+        gradients = leaves.read_gradients(grads)
+        moments = [leaves.read(state[key], "state") for key in _STATE_KEYS[2:]]
+        count = check_counts(state, "count", ())
+        trained = [i for i, source in enumerate(leaves.sources) if source is not None]
+        counts = _counts_in_order(state, [moments[0][i] for i in trained])
+        moves = [gradients[i] is not None for i in trained]
+        counts = counts + (1 if all(moves) else torch.tensor(moves, device=counts.device))
+        ranks = dict(zip(trained, range(len(trained))))
+
+        def step(group: LeafGroup) -> list[list[Any]]:
+            whole = len(group.positions) == len(trained)
+            own = counts if whole else counts[[ranks[i] for i in group.positions]]
+            own = own if own.device == group.device else own.to(group.device)
+            return (_fused_step if _fits_kernel(group, own) else _step)(group, own)
+
+        settings = at_step(self._settings, count, leaves)
+        updates, *moments = step_groups(step, leaves, gradients, moments, settings)
+        return updates, dict(zip(_STATE_KEYS, (count + 1, counts, *moments)))
+
+
+def _counts_in_order(state: dict[str, Any], means: list[Any]) -> Any:
+    """The count of each of `means`. The parameters may list their keys in another order."""
+    counts = check_counts(state, "leaf_counts", (len(means),))
+    held = tree_leaves(state["exp_avg"], is_plated)
+    if all([x is y for x, y in zip(held, means)]):
+        return counts
+    held = [x for x in held if any([x is y for y in means])] if len(held) > len(means) else held
+    ranks = {x: rank for rank, x in enumerate(held)}
+    return counts[[ranks[x] for x in means]]
+
+
+def _fits_kernel(group: LeafGroup, counts: Any) -> bool:
+    if not (group.fused and type(counts) is Tensor and has_adam_kernel(group.grads[0])):
+        return False
+    return all([type(group.settings[name]) is float for name in ("beta1", "beta2", "eps")])
+
+
+def _fused_step(group: LeafGroup, counts: Tensor) -> list[list[Any]]:
+    """The step by torch's kernel, which writes in place. It gets the decay for its parameters."""
+    settings, grads = group.settings, [x.contiguous() for x in group.grads]
+    lr, decay = settings["lr"], settings["weight_decay"]
+    kernel_lr = lr if type(lr) is float else 1.0  # reading a rate would wait for its device
+    if is_zero(decay):
+        updates = list(map(torch.zeros_like, grads))
+    else:
+        updates = group.scale(group.widened(group.params), -kernel_lr * decay)
+        updates = [x.contiguous() for x in updates]
+    means, squares = ([x.contiguous().clone() for x in column] for column in group.moments)
+    betas = settings["beta1"], settings["beta2"]
+    add_adam_step(updates, grads, means, squares, counts, kernel_lr, betas, settings["eps"])
+    return [updates if type(lr) is float else group.scale(updates, lr), means, squares]
+
+
+def _step(group: LeafGroup, counts: Any) -> list[list[Any]]:
+    """The step from operations that can be mapped, differentiated and compiled."""
+    settings = group.settings
+    lr, decay = group.factor(settings["lr"]), settings["weight_decay"]
+    beta1, beta2, eps = [_on(settings[name], group.device) for name in ("beta1", "beta2", "eps")]
+    # 1 - 0.999 ** count has few right digits in float32, which is the widest dtype of MPS.
+    counts = counts.to(torch.float32 if group.device.type == "mps" else torch.float64)
+    root = (1 - beta2**counts).sqrt()
+    # Both corrections go into these two numbers for each leaf, which saves passes over its entries.
+    floors, gains = group.factor(eps * root), group.factor(root / (beta1**counts - 1))
+    per_entry = not isinstance(lr, float) and lr.ndim > 0
+    gains = gains if per_entry else gains * lr
+    shrink = None if is_zero(decay) else -lr * group.factor(decay)
+    weight1, weight2, beta2 = [group.factor(x) for x in (1 - beta1, 1 - beta2, beta2)]
+    results: list[list[Any]] = [[], [], []]
+    columns = group.params, group.grads, *group.moments, floors.unbind(), gains.unbind()
+    for param, grad, mean, square, floor, gain in zip(*columns):
+        if group.dtype.is_complex:  # as in torch, each part has its own second moment
+            grad, mean, square = [
+                torch.view_as_real(x.resolve_conj()) for x in (grad, mean, square)
+            ]
+        mean = torch.lerp(mean, grad, weight1)
+        square = _add_scaled(square * beta2, grad * grad, weight2)
+        update = mean / (safe_sqrt(square) + floor) * gain
+        if group.dtype.is_complex:
+            update, mean, square = [torch.complex(*x.unbind(-1)) for x in (update, mean, square)]
+        if per_entry:
+            update = update * lr
+        if shrink is not None:
+            update = _add_scaled(update, group.widened([param])[0], shrink)
+        for result, value in zip(results, (update, mean, square)):
+            result.append(value)
+    return results
+
+
+def _on(setting: Any, device: torch.device) -> Any:
+    return setting if isinstance(setting, float) else setting.to(device)
+
+
+def _add_scaled(value: Any, other: Any, factor: Any) -> Any:
+    if isinstance(factor, float):
+        return torch.add(value, other, alpha=factor)
+    return value + other * factor
+
+
+def adam(lr: Rate, betas: tuple[Scalar, Scalar] = (0.9, 0.999), eps: Scalar = 1e-8) -> Optimizer:
+    """Make an optimizer that takes the steps of `torch.optim.Adam`.
+
+    Args:
+        lr: The learning rate: a number, a tensor, a `Plated`, a prefix of the parameters that holds
+            these, or a function from the step count (an int64 tensor, from 0) to any of them.
+        betas: The decay rates of the running means of the gradient and of its square.
+        eps: What is added to the denominator.
+
+    Returns:
+        An `Optimizer`. Its state is a dict of `count`, `leaf_counts`, `exp_avg` and `exp_avg_sq`.
+
+    Raises:
+        ValueError: If a setting is negative or not finite, or `betas` is no pair of values below 1.
+        TypeError: If a setting is a bool or no number.
+        StructureError: From `init` and `update`, if the gradients, the state or a prefix do not
+            match the parameters.
+
+    >>> from treetensor import optim
+    >>> opt = optim.adam(tt.tag(torch.tensor([0.1, 0.01]), "rate"))
+    >>> params = {"w": torch.ones(3)}
+    >>> updates, state = opt.update({"w": torch.ones(3)}, opt.init(params), params)
+    >>> updates
+    {'w': Plated(float32[3], plates={'rate': 2})}
+    """
+    return Adam(lr, betas, eps, 0.0)
+
+
+def adamw(
+    lr: Rate,
+    betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+    eps: Scalar = 1e-8,
+    weight_decay: Rate = 0.01,
+) -> Optimizer:
+    """Make an optimizer that takes the steps of `torch.optim.AdamW`.
+
+    Args:
+        lr: The learning rate: a number, a tensor, a `Plated`, a prefix of the parameters that holds
+            these, or a function from the step count (an int64 tensor, from 0) to any of them.
+        betas: The decay rates of the running means of the gradient and of its square.
+        eps: What is added to the denominator.
+        weight_decay: Each step also takes `lr * weight_decay` times a parameter off it. It may have
+            any form of `lr`.
+
+    Returns:
+        An `Optimizer`, with the state of `adam`.
+
+    Raises:
+        ValueError: If a setting is negative or not finite, or `betas` is no pair of values below 1.
+        TypeError: If a setting is a bool or no number.
+        StructureError: From `init` and `update`, if the gradients, the state or a prefix do not
+            match the parameters.
+
+    >>> from treetensor import optim
+    >>> opt = optim.adamw(0.1, weight_decay={"w": 0.5, "b": 0.0})
+    >>> params = {"w": torch.ones(1), "b": torch.ones(1)}
+    >>> opt.update(params, opt.init(params), params)[0]
+    {'w': tensor([-0.1500]), 'b': tensor([-0.1000])}
+    """
+    return Adam(lr, betas, eps, weight_decay)
+
+
+register_optimizer(Adam)

@@ -1,0 +1,105 @@
+"""Clip gradients by their joint norm (Pascanu et al., 2013)."""
+
+from typing import Any
+
+import torch
+
+from treetensor._compat.list_kernels import can_fuse, multiply_all, norm_all
+from treetensor.func._flat_calls import mark_derivative
+from treetensor.optim._groups import real_dtype, safe_sqrt
+from treetensor.optim._leaves import ParamLeaves, wide_dtype
+from treetensor.optim._optimizer import Optimizer, check_state, register_optimizer
+from treetensor.optim._rates import Scalar, checked_scalar
+
+_NORM_OFFSET = 1e-6  # what torch.nn.utils.clip_grad_norm_ adds to the norm
+
+
+class ClipByNorm(Optimizer):
+    """What `clip_by_norm` returns."""
+
+    def __init__(self, max_norm: Scalar) -> None:
+        self._keep(max_norm=max_norm)
+
+    def init(self, params: Any) -> Any:
+        ParamLeaves(params)  # refuses what cannot be trained
+        return {}
+
+    def update(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        check_state(state, (), self)
+        leaves = ParamLeaves(params)
+        gradients = leaves.read_gradients(grads)
+        positions = [i for i in leaves.distinct if gradients[i] is not None]
+        clipped = _clip(
+            [gradients[i] for i in positions], self._settings["max_norm"], leaves.uniform
+        )
+        for i, value in zip(positions, clipped):
+            gradients[i] = value
+        return mark_derivative(leaves.build(gradients)), {}
+
+
+def _clip(grads: list[Any], max_norm: Any, uniform: bool) -> list[Any]:
+    if not grads:
+        return []
+    first = grads[0]
+    if can_fuse(grads if isinstance(max_norm, float) else [*grads, max_norm]) and (
+        uniform or len({(x.dtype, x.device) for x in grads}) == 1
+    ):
+        norms = torch.stack(norm_all(grads, 2, dtype=wide_dtype(first.dtype)))
+        factor = _factor(torch.linalg.vector_norm(norms), max_norm)
+        if factor.dtype == first.dtype:
+            return list(multiply_all(grads, factor))
+    else:
+        squares = [_sum_of_squares(x) for x in grads]
+        squares = [x if x.device == first.device else x.to(first.device) for x in squares]
+        factor = _factor(safe_sqrt(sum(squares[1:], squares[0])), max_norm)
+    return [_scaled(x, factor) for x in grads]
+
+
+def _sum_of_squares(grad: Any) -> Any:
+    dtype = wide_dtype(grad.dtype)
+    grad = grad if grad.dtype == dtype else grad.to(dtype)
+    return (grad.conj() * grad).real.sum() if dtype.is_complex else (grad * grad).sum()
+
+
+def _factor(norm: Any, max_norm: Any) -> Any:
+    """`min(1, max_norm / norm)`, in a form whose derivative is finite if `max_norm` is not."""
+    norm = norm + _NORM_OFFSET
+    if isinstance(max_norm, float):
+        return norm.clamp(max=max_norm) / norm
+    return torch.minimum(norm, max_norm.to(device=norm.device, dtype=norm.dtype)) / norm
+
+
+def _scaled(grad: Any, factor: Any) -> Any:
+    """The product in the gradient's dtype. A narrow one could not hold a small factor."""
+    dtype = wide_dtype(grad.dtype)
+    if (factor.dtype, factor.device) != (real_dtype(dtype), grad.device):
+        factor = factor.to(device=grad.device, dtype=real_dtype(dtype))
+    return grad * factor if grad.dtype == dtype else (grad.to(dtype) * factor).to(grad.dtype)
+
+
+def clip_by_norm(max_norm: Scalar) -> Optimizer:
+    """Make an optimizer that only scales the gradients, as `torch.nn.utils.clip_grad_norm_` does.
+
+    The norm is that of all leaves together, and a tied parameter counts once. Each element of a
+    plate has its own norm.
+
+    Args:
+        max_norm: The largest norm that passes unscaled: a number, a 0-D tensor or a `Plated`.
+
+    Returns:
+        An `Optimizer` to put first in a `chain`. Its state is an empty dict.
+
+    Raises:
+        ValueError: If `max_norm` is negative or NaN.
+        TypeError: If it is a bool or no number.
+        StructureError: From `update`, if the gradients do not match the parameters.
+
+    >>> from treetensor import optim
+    >>> clip, params = optim.clip_by_norm(1.0), [torch.zeros(1), torch.zeros(1)]
+    >>> clip.update([torch.tensor([3.0]), torch.tensor([4.0])], clip.init(params), params)[0]
+    [tensor([0.6000]), tensor([0.8000])]
+    """
+    return ClipByNorm(checked_scalar(max_norm, "max_norm", limit=None))
+
+
+register_optimizer(ClipByNorm)

@@ -1,0 +1,153 @@
+"""Check an optimizer's settings, and find the learning rate and the decay of each leaf."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treetensor import _compat
+from treetensor._compat.pytree import match_exactly
+from treetensor._errors import StructureError
+from treetensor._plates.core.plated import Plated
+from treetensor._tree.describe import describe
+from treetensor._tree.pairing import pair_with_prefix
+from treetensor._tree.walk import is_node, show_leaf_path, tree_flatten, tree_leaves
+from treetensor.optim._leaves import ParamLeaves, are_equal, stored
+
+Scalar = float | Tensor | Plated
+Rate = Any  # a Scalar, a prefix tree of them, or a function from the step count to either
+
+
+def _problem(value: Any, limit: float | None, wait: bool) -> tuple[type[Exception], str] | None:
+    """The class and the end of the error for a setting, or None if it lies in [0, `limit`).
+
+    A tensor on an accelerator is read only if the caller can `wait` for the device.
+    """
+    tensor = stored(value)
+    is_tensor = isinstance(tensor, Tensor)
+    if isinstance(value, bool) or (is_tensor and tensor.dtype == torch.bool):
+        return TypeError, "A bool would count as 1. For a mask, give numbers, with 0.0 for False."
+    if tensor.is_complex() if is_tensor else not isinstance(value, numbers.Real):
+        return TypeError, "Give a real number, a tensor or a Plated."
+    fix = "Give a value of 0 or more" + ("." if limit is None else f", and below {limit}.")
+    if is_tensor and (tensor.is_meta or not (wait or tensor.is_cpu)):
+        return None
+    valid = tensor >= 0 if limit is None else (tensor >= 0) & (tensor < limit)
+    if is_tensor and is_compiling():
+        if not _compat.in_transform():  # the assertion has no vmap rule
+            _compat.assert_async(valid.all(), f"treetensor: an optimizer has a bad setting. {fix}")
+        return None
+    return None if (_compat.all_true(valid) if is_tensor else valid) else (ValueError, fix)
+
+
+def checked_scalar(value: Any, name: str, limit: float | None = math.inf) -> Scalar:
+    """A setting that is one value for all leaves, with any number as a float."""
+    problem = _problem(value, limit, wait=True)
+    if problem is None and isinstance(value, (Tensor, Plated)) and value.ndim:
+        problem = ValueError, "Give one value. For a sweep, make the axis a plate with tt.tag."
+    if problem is not None:
+        raise problem[0](f"{name} is {describe(value)}. {problem[1]}")
+    return value if isinstance(value, (Tensor, Plated)) else float(value)
+
+
+def checked_rate(rate: Rate, name: str, wait: bool = True) -> Rate:
+    """`rate` with its numbers as floats. A schedule is checked at each step, by what it returns."""
+    if callable(rate):
+        return rate
+    entries, treedef = tree_flatten(rate, _is_entry)
+    for i, entry in enumerate(entries):
+        if callable(entry) or (entry is None and rate is not None):
+            continue
+        problem = _problem(entry, math.inf, wait)
+        if problem is not None:
+            where = "" if entry is rate else f" at {show_leaf_path(treedef, i)}"
+            raise problem[0](f"{name}{where} is {describe(entry)}. {problem[1]}")
+        if not isinstance(entry, (Tensor, Plated)):
+            entries[i] = float(entry)
+    return treedef.unflatten(entries)
+
+
+def _is_entry(value: Any) -> bool:
+    return value is None or isinstance(value, Plated) or callable(value)
+
+
+def _at_count(rate: Rate, count: Any) -> Rate:
+    """`rate` with the value of each schedule in its place."""
+    if callable(rate):
+        return _at_count(rate(count), count)
+    entries, treedef = tree_flatten(rate, _is_entry)
+    return treedef.unflatten([_at_count(x, count) if callable(x) else x for x in entries])
+
+
+class LeafRates:
+    """The learning rate or the weight decay of each leaf, at one step.
+
+    Attributes:
+        values: The rates, as floats, tensors or `Plated`.
+        choices: For each leaf, the position of its rate in `values`. None if there is one for all.
+    """
+
+    def __init__(self, rate: Rate, name: str, count: Any, params: ParamLeaves) -> None:
+        self.choices: list[int] | None = None
+        if type(rate) is float and 0 <= rate < math.inf:
+            self.values: list[Any] = [rate]
+            return
+        rate = checked_rate(_at_count(rate, count), name, wait=False)
+        if isinstance(rate, Plated) or not is_node(rate):
+            self.values = [rate]
+        else:
+            self._spread(rate, name, params)
+        self.values = [x.reshape(()) if _has_one_entry(x) else x for x in self.values]
+        if self.choices is not None or _has_axes(self.values[0]):
+            self._check_leaves(name, params)
+
+    def _spread(self, prefix: Any, name: str, params: ParamLeaves) -> None:
+        values, treedef = tree_flatten(prefix, _is_entry)
+        # Equal numbers get one position, so that their leaves are stepped together.
+        firsts: dict[float, int] = {}
+        merge = not is_compiling()
+        positions = [
+            firsts.setdefault(x, i) if merge and type(x) is float else i
+            for i, x in enumerate(values)
+        ]
+        prefix = treedef.unflatten(positions)
+        choices = match_exactly(params.treedef, prefix)
+        if choices is None or not all([type(choice) is int for choice in choices]):
+            pairs = pair_with_prefix(params.without_plates(), prefix, f"values of {name}")[0]
+            choices = [choice for _, part, choice in pairs for _ in tree_leaves(part)]
+        self.values, self.choices = values, choices
+
+    def _check_leaves(self, name: str, params: ParamLeaves) -> None:
+        for i, source in enumerate(params.sources):
+            if source is None:
+                continue
+            value, leaf = self.values[self.choice(i)], params.leaves[i]
+            if value is None:
+                raise StructureError(
+                    f"{name} is None for the parameter at {params.show(i)}. Give 0.0 for none."
+                )
+            if _has_axes(value) and value.shape != leaf.shape:
+                raise StructureError(
+                    f"{name} is {describe(value)}, but the parameter at {params.show(i)} is "
+                    f"{describe(leaf)}. Give one value, or one for each entry. For a sweep, make "
+                    "the axis a plate with tt.tag."
+                )
+            if source != i and not are_equal(self.values[self.choice(source)], value):
+                raise StructureError(
+                    f"The parameters at {params.show(source)} and {params.show(i)} are tied, but "
+                    f"{name} differs between them. Give both the same value."
+                )
+
+    def choice(self, position: int) -> int:
+        return 0 if self.choices is None else self.choices[position]
+
+
+def _has_axes(value: Any) -> bool:
+    return isinstance(value, (Tensor, Plated)) and value.ndim > 0
+
+
+def _has_one_entry(value: Any) -> bool:
+    return _has_axes(value) and math.prod(value.shape) == 1
