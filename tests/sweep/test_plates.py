@@ -48,8 +48,8 @@ MENDED = (
         for name in """adaptive_avg_pool3d binary_cross_entropy_with_logits conv1d conv2d conv3d
     conv_transpose1d conv_transpose2d conv_transpose3d cosine_embedding_loss cross_entropy embedding
     gaussian_nll_loss hinge_embedding_loss huber_loss l1_loss linear linear_cross_entropy
-    linear_cross_entropy.chunked max_pool3d mse_loss multi_head_attention_forward nll_loss
-    poisson_nll_loss prelu scaled_dot_product_attention smooth_l1_loss""".split()
+    interpolate.area linear_cross_entropy.chunked max_pool3d mse_loss multi_head_attention_forward
+    nll_loss poisson_nll_loss prelu scaled_dot_product_attention smooth_l1_loss""".split()
     ]
 )
 # One of each way to run a lifted call, and of each reason to raise.

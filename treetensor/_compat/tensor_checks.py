@@ -6,6 +6,7 @@ goes in before a program makes its first plate.
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,10 @@ from torch.utils.hooks import BackwardHook
 from treetensor._compat import levels
 from treetensor._compat.function_mode import is_batchable
 
+# From torch 2.14 `Function.apply` is C++, and an alias that is older than our hook escapes it.
+ALIASES_ESCAPE = not isinstance(vars(function.Function)["apply"], classmethod)
+_thread = threading.local()
+
 
 def watch_functions(check: Callable[[type, tuple[Any, ...], Any], None]) -> None:
     """Call `check(cls, args, outputs)` around each `apply` of an `autograd.Function`.
@@ -28,18 +33,36 @@ def watch_functions(check: Callable[[type, tuple[Any, ...], Any], None]) -> None
     Up to torch 2.13, `Function.apply` ends in a call to its base class. A hook there also sees
     the calls through an older alias, such as `round_through = RoundThrough.apply`.
     """
-    in_python = isinstance(vars(function.Function)["apply"], classmethod)
-    owner = function._SingleLevelFunction if in_python else function.Function
+    owner = function.Function if ALIASES_ESCAPE else function._SingleLevelFunction
     original = vars(torch._C._FunctionBase)["apply"]
 
     def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values()) if kwargs else args
         check(cls, given, ())
+        _thread.checked = cls
         result = original(cls, *args, **kwargs)
         check(cls, given, result if isinstance(result, tuple) else (result,))
         return result
 
-    owner.apply = classmethod(apply)  # type: ignore[assignment,method-assign]
+    owner.apply = classmethod(apply)  # type: ignore[attr-defined]
+    if ALIASES_ESCAPE:
+        function.BackwardCFunction.__init__ = _note_forward  # type: ignore[assignment,method-assign]
+
+
+def _note_forward(ctx: Any) -> None:
+    """Every `apply` makes a context, just before it turns the gradients off and calls `forward`."""
+    escaped = vars(_thread).pop("checked", None) is None and torch.is_grad_enabled()
+    _thread.unchecked = ctx._forward_cls if escaped else None
+
+
+def unchecked_function() -> type | None:
+    """The `autograd.Function` whose `forward` is running, if its call escaped `watch_functions`.
+
+    Unlike `no_grad`, `apply` turns forward-mode gradients off too.
+    """
+    if is_compiling() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return None
+    return getattr(_thread, "unchecked", None)
 
 
 def watch_backward_hooks(check: Callable[[Any, tuple[Any, ...]], None]) -> None:

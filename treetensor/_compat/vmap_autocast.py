@@ -25,8 +25,8 @@ _NARROW = """addbmm addmm addmv addr baddbmm conv1d conv2d conv3d conv_tbc conv_
 _FLOAT32 = """adaptive_avg_pool3d binary_cross_entropy binary_cross_entropy_with_logits cdist
     cosine_embedding_loss cosine_similarity cross_entropy dist fft_fft fft_fft2 fft_fftn fft_hfft
     fft_ifft fft_ifft2 fft_ifftn fft_ihfft fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2
-    fft_rfftn group_norm hinge_embedding_loss huber_loss inverse kl_div l1_loss layer_norm
-    linalg_cholesky linalg_cond linalg_eigh linalg_eigvals linalg_eigvalsh linalg_inv
+    fft_rfftn group_norm hinge_embedding_loss huber_loss interpolate inverse kl_div l1_loss
+    layer_norm linalg_cholesky linalg_cond linalg_eigh linalg_eigvals linalg_eigvalsh linalg_inv
     linalg_matrix_norm linalg_matrix_rank linalg_solve linalg_svd linalg_svdvals linalg_tensorinv
     linalg_tensorsolve log_softmax logsumexp lu margin_ranking_loss max_pool3d mse_loss
     multi_margin_loss multilabel_margin_loss nanquantile nll_loss pinverse poisson_nll_loss quantile
@@ -113,7 +113,7 @@ def call_with_casts(call: Callable[..., Any], func: Any, args: Any, kwargs: Any)
     dtype = autocast_dtype(device)
     if dtype is None:
         return call(func, args, kwargs)
-    if not any([_has_rule(x, device) for x in _deciding_operators(name, tensors)]):
+    if not any([_has_rule(x, device) for x in _deciding_operators(name, tensors, kwargs)]):
         return _call_without_casts(call, func, args, kwargs, device)
     if name in _FLOAT32 or (name in _WIDEST and any([x.dtype != dtype for x in floats])):
         dtype = torch.float32
@@ -128,7 +128,9 @@ def call_with_casts(call: Callable[..., Any], func: Any, args: Any, kwargs: Any)
         return call(func, args, kwargs)
 
 
-def _deciding_operators(name: str, tensors: list[Tensor]) -> list[str]:
+def _deciding_operators(name: str, tensors: list[Tensor], kwargs: Any) -> list[str]:
+    if name == "interpolate":
+        return [f"adaptive_avg_pool{tensors[0].ndim - 2}d"] if kwargs.get("mode") == "area" else []
     if name == "lstm" and tensors[1].shape != tensors[2].shape:
         return ["_cudnn_rnn"]  # oneDNN takes no projections
     return _DECIDED_BY.get(name, [name])

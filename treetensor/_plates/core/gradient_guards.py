@@ -1,6 +1,6 @@
 """Refuse a custom derivative or a backward hook that torch would skip for a `Plated`."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -38,15 +38,25 @@ def _check_function(cls: type, args: tuple[Any, ...], outputs: tuple[Any, ...]) 
     for value in outputs or args:
         if not isinstance(value, Lifted) or not _is_inexact(_stored(value)):
             continue
-        if not any([_has_derivative(x) for x in (args if outputs else [value])]):
-            continue
-        apply = f"{cls.__name__.removesuffix('Generated')}.apply"
-        raise PlateError(
-            f"{apply} takes or returns a Plated, which autograd does not see as a tensor, so the "
-            f"function's own derivative would be skipped. Call tt.loop({apply}) instead. "
-            f"tt.deterministic({apply}) is quicker if it acts on each entry separately, and "
-            f"tt.vmap({apply}) if it has setup_context and a vmap rule."
-        )
+        if any([_has_derivative(x) for x in (args if outputs else [value])]):
+            _refuse_function(cls)
+
+
+def check_operands(operands: Any) -> None:
+    """Refuse a lifted call in the `forward` of a function whose `apply` could not be checked."""
+    cls = tensor_checks.unchecked_function()
+    if cls is not None and any([getattr(x, "requires_grad", False) for x in operands]):
+        _refuse_function(cls)
+
+
+def _refuse_function(cls: type) -> NoReturn:
+    apply = f"{cls.__name__.removesuffix('Generated')}.apply"
+    raise PlateError(
+        f"{apply} takes or returns a Plated, which autograd does not see as a tensor, so the "
+        f"function's own derivative would be skipped. Call tt.loop({apply}) instead. "
+        f"tt.deterministic({apply}) is quicker if it acts on each entry separately, and "
+        f"tt.vmap({apply}) if it has setup_context and a vmap rule."
+    )
 
 
 def _is_inexact(tensor: Any) -> bool:

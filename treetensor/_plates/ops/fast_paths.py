@@ -80,10 +80,13 @@ def pointwise(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | 
 
 def binary(name: str, left: Plated, right: Any) -> Plated | None:
     """A quicker `pointwise` for an operator with a number, or with a `Plated` of the same dtype."""
-    (data, axes), frame = data_and_axes(left), left._frame
+    data, axes, frame = left._data, left._axes, left._frame
+    if axes is None:  # on this hottest path, `data_and_axes` is called only if it has work to do
+        data, axes = data_and_axes(left)
     if type(right) is Plated:
         frame = frame.merge(right._frame)
-        right, have = data_and_axes(right)
+        have = right._axes
+        right, have = data_and_axes(right) if have is None else (right._data, have)
         if right.dtype != data.dtype or right.is_cpu != data.is_cpu:
             return None
         if have != axes:

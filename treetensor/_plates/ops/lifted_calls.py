@@ -18,8 +18,10 @@ from treetensor._compat.callers import CONVERT_NUMBERS, called_from
 from treetensor._compat.function_mode import MENDED, batchable
 from treetensor._compat.names import ARITHMETIC
 from treetensor._compat.operators import in_written_order, traced_assignment
+from treetensor._compat.tensor_checks import ALIASES_ESCAPE
 from treetensor._compat.vmap_autocast import AUTOCAST_NAMES, any_autocast
 from treetensor._errors import PlateError
+from treetensor._plates.core.gradient_guards import check_operands
 from treetensor._plates.core.plated import Plated, data_and_axes, move_scalars
 from treetensor._plates.core.writes import refuse_write
 from treetensor._plates.ops import dim_functions
@@ -58,6 +60,8 @@ def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
     would repeat on the same plain tensor, nor for an empty plate, when memory ran out, or for
     `as_strided`, which would reach the memory of other elements.
     """
+    if ALIASES_ESCAPE:
+        check_operands(args)
     if kwargs:
         if kwargs.get("inplace"):
             kwargs = {**kwargs, "inplace": False}  # safe, as callers like nn.ReLU use the result

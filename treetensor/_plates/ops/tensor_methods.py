@@ -16,6 +16,8 @@ from treetensor._compat import callers, is_write
 from treetensor._compat.callers import called_from
 from treetensor._compat.function_mode import DETECT_CAUSAL_MASK
 from treetensor._compat.names import ARITHMETIC
+from treetensor._compat.tensor_checks import ALIASES_ESCAPE
+from treetensor._plates.core.gradient_guards import check_operands
 from treetensor._plates.core.plated import Plated, data_and_axes, install
 from treetensor._plates.core.writes import refuse_write
 from treetensor._plates.ops import lifted_calls
@@ -42,6 +44,8 @@ def _lifted_operator(name: str) -> Callable[..., Any]:
     method, is_pointwise = _lifted_method(name), name in lifted_calls.POINTWISE_OPERATORS
 
     def operator(self: Plated, other: Any) -> Any:
+        if ALIASES_ESCAPE:
+            check_operands((self, other))
         result = binary(name, self, other) if is_pointwise else None
         if result is not None:
             return result
