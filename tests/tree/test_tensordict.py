@@ -198,3 +198,8 @@ def test_numpy_masks_and_indices():
     assert list(tt.tree_where(np.array([True, False, True]), dense(), dense("pqr"))["word"]) == [
         *"xqz"
     ]
+
+
+def test_a_compiled_gradient_with_an_integer_entry(compiled):
+    gradient = compiled(func.grad(lambda p: p["x"].sum()))(dense().select("x", "step"))
+    assert (gradient["x"].tolist(), gradient["step"]) == ([[1, 1]] * 3, None)

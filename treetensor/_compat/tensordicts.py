@@ -83,7 +83,9 @@ def mended(flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> tuple[
         absent = [key for key, child in zip(context.get("keys", ()), children) if child is None]
         # A copy, because tensordict erases the names in the static data that it is given.
         context = _without_entries(context, absent)
-        collection = unflatten(context, [False if x is None else x for x in children])
+        # Compiled code checks the shape of each child, which another one of them passes.
+        stand_in = [*[x for x in children if isinstance(x, torch.Tensor)], False][0]
+        collection = unflatten(context, [stand_in if x is None else x for x in children])
         for key in absent:
             inner = storage(collection)
             inner.set(key, library().NonTensorData(data=None, batch_size=inner.batch_size))

@@ -263,7 +263,7 @@ def tree_dot(a: Any, b: Any) -> Tensor:
     tensor(11.)
     """
     tree_flatten(a)  # refuses a cycle
-    terms = []
+    terms: list[Any] = []
 
     def stop(x: Any, y: Any) -> bool:
         return x is None or y is None or not is_node(x) or (is_packed(x) and is_packed(y))
