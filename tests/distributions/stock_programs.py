@@ -49,7 +49,7 @@ def same_object_under_vmap():
 def largest_allocation(transform):
     """Whether a call allocates less than one matrix for each of 256 rows would take."""
     dist = D.MultivariateNormal(torch.zeros(256, 32), scale_tril=torch.eye(32))
-    with profile(profile_memory=True) as record:
+    with profile(profile_memory=True, acc_events=True) as record:
         transform(lambda x, d: d.log_prob(x).sum(), torch.ones(32, requires_grad=True), dist)
     return max(event.cpu_memory_usage for event in record.events()) < 256 * 32 * 32
 

@@ -15,7 +15,8 @@ from torch.distributions.utils import lazy_property
 from treetensor import _compat
 from treetensor._compat.names import VALIDATE
 from treetensor._distributions.families import FAMILIES
-from treetensor._distributions.plated import MAPPED_METHODS, PerElement
+from treetensor._distributions.plated import MAPPED_METHODS, RECIPE, PerElement
+from treetensor._distributions.rebuilt import STAGE
 from treetensor._tree.leaves import ARRAYS, refers_to_tensors
 
 # An instance may override these class attributes, as Pyro's `has_rsample_` does.
@@ -31,7 +32,7 @@ def _assigned(code: Any) -> frozenset[str]:
 
 
 def _read_class(cls: type) -> None:
-    constructed = {VALIDATE, *FAMILIES[cls].names, *FAMILIES[cls].events}
+    constructed = {VALIDATE, RECIPE, STAGE, *FAMILIES[cls].names, *FAMILIES[cls].events}
     cached: set[str] = set()
     for base in cls.__mro__:
         for name, member in vars(base).items():
@@ -78,6 +79,8 @@ def added_attributes(obj: Any, state: dict[str, Any]) -> dict[str, Any]:
     cls = type(obj)
     if is_compiling():
         names = _foreign_names_while_tracing(cls, tuple([name for name in state]))  # noqa: C416
+    elif cls in _CONSTRUCTED and _CONSTRUCTED[cls].issuperset(state):  # the usual case
+        return {}
     else:
         names = _foreign_names(cls, state)
     added = {}

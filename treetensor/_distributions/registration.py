@@ -89,8 +89,9 @@ def register_distribution(cls: C) -> C:
         register_transform(cls, qualified_name(cls))
     else:
         register_family(cls, qualified_name(cls), _family_of(cls))
-        if all(cls.__init__ is not base.__init__ for base in cls.__mro__[1:]):
-            cls.__init__ = _allowing_checks(cls, cls.__init__)  # type: ignore[method-assign]
+        own = vars(cls).get("__init__")
+        if own and all(own is not vars(base).get("__init__") for base in cls.__mro__[1:]):
+            cls.__init__ = _allowing_checks(cls, own)  # type: ignore[method-assign]
     register_with_stock(cls)
     return cls
 
