@@ -3,6 +3,7 @@
 Each transform gives torch.func flat lists of tensors, and puts the other leaves back afterwards.
 """
 
+from treetensor.func._checkpoint import checkpoint
 from treetensor.func._derivatives import grad, grad_and_value, jvp, vjp
 from treetensor.func._jacobians import hessian, jacfwd, jacrev
 from treetensor.func._pure import pure
@@ -10,6 +11,7 @@ from treetensor.func._scan import scan
 from treetensor.func._vmap import vmap
 
 __all__ = [
+    "checkpoint",
     "grad",
     "grad_and_value",
     "hessian",

@@ -1,0 +1,107 @@
+"""A kernel for each operator that torch tags as random. It serves the call from a stream, or raises.
+
+The operators are found by their tag, so one that a later torch adds is refused, not missed.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treetensor._compat import keyed_python
+from treetensor._compat.keyed_layers import LAYERS
+from treetensor._compat.keyed_samplers import SAMPLERS
+from treetensor._compat.keyed_stream import DISPATCH_KEY_NAME, current_stream, kernels_off
+
+_SERVERS = {**SAMPLERS, **LAYERS}
+# These carry the tag, but draw nothing. Nor does a backward pass, which is given its seed.
+_NOT_RANDOM = ("_fused_sdp_choice", "_nested_tensor_softmax_with_shape")
+_RENAMED = {"self": "input", "from": "low", "to": "high"}
+_libraries: list[torch.library.Library] = []  # kernels last as long as their library
+_installing = threading.Lock()
+
+
+def random_operators() -> list[Any]:
+    """Every overload of aten that torch tags as random."""
+    found = []
+    for qualified in torch._C._dispatch_get_all_op_names():
+        name, _, overload = qualified.partition(".")
+        entry = name.startswith("aten::") and torch._C._get_operation_overload(name, overload)
+        if entry and torch.Tag.nondeterministic_seeded in entry[2]:
+            found.append(getattr(getattr(torch.ops.aten, name[6:]), overload or "default"))
+    return found
+
+
+def install() -> None:
+    """Register the kernels. Only the first call does anything, and only streams reach them."""
+    if _libraries:
+        return
+    with _installing:
+        if _libraries:
+            return
+        others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+        others.fallback(torch.library.fallthrough_kernel, DISPATCH_KEY_NAME)
+        for operator in random_operators():
+            name = operator.overloadpacket.__name__
+            if name not in _NOT_RANDOM and not name.endswith("_backward"):
+                aten.impl(operator, _kernel(operator, name), DISPATCH_KEY_NAME)
+        keyed_python.install_hooks()
+        _libraries.extend([others, aten])
+
+
+def _kernel(operator: Any, name: str) -> Callable[..., Any]:
+    """The kernel of one overload. In-place and `out=` forms write what the plain form returns."""
+    schema = operator._schema.arguments
+    names = [_RENAMED.get(x.name, x.name) for x in schema]
+    defaults = {key: None if key == "dtype" else x.default_value for key, x in zip(names, schema)}
+    outs = [x.name for x in schema if x.is_out]
+    in_place = name.endswith("_")
+    server = _SERVERS.get(name) or _SERVERS.get(name.removesuffix("_"))
+    rate = next((key for key in ("dropout_p", "dropout") if key in names), None)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        given = {**defaults, **dict(zip(names, args)), **kwargs}
+        if given.get("train") is False or given.get("training") is False or given.get(rate) == 0:
+            with kernels_off():
+                return operator(*args, **kwargs)
+        stream = current_stream()
+        if stream is None or server is None or given.get("generator") is not None:
+            raise _refusal(name, given, stream is not None)
+        if outs:
+            given.update(dtype=given[outs[0]].dtype, device=given[outs[0]].device)
+        result = server(stream, **given)
+        if in_place:
+            return _write(name, args[0], result)
+        if len(outs) == 1:
+            return _write(name, given[outs[0]].resize_(result.shape), result)
+        if outs:
+            return tuple([given[key].resize_(x.shape).copy_(x) for key, x in zip(outs, result)])
+        return result
+
+    return kernel
+
+
+def _write(name: str, target: Tensor, values: Tensor) -> Tensor:
+    try:
+        return target if values is target else target.copy_(values)
+    except RuntimeError as error:
+        if "vmap" not in str(error):
+            raise
+        raise RuntimeError(
+            f"{name} would write each element's own numbers in place, to a tensor that all "
+            "elements share. Fill a new torch.empty(...), or use the form that is not in place."
+        ) from None
+
+
+def _refusal(name: str, given: dict[Any, Any], has_stream: bool) -> RuntimeError:
+    if not has_stream:
+        problem = "runs in compiled code, or on another thread than its seeded function"
+        fix = "Draw in the function itself, and pass the noise in"
+    elif given.get("generator") is not None:
+        problem, fix = "was given a generator, so it would not depend on the key", "Leave it out"
+    else:
+        problem = "draws inside its own kernel, which a key cannot reach"
+        fix = "Call its counterpart in torch.nn.functional, or turn its dropout off"
+    return RuntimeError(f"Inside random.seeded, {name} {problem}. {fix}.")

@@ -1,0 +1,210 @@
+"""`checkpoint`, which trades a second run of a function for the memory of its intermediates.
+
+The graph of the function's first run is dropped, and one autograd node ties its outputs to its
+inputs. torch.func always builds the graph of a gradient, which would keep all that is recomputed,
+so the backward pass of that node is made a checkpoint in its turn.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treetensor import _compat
+from treetensor._compat.closures import (
+    ClosureSearch,
+    Substitution,
+    closure_error,
+    is_differentiated,
+    version_of,
+)
+from treetensor._compat.replay import Conditions, without_function_modes
+from treetensor._tree.describe import describe
+from treetensor._tree.walk import Tree, flatten_checked, tree_flatten
+from treetensor.func._flat_calls import P, SplitTree, _is_tensor, _merge_identical, named_after
+
+FlatFunction = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+def checkpoint(fn: Callable[P, Tree]) -> Callable[P, Tree]:
+    """Make a function that keeps only its inputs for the backward pass, and there runs again.
+
+    The second run has the same random numbers and the same autocast. In compiled code, in forward
+    mode and where gradients are off, `fn` is simply called.
+
+    Args:
+        fn: A function or module from trees to a tree. It must compute the same when it runs again.
+            The tensors that it closes over, such as a module's parameters, get their gradients.
+
+    Returns:
+        A function with the parameters, values and derivatives of `fn`.
+
+    Raises:
+        TypeError: If `fn` is not callable.
+        RuntimeError: At the call or in the backward pass, if a tensor that `fn` closes over cannot
+            get its gradient, or `fn` writes to an input in a way that cannot be repeated.
+
+    >>> block = func.checkpoint(lambda x: x.exp().sin().sum())
+    >>> func.grad(block)(torch.zeros(2))
+    tensor([0.5403, 0.5403])
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"checkpoint needs a function, not {describe(fn)}. Write checkpoint(fn)(x)."
+        )
+
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not torch.is_grad_enabled() or _compat.in_dual_level():
+            return fn(*args, **kwargs)
+        return _RepeatableCall(fn).first_run(args, kwargs)
+
+    return named_after(fn, checkpointed)
+
+
+class _RepeatableCall:
+    """One call of the user's function, which can be made again as a function of flat tensors.
+
+    Those are the tensors of its arguments, those that it closes over, and the markers of vmaps.
+    """
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn, self.conditions = fn, Conditions()
+
+    def first_run(self, args: Any, kwargs: Any) -> Any:
+        """Call the function, and return its result with a graph that holds only the inputs."""
+        self.arguments = SplitTree(tree_flatten((args, kwargs)), _is_tensor, _merge_identical)
+        search = ClosureSearch()
+        given = [search.enter(x) for x in self.arguments.tensors]
+        self.arguments.tensors, self.count = [], len(given)
+        result = self.conditions.first_run(functools.partial(self._run, given, search))
+        self.chosen = [i for i, x in enumerate(result.tensors) if is_differentiated(x)]
+        if not self.chosen:
+            return result.fill(result.tensors)
+
+        search.check_graph(result.tensors)
+        self.conditions.rewind_too(search.generators)
+        self.closed_over = search.closed_over  # kept alive, so that their ids stay theirs
+        self.needed = {key for key, x in search.stand_ins.items() if is_differentiated(x)}
+        inputs, self.written = _inputs_before_writes(search)
+        with without_function_modes():
+            self.forms = [(x.shape, x.dtype) for x in result.tensors]
+            outputs = [result.tensors[i].detach() for i in self.chosen]
+            tied = _tie(self.run_again, [*inputs, *self.conditions.markers], outputs)
+        for i, tensor in zip(self.chosen, tied):
+            result.tensors[i] = tensor
+        return result.fill(result.tensors)
+
+    def _run(self, tensors: Sequence[Tensor], substitution: Substitution) -> SplitTree:
+        args, kwargs = self.arguments.fill(tensors)
+        with substitution:
+            leaves, treedef = flatten_checked(self.fn(*args, **kwargs))
+        result = SplitTree((leaves, treedef), _is_tensor, _merge_identical)
+        result.tensors = substitution.replace(result.tensors)
+        return result
+
+    def run_again(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The differentiated outputs for these inputs. What the function writes to is copied."""
+        tensors = [x.clone() if i in self.written else x for i, x in enumerate(tensors)]
+        end = self.count + len(self.closed_over)
+        substitution = Substitution(dict(zip(map(id, self.closed_over), tensors[self.count : end])))
+        run = functools.partial(self._run, tensors[: self.count], substitution)
+        outputs = self.conditions.replay(run, tensors[end:]).tensors
+        if not self.needed <= substitution.met:
+            raise closure_error(
+                "did not meet a tensor again that it closed over in its first run. A loop "
+                "variable or a module's parameter may have been replaced since"
+            )
+        if [(x.shape, x.dtype) for x in outputs] != self.forms:
+            raise RuntimeError(
+                "The function of func.checkpoint returned other shapes or dtypes when it ran "
+                "again. Pass all that it depends on as arguments."
+            )
+        return [outputs[i] for i in self.chosen]
+
+
+def _inputs_before_writes(search: ClosureSearch) -> tuple[list[Tensor], set[int]]:
+    """The inputs as they were at the start, and the positions of those that were written.
+
+    Running averages are the usual case.
+    """
+    inputs, written = list(search.inputs), set()
+    for i, seen in enumerate(search.seen):
+        if id(seen) in search.originals:
+            inputs[i] = search.originals[id(seen)]
+            written.add(i)
+        elif version_of(seen) != search.versions[id(seen)]:
+            raise RuntimeError(
+                f"The function of func.checkpoint wrote in place to its input {describe(seen)}, "
+                "so it cannot run again. Write to a clone, or turn inplace=True off."
+            )
+    return inputs, written
+
+
+def _tie(fn: FlatFunction, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
+    """Give `outputs`, which are `fn(inputs)` without a graph, their derivatives."""
+    return _Recomputed.apply(fn, len(inputs), *inputs, *outputs) if outputs else ()
+
+
+class _Recomputed(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(fn: FlatFunction, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple([x.detach() for x in tensors[count:]])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.fn, count, *tensors = inputs
+        ctx.save_for_backward(*tensors[:count])
+        ctx.set_materialize_grads(False)  # zeros for an unused output could meet an infinite slope
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        inputs = ctx.saved_tensors
+        wanted = [i for i in range(len(inputs)) if ctx.needs_input_grad[2 + i]]
+        used = [i for i, x in enumerate(cotangents) if x is not None]
+        pull_back = _PullBack(ctx.fn, wanted, used)
+        tensors = [*inputs, *[x for x in cotangents if x is not None]]
+        with without_function_modes():
+            with torch.no_grad():
+                gradients = pull_back([x.detach() for x in tensors]) if used else []
+            if torch.is_grad_enabled():
+                gradients = _tie(pull_back, tensors, gradients)
+        found = dict(zip(pull_back.reached, gradients))
+        return None, None, *[found.get(i) for i in range(len(inputs) + len(cotangents))]
+
+
+class _PullBack:
+    """The backward pass of `fn`, as a flat function of its inputs and its cotangents.
+
+    Attributes:
+        wanted: The positions of the inputs that need a gradient.
+        used: The positions of the outputs that have a cotangent.
+        reached: Those of `wanted` that the last call returned a gradient for.
+    """
+
+    def __init__(self, fn: FlatFunction, wanted: list[int], used: list[int]) -> None:
+        self.fn, self.wanted, self.used, self.reached = fn, wanted, used, wanted
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        inputs, cotangents = tensors[: -len(self.used)], list(tensors[-len(self.used) :])
+
+        def run(*variables: Tensor) -> list[Tensor]:
+            new = dict(zip(self.wanted, variables))
+            outputs = self.fn([new.get(i, x) for i, x in enumerate(inputs)])
+            return [outputs[i] for i in self.used]
+
+        variables, again = [inputs[i] for i in self.wanted], torch.is_grad_enabled()
+        if _compat.in_transform():
+            return list(torch.func.vjp(run, *variables)[1](cotangents, retain_graph=again))
+        # Plain autograd also takes hooks and old-style functions, and tells of unused inputs.
+        variables = [x if x.requires_grad else x.detach().requires_grad_() for x in variables]
+        with torch.enable_grad():
+            pairs = [(x, v) for x, v in zip(run(*variables), cotangents) if x.requires_grad]
+        outputs, vectors = [x for x, _ in pairs], [v for _, v in pairs]
+        found = torch.autograd.grad(outputs, variables, vectors, None, again, allow_unused=True)
+        self.reached = [i for i, x in zip(self.wanted, found) if x is not None]
+        return [x for x in found if x is not None]

@@ -1,0 +1,229 @@
+"""Make keys, derive keys from keys, and draw from one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treetensor._plates import Plate, Plated, tag, vmap
+from treetensor._tree.describe import describe
+from treetensor.random._operators import draw, draw_given
+
+Shape = int | Sequence[int]
+_INTEGERS = (int, np.integer, torch.SymInt)
+_DRAWABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_DRAWABLE_COMPLEX = (torch.complex64, torch.complex128)
+
+
+def check_key(key: Any, caller: str) -> None:
+    """Refuse anything but one key, which may be mapped or plated."""
+    if not isinstance(key, (Tensor, Plated)) or key.dtype != torch.int64 or key.shape[-1:] != (2,):
+        raise TypeError(
+            f"{caller} needs a key as its first argument, but got {describe(key)}. A key is an "
+            "int64 tensor of shape (2,): make one with random.key(seed)."
+        )
+    if key.ndim > 1:
+        raise TypeError(
+            f"{caller} needs one key, but got a stack of shape {tuple(key.shape)}. Pick one, as in "
+            "keys[0], map over them with func.vmap, or make them with random.split(key, plate)."
+        )
+
+
+def _is_int(value: Any) -> bool:
+    return isinstance(value, _INTEGERS) and not isinstance(value, bool)
+
+
+def _as_integers(value: Any, what: str) -> Any:
+    """An int or an integer tensor, as an int64 tensor."""
+    if _is_int(value):
+        value = int(value) if isinstance(value, np.integer) else value
+        if not -(2**63) <= value < 2**64:
+            raise ValueError(f"{what} must fit in 64 bits, and {value} does not. Use it % 2**64.")
+        signed = value - 2**64 if value >= 2**63 else value
+        return torch.full((), signed, dtype=torch.int64, device="cpu")
+    if isinstance(value, (Tensor, Plated)):
+        dtype = value.dtype
+        if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
+            return value.long()
+    raise TypeError(
+        f"{what} must be an int or an integer tensor, not {describe(value)}. Convert a whole "
+        "number with int(x) or x.long()."
+    )
+
+
+def _as_shape(shape: Any) -> list[int]:
+    sizes = [shape] if _is_int(shape) else shape
+    if not isinstance(sizes, (tuple, list)) or not all([_is_int(size) for size in sizes]):
+        raise TypeError(f"shape must be a tuple of ints, as in (3, 2), not {describe(shape)}.")
+    if any([size < 0 for size in sizes]):
+        raise ValueError(f"The sizes in shape must be 0 or more, not {shape}.")
+    return [int(size) if isinstance(size, np.integer) else size for size in sizes]
+
+
+def _per_element(fn: Callable[..., Tensor], *args: Any) -> Any:
+    return vmap(fn)(*args) if any([isinstance(x, Plated) for x in args]) else fn(*args)
+
+
+def key(seed: int | Tensor | Plated) -> Any:
+    """Make a key from a seed.
+
+    Args:
+        seed: An int that fits in 64 bits, or an integer tensor with a seed in each entry.
+
+    Returns:
+        An int64 tensor of shape `(2,)` on the CPU. A tensor of seeds puts its axes in front.
+
+    Raises:
+        TypeError: If `seed` is neither an int nor an integer tensor.
+        ValueError: If it does not fit in 64 bits.
+
+    >>> tt.random.key(0).shape
+    torch.Size([2])
+    """
+    seeds = _as_integers(seed, "A seed")
+    return fold_in(torch.zeros(2, dtype=torch.int64, device="cpu"), seeds)
+
+
+def fold_in(key: Tensor | Plated, data: int | Tensor | Plated) -> Any:
+    """Derive a new key from a key and a number, such as the count of steps.
+
+    Args:
+        key: The parent. Its numbers are independent of those of its children.
+        data: An int that fits in 64 bits, or an integer tensor to get a key for each entry.
+
+    Returns:
+        A key, with the axes of `data` in front and the plates of both arguments.
+
+    Raises:
+        TypeError: If `key` is not one key, or `data` is neither an int nor an integer tensor.
+        ValueError: If `data` does not fit in 64 bits.
+
+    >>> key = tt.random.key(0)
+    >>> torch.equal(tt.random.fold_in(key, 1), tt.random.split(key)[1])
+    True
+    """
+    check_key(key, "fold_in")
+    numbers = _as_integers(data, "The data of fold_in")
+    return _per_element(lambda key, x: draw_given(key, "fold_in", x), key, numbers)
+
+
+def split(key: Tensor | Plated, n: int | Plate = 2) -> Any:
+    """Derive several independent keys: `fold_in(key, i)` for each `i` below `n`.
+
+    Args:
+        key: The parent.
+        n: How many keys to make, or a `Plate` to make one for each of its elements.
+
+    Returns:
+        The keys, stacked in a tensor of shape `(n, 2)`, or lying along the plate.
+
+    Raises:
+        TypeError: If `key` is not one key, or `n` is neither an int nor a `Plate`.
+        ValueError: If `n` is negative.
+
+    >>> first, second = tt.random.split(tt.random.key(0))
+    >>> tt.random.split(first, tt.Plate("model", 8))
+    Plated(int64[2], plates={'model': 8})
+    """
+    check_key(key, "split")
+    if isinstance(n, Plate):
+        return fold_in(key, tag(torch.arange(n.size, device="cpu"), n))
+    if not _is_int(n):
+        raise TypeError(f"split needs an int or a tt.Plate(name, size) as n, not {describe(n)}.")
+    if n < 0:
+        raise ValueError(f"split cannot make {n} keys. Give an n of 0 or more.")
+    return fold_in(key, torch.arange(n, device="cpu"))
+
+
+def _draw_floats(law: str, key: Any, shape: Shape, dtype: torch.dtype | None, device: Any) -> Any:
+    check_key(key, law)
+    sizes, kind = _as_shape(shape), torch.get_default_dtype() if dtype is None else dtype
+    if kind not in _DRAWABLE and kind not in _DRAWABLE_COMPLEX:
+        raise TypeError(f"{law} needs a floating or complex dtype, as torch.float32, not {kind}.")
+    return _per_element(lambda key: draw(key, law, sizes, kind, device), key)
+
+
+def uniform(
+    key: Tensor | Plated, shape: Shape = (), *, dtype: torch.dtype | None = None, device: Any = None
+) -> Any:
+    """Draw numbers that are uniform from 0 up to, but not including, 1.
+
+    Args:
+        key: The key. The same key gives the same numbers.
+        shape: The shape of the result.
+        dtype: A floating or complex dtype. The default is torch's.
+        device: The device of the result. The default is the key's.
+
+    Returns:
+        A tensor with the plates of `key`.
+
+    Raises:
+        TypeError: If `key` is not one key, or `shape` or `dtype` is of the wrong kind.
+        ValueError: If a size is negative.
+
+    >>> tt.random.uniform(tt.random.key(0), (3,))
+    tensor([0.8012, 0.6246, 0.6299])
+    """
+    return _draw_floats("uniform", key, shape, dtype, device)
+
+
+def normal(
+    key: Tensor | Plated, shape: Shape = (), *, dtype: torch.dtype | None = None, device: Any = None
+) -> Any:
+    """Draw numbers from the standard normal distribution.
+
+    Args:
+        key: The key. The same key gives the same numbers.
+        shape: The shape of the result.
+        dtype: A floating or complex dtype. The default is torch's.
+        device: The device of the result. The default is the key's.
+
+    Returns:
+        A tensor with the plates of `key`.
+
+    Raises:
+        TypeError: If `key` is not one key, or `shape` or `dtype` is of the wrong kind.
+        ValueError: If a size is negative.
+
+    >>> tt.random.normal(tt.random.key(0), (3,))
+    tensor([0.8458, 0.3176, 0.3316])
+    """
+    return _draw_floats("normal", key, shape, dtype, device)
+
+
+def bernoulli(key: Tensor | Plated, p: float | Tensor | Plated, shape: Shape | None = None) -> Any:
+    """Draw bools that are true with probability `p`.
+
+    Args:
+        key: The key. The same key gives the same bools.
+        p: A number or a tensor, from 0 to 1.
+        shape: The shape of the result, to which `p` must broadcast. The default is that of `p`.
+
+    Returns:
+        A bool tensor with the plates of `key` and `p`. It is on the device of `p` if that is a
+        tensor, and else on the key's.
+
+    Raises:
+        TypeError: If `key` is not one key, or `p` or `shape` is of the wrong kind.
+        ValueError: If `p` is not from 0 to 1, or does not broadcast to `shape`.
+
+    >>> tt.random.bernoulli(tt.random.key(0), torch.tensor([0.0, 1.0]))
+    tensor([False,  True])
+    """
+    check_key(key, "bernoulli")
+    if isinstance(p, (int, float, np.integer, np.floating)):
+        p = torch.full((), float(p), dtype=torch.float64, device=key.device)
+    if not isinstance(p, (Tensor, Plated)) or p.dtype.is_complex:
+        raise TypeError(f"bernoulli needs a real number or tensor as p, not {describe(p)}.")
+    sizes = list(p.shape) if shape is None else _as_shape(shape)
+    pairs = zip(p.shape[::-1], sizes[::-1])
+    if p.ndim > len(sizes) or any([own != 1 and own != size for own, size in pairs]):
+        raise ValueError(
+            f"p has the shape {tuple(p.shape)}, which does not broadcast to {tuple(sizes)}. Give "
+            "the whole shape of the result, or leave shape out."
+        )
+    return _per_element(
+        lambda key, p: draw_given(key, "bernoulli", p.expand(sizes)).to(p.device), key, p
+    )

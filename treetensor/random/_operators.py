@@ -1,0 +1,83 @@
+"""Two torch operators around the generator, so that every transform and the compiler can call it.
+
+Both take keys with any leading axes, which is how their vmap rules pass on a mapped axis.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treetensor.random import _philox
+
+_library = torch.library.Library("treetensor", "FRAGMENT")
+_library.define("draw(Tensor key, str law, SymInt[] shape, ScalarType dtype) -> Tensor")
+_library.define("draw_given(Tensor key, str law, Tensor first, Tensor? second) -> Tensor")
+_DRAW, _DRAW_GIVEN = torch.ops.treetensor.draw.default, torch.ops.treetensor.draw_given.default
+
+
+def draw(key: Tensor, law: str, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Tensor:
+    """Numbers of a law that has no parameters: "uniform" or "normal"."""
+    device = key.device if device is None else torch.device(device)
+    return _DRAW(key.to(device) if device.type == "meta" else key, law, shape, dtype).to(device)
+
+
+def draw_given(key: Tensor, law: str, first: Tensor, second: Tensor | None = None) -> Tensor:
+    """One draw for each entry of a law's parameters, which have one shape.
+
+    The law "fold_in" draws a key. The others are those of `_philox.sample`.
+    """
+    key = key.to("meta") if first.is_meta else key
+    second = None if second is None else second.detach().to(key.device)
+    return _DRAW_GIVEN(key, law, first.detach().to(key.device), second)
+
+
+def _draw(key: Tensor, law: str, shape: list[int], dtype: torch.dtype) -> Tensor:
+    keys = key.reshape(-1, 2).tolist()
+    rows = _philox.fill(_philox.DIRECT, keys, 0, law, math.prod(shape), dtype)
+    return rows.reshape([*key.shape[:-1], *shape]).to(key.device)
+
+
+def _draw_shape(key: Tensor, law: str, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return key.new_empty([*key.shape[:-1], *shape], dtype=dtype)
+
+
+def _draw_mapped(info: Any, dims: Any, key: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    return _DRAW(key.movedim(dims[0], 0), *rest), 0
+
+
+def _draw_given(key: Tensor, law: str, first: Tensor, second: Tensor | None) -> Tensor:
+    keys = key.reshape(-1, 2).tolist()
+    size = len(keys), math.prod(first.shape[key.ndim - 1 :])
+    if law == "fold_in":
+        drawn = _philox.fold_in(keys, first.cpu().reshape(size).numpy())
+    else:
+        given = [x.cpu().double().reshape(size).numpy() for x in (first, second) if x is not None]
+        drawn = _philox.sample(keys, law, given)
+    result = _draw_given_shape(key, law, first, second)
+    return result.copy_(torch.from_numpy(drawn).reshape(result.shape))
+
+
+def _draw_given_shape(key: Tensor, law: str, first: Tensor, second: Tensor | None) -> Tensor:
+    if law == "fold_in":
+        return key.new_empty([*first.shape, 2])
+    return key.new_empty(first.shape, dtype=torch.bool if law == "bernoulli" else first.dtype)
+
+
+def _draw_given_mapped(info: Any, dims: Any, *args: Any) -> tuple[Tensor, int]:
+    def leading(x: Any, dim: int | None) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        return x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
+
+    return _DRAW_GIVEN(*map(leading, args, dims)), 0
+
+
+_library.impl("draw", _draw, "CompositeExplicitAutograd")
+_library.impl("draw", _draw_shape, "Meta")
+_library.impl("draw_given", _draw_given, "CompositeExplicitAutograd")
+_library.impl("draw_given", _draw_given_shape, "Meta")
+torch.library.register_vmap(_DRAW, _draw_mapped, lib=_library)
+torch.library.register_vmap(_DRAW_GIVEN, _draw_given_mapped, lib=_library)

@@ -1,0 +1,153 @@
+"""Turn keys into numbers, on the CPU.
+
+The generator is Philox 4x64-10 (Salmon, Moraes, Dror and Shaw, 2011), in NumPy's implementation. It
+maps a 128-bit key and a 256-bit counter to four words. The counter holds the position in a run of
+words, the number of that run, and its purpose, so no two uses of a key ever meet the same words.
+Any change to what this file computes changes users' results.
+"""
+
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+DIRECT, FOLD_IN, SEEDED = range(3)  # the purposes
+Keys = Sequence[Sequence[int]]  # two words for each key
+_WORD = 2**64 - 1
+_FRACTION_BITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24, torch.float64: 53}
+_per_thread = threading.local()
+
+
+def _start(key: Sequence[int], run: int, purpose: int) -> Any:
+    """This thread's generator, at the start of a run. A new one would cost ten times as much."""
+    try:
+        generator = _per_thread.generator
+    except AttributeError:
+        generator = _per_thread.generator = np.random.Philox(0)
+    generator.state = {
+        "bit_generator": "Philox",
+        "state": {"counter": (0, run & _WORD, 0, purpose), "key": (key[0] & _WORD, key[1] & _WORD)},
+        "buffer": (0, 0, 0, 0),
+        "buffer_pos": 4,
+        "has_uint32": 0,
+        "uinteger": 0,
+    }
+    return generator
+
+
+def _words(keys: Keys, run: int, purpose: int, count: int) -> np.ndarray:
+    if len(keys) == 1:
+        return _start(keys[0], run, purpose).random_raw(count)[None]
+    words = np.empty((len(keys), count), np.uint64)
+    for i, key in enumerate(keys):
+        words[i] = _start(key, run, purpose).random_raw(count)
+    return words
+
+
+def _fractions(keys: Keys, run: int, purpose: int, count: int, bits: int) -> np.ndarray:
+    """Whole numbers below `2**bits`, as floats. Up to 24 bits take half a word each."""
+    if bits > 24:
+        return (_words(keys, run, purpose, count) >> (64 - bits)).view(np.int64).astype(np.float64)
+    halves = _words(keys, run, purpose, (count + 1) // 2).view(np.uint32)[:, :count]
+    return (halves >> (32 - bits)).view(np.int32).astype(np.float32)
+
+
+def _uniform(keys: Keys, run: int, purpose: int, count: int, dtype: torch.dtype) -> Tensor:
+    bits = _FRACTION_BITS[dtype]  # with more, rounding could give 1
+    values = _fractions(keys, run, purpose, count, bits)
+    values *= 2.0**-bits
+    return torch.from_numpy(values).to(dtype)
+
+
+def _normal(keys: Keys, run: int, purpose: int, count: int, dtype: torch.dtype) -> Tensor:
+    """The inverse CDF at the midpoints of equal cells, so it is symmetric and finite."""
+    bits = 53 if dtype == torch.float64 else 24
+    values = _fractions(keys, run, purpose, count, bits)
+    values -= 2.0 ** (bits - 1)
+    values += 0.5
+    values *= 2.0 ** (1 - bits)
+    return torch.from_numpy(values).erfinv_().mul_(math.sqrt(2)).to(dtype)
+
+
+def _mask(keys: Keys, run: int, purpose: int, count: int, p: float) -> np.ndarray:
+    """True with probability `p`. One byte decides all but 1 in 256, and those take a word more."""
+    byte = min(int(p * 256), 255)
+    rest = np.uint64(min(int((p * 256 - byte) * 2**64), _WORD))
+    mask = np.empty((len(keys), count), np.bool_)
+    for row, key in zip(mask, keys):
+        generator = _start(key, run, purpose)
+        drawn = generator.random_raw((count + 7) // 8).view(np.uint8)[:count]
+        np.less(drawn, byte, out=row)
+        ties = (drawn == byte).nonzero()[0]
+        if ties.size:
+            row[ties] = generator.random_raw(ties.size) < rest
+    return mask
+
+
+def _integers(keys: Keys, run: int, purpose: int, count: int, span: int) -> np.ndarray:
+    """Whole numbers below `span`. Words past its last whole multiple are drawn again."""
+    words = np.empty((len(keys), count), np.uint64)
+    last = np.uint64(_WORD - 2**64 % span)
+    for row, key in zip(words, keys):
+        generator = _start(key, run, purpose)
+        row[:] = generator.random_raw(count)
+        while (again := (row > last).nonzero()[0]).size:
+            row[again] = generator.random_raw(again.size)
+    return (words if span > _WORD else words % np.uint64(span)).view(np.int64)
+
+
+def fill(
+    purpose: int, keys: Keys, run: int, law: str, count: int, dtype: torch.dtype, option: Any = None
+) -> Tensor:
+    """A row of `count` numbers for each key.
+
+    The laws are "uniform", "normal", "integers" (int64, below `option`) and "mask", which for
+    `option = (p, value)` is `value` with probability `p`, and else 0.
+    """
+    if law == "mask":
+        p, value = option
+        mask = _mask(keys, run, purpose, count, p)
+        scaled = mask.astype(np.float64 if dtype == torch.float64 else np.float32)
+        scaled *= value
+        return torch.from_numpy(scaled).to(dtype)
+    if law == "integers":
+        return torch.from_numpy(_integers(keys, run, purpose, count, option))
+    if dtype.is_complex:
+        parts = fill(purpose, keys, run, law, 2 * count, dtype.to_real())
+        parts = parts * math.sqrt(0.5) if law == "normal" else parts
+        return torch.complex(parts[:, ::2], parts[:, 1::2])
+    if dtype not in _FRACTION_BITS:
+        raise TypeError(f"A {law} draw needs a floating or complex dtype, not {dtype}.")
+    return (_uniform if law == "uniform" else _normal)(keys, run, purpose, count, dtype)
+
+
+def fold_in(keys: Keys, data: np.ndarray) -> np.ndarray:
+    """A new key for each entry of `data`, which has a row for each key."""
+    children = np.empty((*data.shape, 2), np.uint64)
+    for i, (key, row) in enumerate(zip(keys, data.tolist())):
+        for j, number in enumerate(row):
+            children[i, j] = _start(key, number, FOLD_IN).random_raw(2)
+    return children.view(np.int64)
+
+
+def sample(keys: Keys, law: str, parameters: Sequence[np.ndarray]) -> np.ndarray:
+    """Draws from a law whose parameters are float64 arrays, with a row for each key.
+
+    All but "bernoulli" need a varying amount of noise, and use NumPy's sampler of that name.
+    """
+    first = parameters[0]
+    if law == "bernoulli":
+        if not ((first >= 0) & (first <= 1)).all():
+            raise ValueError("bernoulli needs p from 0 to 1. If these are logits, use p.sigmoid().")
+        return _fractions(keys, 0, DIRECT, first.shape[1], 53) < first * 2.0**53
+    if law == "binomial":
+        parameters = [first.astype(np.int64), parameters[1]]
+    draws = np.empty(first.shape)
+    for i, key in enumerate(keys):
+        sampler = getattr(np.random.Generator(_start(key, 0, DIRECT)), law)
+        draws[i] = sampler(*[x[i] for x in parameters])
+    return draws
