@@ -20,8 +20,9 @@ Labelled = tuple[Tensor, list[Any]]
 Body = Callable[[list[Tensor]], list[Labelled]]
 Levels = Sequence[tuple[str, int]]  # the name and size of each vmap, outermost first
 
-_open, _wrap, _unwrap, _load_rules, _traced_level, _traced_wrap, _traced_unwrap = _ALL = [
+_open, _close, _wrap, _unwrap, _load_rules, _traced_level, _traced_wrap, _traced_unwrap = _ALL = [
     optional("_C._functorch._vmap_increment_nesting"),
+    optional("_C._functorch._vmap_decrement_nesting"),
     optional("_C._functorch._add_batch_dim"),
     optional("_C._functorch._unwrap_batched"),
     optional("_functorch.predispatch.lazy_load_decompositions"),
@@ -57,14 +58,24 @@ def vmap_levels(fn: Body, inputs: Sequence[Labelled], levels: Levels, randomness
                 if dim is not None:
                     labels.insert(dim, name)
             results.append((tensor, labels))
-        return results
-    except KeyboardInterrupt:
-        while _count_modes() > modes:  # it came as a mode of `fn` was entered or left
-            torch._C._pop_torch_function_stack()
+        for _ in opened:
+            _close()
+    except BaseException:
+        _unwind(depth, modes)
         raise
-    finally:
-        # Ctrl-C can come between any two calls, so one call closes whatever has been opened.
-        _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+    return results
+
+
+def _unwind(depth: int, modes: int) -> None:
+    """Close the levels and function modes above those counts.
+
+    Ctrl-C can come between opening one and noting it, so torch's own stacks say what is open.
+    """
+    while _functorch.get_dynamic_layer_stack_depth() > depth:
+        is_vmap = _functorch.peek_interpreter_stack().key() == VMAP
+        (_close if is_vmap else _functorch.pop_dynamic_layer_stack)()
+    while _count_modes() > modes:
+        torch._C._pop_torch_function_stack()
 
 
 def _one_by_one(fn: Body, inputs: Sequence[Labelled], levels: Levels, randomness: str) -> Any:
