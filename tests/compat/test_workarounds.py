@@ -42,6 +42,11 @@ FAILURES = {
     "_attention": lambda: vmap(
         lambda v: F.scaled_dot_product_attention(X, X, v, dropout_p=0.5), randomness="different"
     )(X[..., None]),
+    "_normalise": lambda: (
+        vmap(lambda x: F.batch_norm(x, X[0], X[1]))(X[None].bfloat16().requires_grad_())
+        .sum()
+        .backward()
+    ),
     "recurrent layer": lambda: vmap(torch.nn.GRU(1, 1))(X[..., None]),
     "recurrent cell": lambda: vmap(torch.nn.LSTMCell(2, 1))(X),
     "causal mask": lambda: vmap(torch.nn.modules.transformer._detect_is_causal_mask)(

@@ -204,9 +204,9 @@ def _trials(make_cases):
     for case in cases[:4]:
         mixes = _mixes(len(case.rows[0]))
         yield "autocast", case, mixes[:2], autocast, _narrow_tolerance(case)
-        if not case.parameters:  # the operands may come from a layer that autocast has narrowed
-            rows = [[_narrow(x) for x in row] for row in case.rows]
-            yield "bfloat16", case._replace(rows=rows), mixes[:1], autocast, _narrow_tolerance(case)
+        # The operands may come from a layer that autocast has narrowed.
+        rows = [[_narrow(x) for x in row] for row in case.rows]
+        yield "bfloat16", case._replace(rows=rows), mixes[:1], autocast, _narrow_tolerance(case)
 
 
 def _narrow(x):

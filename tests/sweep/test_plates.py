@@ -42,6 +42,7 @@ MENDED = (
     fft.fft2 fft.fftn fft.hfft fft.ifft fft.ifft2 fft.ifftn fft.ihfft fft.irfft fft.irfft2 fft.rfft
     fft.rfft2 fft.rfftn nn.GRU nn.GRUCell nn.LSTM nn.LSTMCell nn.Linear nn.MultiheadAttention nn.RNN
     nn.RNNCell nn.TransformerDecoderLayer nn.TransformerEncoder nn.TransformerEncoderLayer
+    linalg.pinv.hermitian nn.BatchNorm1d nn.GroupNorm nn.InstanceNorm1d nn.LayerNorm
 """.split()
     + [
         f"nn.functional.{name}"
@@ -53,8 +54,8 @@ MENDED = (
     ]
 )
 # One of each way to run a lifted call, and of each reason to raise.
-OTHERS = """__getitem__ add as_strided_scatter cat column_stack equal matmul nn.BatchNorm1d
-    nn.Embedding nn.LayerNorm nn.functional.dropout nonzero reshape softmax sum zero_""".split()
+OTHERS = """__getitem__ add as_strided_scatter cat column_stack equal matmul nn.Embedding
+    nn.functional.dropout nonzero reshape softmax sum zero_""".split()
 IS_PINNED = torch.__version__.startswith("2.13")  # other versions have other samples and rules
 
 

@@ -217,7 +217,16 @@ def _pseudoinverse(func: Any, input: Any = None, *args: Any, **kwargs: Any) -> A
     """With a mapped tolerance, an empty matrix would lose an axis."""
     if input is None or input.ndim < 2 or input.numel():
         return NotImplemented
-    return input.mT.clone()
+    return func(input, hermitian=args[1] if len(args) > 1 else kwargs.get("hermitian", False))
+
+
+def _normalise(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A narrow input with float32 weights or statistics would give float32, or an error."""
+    if input.dtype not in (torch.bfloat16, torch.float16):
+        return NotImplemented
+    if {x.dtype for x in tensors_in([*args, *kwargs.values()])} != {torch.float32}:
+        return NotImplemented
+    return func(input.float(), *args, **kwargs).to(input.dtype)
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
@@ -238,6 +247,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "where": _promoting,
 }
 RULES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([F.batch_norm, F.group_norm, F.instance_norm, F.layer_norm], _normalise),
     F.cross_entropy: _cross_entropy,
     F.embedding: _embedding,
     F.gaussian_nll_loss: _gaussian_loss,
