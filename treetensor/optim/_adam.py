@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from treetensor._compat.list_kernels import add_adam_step, has_adam_kernel
+from treetensor._errors import StructureError
 from treetensor._plates.core.plated import is_plated
 from treetensor._tree.describe import describe
 from treetensor._tree.walk import tree_leaves
@@ -49,7 +50,7 @@ class Adam(Optimizer):
         moments = [leaves.read(state[key], "state") for key in _STATE_KEYS[2:]]
         count = check_counts(state, "count", ())
         trained = [i for i, source in enumerate(leaves.sources) if source is not None]
-        counts = _counts_in_order(state, [moments[0][i] for i in trained])
+        counts = _counts_in_order(state, [moments[0][i] for i in trained], leaves.uniform)
         moves = [gradients[i] is not None for i in trained]
         counts = counts + (1 if all(moves) else torch.tensor(moves, device=counts.device))
         ranks = dict(zip(trained, range(len(trained))))
@@ -65,13 +66,17 @@ class Adam(Optimizer):
         return updates, dict(zip(_STATE_KEYS, (count + 1, counts, *moments)))
 
 
-def _counts_in_order(state: dict[str, Any], means: list[Any]) -> Any:
+def _counts_in_order(state: dict[str, Any], means: list[Any], uniform: bool) -> Any:
     """The count of each of `means`. The parameters may list their keys in another order."""
     counts = check_counts(state, "leaf_counts", (len(means),))
-    held = tree_leaves(state["exp_avg"], is_plated)
+    held = tree_leaves(state["exp_avg"], None if uniform else is_plated)
+    if len(held) > len(means):
+        raise StructureError(
+            f"The state at path ('exp_avg',) has {len(held)} leaves, but {len(means)} parameters "
+            "are trained. Pass the state that init made for these parameters."
+        )
     if all([x is y for x, y in zip(held, means)]):
         return counts
-    held = [x for x in held if any([x is y for y in means])] if len(held) > len(means) else held
     ranks = {x: rank for rank, x in enumerate(held)}
     return counts[[ranks[x] for x in means]]
 
@@ -92,7 +97,9 @@ def _fused_step(group: LeafGroup, counts: Tensor) -> list[list[Any]]:
     else:
         updates = group.scale(group.widened(group.params), -kernel_lr * decay)
         updates = [x.contiguous() for x in updates]
-    means, squares = ([x.contiguous().clone() for x in column] for column in group.moments)
+    # One product for all is quicker than a clone of each.
+    copies = group.scale([x.contiguous() for column in group.moments for x in column], 1.0)
+    means, squares = copies[: len(grads)], copies[len(grads) :]
     betas = settings["beta1"], settings["beta2"]
     add_adam_step(updates, grads, means, squares, counts, kernel_lr, betas, settings["eps"])
     return [updates if type(lr) is float else group.scale(updates, lr), means, squares]

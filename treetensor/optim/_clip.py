@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from treetensor._compat.list_kernels import can_fuse, multiply_all, norm_all
-from treetensor.func._flat_calls import mark_derivative
 from treetensor.optim._groups import real_dtype, safe_sqrt
 from treetensor.optim._leaves import ParamLeaves, wide_dtype
 from treetensor.optim._optimizer import Optimizer, check_state, register_optimizer
@@ -34,7 +33,7 @@ class ClipByNorm(Optimizer):
         )
         for i, value in zip(positions, clipped):
             gradients[i] = value
-        return mark_derivative(leaves.build(gradients)), {}
+        return leaves.build_updates(gradients), {}
 
 
 def _clip(grads: list[Any], max_norm: Any, uniform: bool) -> list[Any]:

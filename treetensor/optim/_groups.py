@@ -10,7 +10,6 @@ from treetensor import _compat
 from treetensor._compat.list_kernels import add_all, can_fuse, multiply_all
 from treetensor._plates.core.frame import EMPTY, Frame
 from treetensor._plates.core.plated import Plated, data_and_axes, frame_of, merged_frame
-from treetensor.func._flat_calls import mark_derivative
 from treetensor.optim._leaves import ParamLeaves, stored, wide_dtype
 from treetensor.optim._rates import LeafRates
 
@@ -185,7 +184,7 @@ def step_groups(
     sweep = sweep_of(settings)
     if not sweep.is_empty:  # a leaf whose own rate is not swept must not be shared by the members
         results[0] = [None if x is None else _with_plates(x, sweep) for x in results[0]]
-    return [mark_derivative(params.build(results[0])), *[params.build(x) for x in results[1:]]]
+    return [params.build_updates(results[0]), *[params.build(x) for x in results[1:]]]
 
 
 def _with_plates(value: Any, frame: Frame) -> Plated:

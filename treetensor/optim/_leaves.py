@@ -6,18 +6,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from treetensor import _compat
 from treetensor._compat.list_kernels import PLAIN_TYPES
 from treetensor._compat.pytree import match_exactly
 from treetensor._errors import StructureError
 from treetensor._plates.core.frame import Frame
-from treetensor._plates.core.plated import Plated, data_and_axes, frame_of, from_labels, is_plated
+from treetensor._plates.core.plated import Plated, data_and_axes, frame_of, from_labels
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import hides_tensors, is_inexact, unregistered_error
 from treetensor._tree.pairing import flatten_updates
 from treetensor._tree.ties import same_values, tie_key
 from treetensor._tree.walk import paths_of, show_leaf_path, tree_flatten
+from treetensor.func._flat_calls import mark_derivative
 
 _shape = operator.attrgetter("shape")
 _kind = operator.attrgetter("dtype", "device", "layout")
@@ -30,6 +32,13 @@ _FIXES = {
 def stored(value: Any) -> Any:
     """The tensor inside a `Plated`. Any other value is returned as it is."""
     return data_and_axes(value)[0] if isinstance(value, Plated) else value
+
+
+def unwrap_hollow(value: Any) -> Any:
+    """What a `Plated` holds in place of a tensor, such as the gradient None. Otherwise `value`."""
+    if isinstance(value, Plated) and not isinstance(value._data, Tensor):
+        return value._data
+    return value
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -52,7 +61,15 @@ class ParamLeaves:
     """
 
     def __init__(self, params: Any) -> None:
-        self.leaves, self.treedef = tree_flatten(params, is_plated)
+        classes = []
+
+        def is_leaf(value: Any) -> bool:
+            classes.append(type(value))
+            return type(value) is Plated
+
+        leaves, self.treedef = tree_flatten(params, is_leaf)
+        self.leaves = [unwrap_hollow(x) for x in leaves] if Plated in classes else leaves
+        self._classes = classes
         self.uniform = _compat.is_eager() and _are_uniform(self.leaves)
         self.sources: list[Any]
         if self.uniform:
@@ -101,7 +118,7 @@ class ParamLeaves:
         if self.uniform and self._are_like_leaves(parts):
             return parts
         self.uniform = False
-        return [self._checked(i, part, role) for i, part in enumerate(parts)]
+        return [self._checked(i, unwrap_hollow(part), role) for i, part in enumerate(parts)]
 
     def _are_like_leaves(self, parts: list[Any]) -> bool:
         return (
@@ -149,6 +166,13 @@ class ParamLeaves:
         if len(self.distinct) < len(values):
             values = [None if source is None else values[source] for source in self.sources]
         return self.treedef.unflatten(values)
+
+    def build_updates(self, values: list[Any]) -> Any:
+        """Like `build`, but a distribution in the tree is told that it holds no parameters."""
+        tree = self.build(values)
+        if self.uniform and not any([issubclass(x, Distribution) for x in set(self._classes)]):
+            return tree
+        return mark_derivative(tree)
 
     def zeros(self, sweep: Frame) -> Any:
         """A tree of moments, which also have the plates `sweep`.
@@ -202,11 +226,11 @@ def _are_uniform(leaves: list[Any]) -> bool:
 
 
 def are_equal(first: Any, second: Any) -> bool:
-    """Whether two gradients or rates are equal. Meta tensors have no values, and count as equal."""
+    """Whether two gradients or two rates are equal."""
     if not (isinstance(first, (Tensor, Plated)) and isinstance(second, (Tensor, Plated))):
         return type(first) is type(second) and first == second
     if frame_of(first).names != frame_of(second).names:
         return False
-    if stored(first).is_meta or stored(first) is stored(second):
+    if stored(first) is stored(second):
         return True
     return same_values(*[tree_flatten(x)[0][0] for x in (first, second)])

@@ -15,7 +15,7 @@ from treetensor._plates.core.plated import Plated
 from treetensor._tree.describe import describe
 from treetensor._tree.pairing import pair_with_prefix
 from treetensor._tree.walk import is_node, show_leaf_path, tree_flatten, tree_leaves
-from treetensor.optim._leaves import ParamLeaves, are_equal, stored
+from treetensor.optim._leaves import ParamLeaves, are_equal, stored, unwrap_hollow
 
 Scalar = float | Tensor | Plated
 Rate = Any  # a Scalar, a prefix tree of them, or a function from the step count to either
@@ -58,6 +58,7 @@ def checked_rate(rate: Rate, name: str, wait: bool = True) -> Rate:
     if callable(rate):
         return rate
     entries, treedef = tree_flatten(rate, _is_entry)
+    entries = [unwrap_hollow(entry) for entry in entries]  # as tree_map leaves them
     for i, entry in enumerate(entries):
         if callable(entry) or (entry is None and rate is not None):
             continue
