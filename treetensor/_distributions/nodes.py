@@ -149,11 +149,16 @@ def _make_recipe(obj: Any) -> tuple[Form, list[Any]]:
             cuttable = False
         names.append(name)
         children.append(value)
-    depth = len(rebuilt.shape_of(children[0])) - len(batch) if cuttable and children else UNCUTTABLE
+    depth = _rank_of(children[0]) - len(batch) if cuttable and children else UNCUTTABLE
     form = tuple(names), tuple(constants), depth
     if family.checked:
         check_rebuild(obj, batch, form, children)
     return form, children
+
+
+def _rank_of(child: Any) -> int:
+    """The length of `shape_of(child)`. A plated value has its `ndim` at hand, but not its shape."""
+    return child.ndim if isinstance(child, (Tensor, Lifted)) else len(rebuilt.shape_of(child))
 
 
 def _mixture_batch(obj: Any) -> tuple[int, ...]:
@@ -218,9 +223,7 @@ def batch_rank(obj: Any) -> int:
         )
     if family.checked or not family.events:
         flatten_checked(children)  # a part of an unregistered class would stay uncut
-    ranks = [
-        batch_rank(x) if isinstance(x, Distribution) else len(rebuilt.shape_of(x)) for x in children
-    ]
+    ranks = [batch_rank(x) if isinstance(x, Distribution) else _rank_of(x) for x in children]
     return max(ranks[0] - depth, 0)
 
 
