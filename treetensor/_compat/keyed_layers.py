@@ -69,7 +69,7 @@ def _unfused_attention(stream: Stream, **given: Any) -> Any:
 def _attention(
     stream: Stream, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, **options: Any
 ) -> Tensor:
-    """The fused kernels draw for themselves. Autocast comes after us, so its casts are made here."""
+    """The fused kernels draw for themselves. Autocast comes after us, so we make its casts."""
     device, casts = query.device.type, contextlib.nullcontext[Any]()
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         query, key, value, attn_mask = [_cast(x, device) for x in (query, key, value, attn_mask)]

@@ -1,4 +1,4 @@
-"""A kernel for each operator that torch tags as random. It serves the call from a stream, or raises.
+"""A kernel for each operator that torch tags as random. It draws from a stream, or raises.
 
 The operators are found by their tag, so one that a later torch adds is refused, not missed.
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 from treetensor._compat import keyed_python
 from treetensor._compat.keyed_layers import LAYERS
 from treetensor._compat.keyed_samplers import SAMPLERS
-from treetensor._compat.keyed_stream import DISPATCH_KEY_NAME, current_stream, kernels_off
+from treetensor._compat.keyed_stream import DISPATCH_KEY, DISPATCH_KEY_NAME, current_stream, kernels_off
 
 _SERVERS = {**SAMPLERS, **LAYERS}
 # These carry the tag, but draw nothing. Nor does a backward pass, which is given its seed.
@@ -47,6 +47,10 @@ def install() -> None:
             name = operator.overloadpacket.__name__
             if name not in _NOT_RANDOM and not name.endswith("_backward"):
                 aten.impl(operator, _kernel(operator, name), DISPATCH_KEY_NAME)
+        # Higher-order operators, such as that of autograd.Function, are dispatched in Python.
+        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(DISPATCH_KEY)
+        for higher_order in list(torch._ops._higher_order_ops.values()):
+            higher_order.fallthrough(DISPATCH_KEY)
         keyed_python.install_hooks()
         _libraries.extend([others, aten])
 

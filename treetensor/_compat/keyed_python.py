@@ -17,7 +17,7 @@ from torch.distributions import Wishart, von_mises
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from treetensor._compat.keyed_stream import Stream, current_stream, vmap_sizes
+from treetensor._compat.keyed_stream import Stream, current_stream
 
 _NOTHING = contextlib.nullcontext()
 _ALLOCATORS = {torch.empty, torch.empty_like, Tensor.new_empty, Tensor.new}
@@ -25,14 +25,14 @@ _SPECIAL = {*_ALLOCATORS, F.gumbel_softmax}
 
 
 def mapped_buffers(stream: Stream) -> contextlib.AbstractContextManager[Any]:
-    """A context in which new, unfilled tensors are mapped wherever the key of `stream` is."""
-    return _MappedBuffers() if stream.key_sizes else _NOTHING
+    """A context in which new, unfilled tensors are mapped as the draws of `stream` are."""
+    return _MappedBuffers() if stream.outer_levels else _NOTHING
 
 
 class _MappedBuffers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         stream = current_stream() if func in _SPECIAL else None
-        if stream is None or not stream.key_sizes.items() <= vmap_sizes().items():
+        if stream is None:
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
         if func is F.gumbel_softmax:  # it makes its buffer like the logits, out of our sight

@@ -102,6 +102,8 @@ def _normal_fill(stream: Stream, input: Tensor, mean: float, std: float, **_: An
 
 def _normal(stream: Stream, mean: Any, std: Any, **given: Any) -> Tensor:
     require(std >= 0, "normal needs std >= 0.")
+    if "input" in given:  # the `out=` form of `normal_`
+        return _normal_fill(stream, given["input"], mean, std)
     if "size" in given:
         return _factory("normal", stream, **given) * std + mean
     mean, std = [x.detach() if isinstance(x, Tensor) else x for x in (mean, std)]

@@ -22,8 +22,8 @@ from treetensor._compat import levels
 
 # torch sets this key aside for modes that live outside it, and has no kernels on it.
 DISPATCH_KEY_NAME = "TESTING_ONLY_GenericMode"
-_DISPATCH_KEY = torch._C._parse_dispatch_key(DISPATCH_KEY_NAME)
-_DISPATCH_KEYS = torch._C.DispatchKeySet(_DISPATCH_KEY)
+DISPATCH_KEY = torch._C._parse_dispatch_key(DISPATCH_KEY_NAME)
+_DISPATCH_KEYS = torch._C.DispatchKeySet(DISPATCH_KEY)
 _TRACING_MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 _STOCK_CHECKPOINT = "torch.utils.checkpoint"
 # These give every chunk of a vmap the same numbers by rewinding the global stream.
@@ -57,10 +57,10 @@ def run_without_stream(fn: Callable[..., Any], *args: Any) -> Any:
         return fn(*args)
     try:
         _running.stream = None
-        torch._C._dispatch_tls_set_dispatch_key_included(_DISPATCH_KEY, False)
+        torch._C._dispatch_tls_set_dispatch_key_included(DISPATCH_KEY, False)
         return fn(*args)
     finally:
-        torch._C._dispatch_tls_set_dispatch_key_included(_DISPATCH_KEY, True)
+        torch._C._dispatch_tls_set_dispatch_key_included(DISPATCH_KEY, True)
         _running.stream = outer
 
 
@@ -101,14 +101,15 @@ class Stream:
 
     Attributes:
         count: The number of draws so far.
-        key_sizes: The size of each vmap that maps the key, by level, outermost first.
+        outer_levels: The levels of the vmaps around the seeded function.
+        key_sizes: The size of each of those that maps the key, by level, outermost first.
     """
 
     def __init__(
         self, key: Tensor, fill: Callable[..., Tensor], draw_given: Callable[..., Tensor]
     ) -> None:
         self._fill, self._draw_given, self.count = fill, draw_given, 0
-        self._outer_levels = set(vmap_sizes())
+        self.outer_levels = set(vmap_sizes())
         self._hook: Any = None
         key = key.detach()  # a checkpoint notices that the key is used only by a torch call
         labels = [sys.maxsize]  # for each axis, its level. The key's own axis sorts last.
@@ -127,7 +128,7 @@ class Stream:
         outer, self._hook = _running.stream, _saved_tensor_hook()
         try:
             _running.stream = self
-            with torch._C._IncludeDispatchKeyGuard(_DISPATCH_KEY):
+            with torch._C._IncludeDispatchKeyGuard(DISPATCH_KEY):
                 return fn(*args, **kwargs)
         finally:
             _running.stream = outer
@@ -139,8 +140,8 @@ class Stream:
     def renumbered(self, new_levels: dict[int, int]) -> "Stream":
         """A copy for a replay, in which the vmaps have `new_levels`. Any other shares its draws."""
         stream = self.copy()
-        inner = [new for old, new in new_levels.items() if old not in self._outer_levels]
-        stream._outer_levels = set(vmap_sizes()).difference(inner)
+        inner = [new for old, new in new_levels.items() if old not in self.outer_levels]
+        stream.outer_levels = set(vmap_sizes()).difference(inner)
         stream.key_sizes = {new_levels[old]: size for old, size in self.key_sizes.items()}
         return stream
 
@@ -150,8 +151,9 @@ class Stream:
         """The next numbers, mapped wherever the key is, or an inner vmap asks for its own."""
         refuse_compiled()
         stack = _functorch.get_interpreter_stack() or ()
-        sizes, share = self._mapped_sizes(stack) if stack or self.key_sizes else ({}, False)
-        self.refuse_rewinding(share)
+        sizes, inner = self._mapped_sizes(stack)
+        self._check_maps(sizes, inner)
+        self.refuse_rewinding(_functorch.RandomnessType.Same in inner)
         whole = [*sizes.values(), *shape]
         if any([size < 0 for size in shape]):
             raise RuntimeError(f"A random tensor cannot have the negative size {list(shape)}.")
@@ -181,39 +183,41 @@ class Stream:
         return drawn.to(parameters[0].device)
 
     def mapped_zero(self, like: Tensor) -> Tensor:
-        """A 0-D zero with the dtype and device of `like`, which is mapped wherever the key is."""
+        """A 0-D zero with the dtype and device of `like`, mapped wherever a draw would be."""
+        sizes, _ = self._mapped_sizes(_functorch.get_interpreter_stack() or ())
         with levels.without_transforms():
-            zero = torch.zeros([*self.key_sizes.values()], dtype=like.dtype, device=like.device)
-        for level in self.key_sizes:
+            zero = torch.zeros([*sizes.values()], dtype=like.dtype, device=like.device)
+        for level in sizes:
             zero = _functorch._add_batch_dim(zero, 0, level)
         return zero
 
-    def _mapped_sizes(self, stack: Any) -> tuple[dict[int, int], bool]:
-        """The vmaps along which a draw differs, and whether an inner one asks to share it."""
-        sizes, share = {}, False
+    def _mapped_sizes(self, stack: Any) -> tuple[dict[int, int], list[Any]]:
+        """The size of each vmap along which a draw differs, and the inner vmaps' `randomness`."""
+        sizes, inner = {}, []
         for layer in stack:
-            if layer.key() != levels.VMAP:
-                continue
-            level, vmap = layer.level(), _functorch.CVmapInterpreterPtr(layer)
-            if level in self._outer_levels:
-                if level in self.key_sizes:
+            if layer.key() == levels.VMAP:
+                level, vmap = layer.level(), _functorch.CVmapInterpreterPtr(layer)
+                if level in self.outer_levels:
+                    differs = level in self.key_sizes
+                else:
+                    inner.append(vmap.randomness())
+                    differs = inner[-1] == _functorch.RandomnessType.Different
+                if differs:
                     sizes[level] = vmap.batchSize()
-            elif vmap.randomness() == _functorch.RandomnessType.Different:
-                sizes[level] = vmap.batchSize()
-            elif vmap.randomness() == _functorch.RandomnessType.Same:
-                share = True
-            else:
-                raise RuntimeError(
-                    "A vmap inside a seeded function met a random call while in randomness error "
-                    "mode. Give it randomness='different' or 'same', or map over keys instead."
-                )
-        if any([sizes.get(level) != size for level, size in self.key_sizes.items()]):
+        return sizes, inner
+
+    def _check_maps(self, sizes: dict[int, int], inner: list[Any]) -> None:
+        if _functorch.RandomnessType.Error in inner:
+            raise RuntimeError(
+                "A vmap inside a seeded function met a random call while in randomness error "
+                "mode. Give it randomness='different' or 'same', or map over keys instead."
+            )
+        if not self.key_sizes.items() <= sizes.items():
             raise RuntimeError(
                 "The key of this seeded function is mapped, but a random call was made beneath "
                 "that vmap, as in a custom operator or vmap rule. Draw outside it, and pass the "
                 "noise in."
             )
-        return sizes, share
 
     def refuse_rewinding(self, in_shared_map: bool = False) -> None:
         """Raise inside code that repeats its draws by rewinding torch's global stream."""

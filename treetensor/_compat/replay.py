@@ -120,7 +120,7 @@ def _vmap_level_of(marker: Tensor) -> int:
 
 @contextlib.contextmanager
 def _sharing_draws(vmaps: set[int]) -> Iterator[None]:
-    """Give the vmaps at these levels `randomness="same"`, as they did not exist in the first run."""
+    """Give the vmaps at these levels `randomness="same"`, as the first run lacked them."""
     if not vmaps:
         yield
         return
