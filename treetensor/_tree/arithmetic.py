@@ -1,6 +1,6 @@
-"""Casts, updates and reductions over all the tensors of a tree."""
+"""Casts and reductions over all the tensors of a tree."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,28 +10,21 @@ from torch import Tensor
 from treetensor._compat.tensordicts import is_non_tensor
 from treetensor._compat.transformers_objects import cache_parts
 from treetensor._errors import StructureError
-from treetensor._tree.leaves import (
-    NUMBERS,
-    hides_tensors,
-    is_inexact,
-    is_lifted,
-    show_path,
-    unregistered_error,
-)
+from treetensor._tree.leaves import NUMBERS, hides_tensors, is_lifted, show_path, unregistered_error
+from treetensor._tree.lifted_values import TENSORS, KeptPlates, element_mismatch, inside, widen
 from treetensor._tree.packed import is_packed, packing_error, packing_positions
-from treetensor._tree.pairing import flatten_like, flatten_updates, pair_subtrees, tree_map
-from treetensor._tree.ties import same_values, tie_key
+from treetensor._tree.pairing import flatten_like, pair_subtrees, tree_map
+from treetensor._tree.ties import same_values
+from treetensor._tree.updates import apply_updates  # noqa: F401
 from treetensor._tree.values import (
     flatten_values,
     from_numpy,
     is_numpy_data,
     is_stateful_module,
     map_leaves,
-    mismatch,
     module_error,
-    widen_floats,
 )
-from treetensor._tree.walk import Tree, is_node, paths_of, show_leaf_path, tree_flatten
+from treetensor._tree.walk import Tree, is_node, tree_flatten
 
 
 def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -141,140 +134,94 @@ def tree_zeros_like(tree: Tree) -> Tree:
     return treedef.unflatten(map_leaves(lambda x: torch.zeros_like(x), tree, leaves))
 
 
-def apply_updates(tree: Tree, updates: Any, scale: float | Tensor = 1.0) -> Tree:
-    """Compute `tree + scale * updates`, leaf by leaf. Tied tensors stay tied.
-
-    Args:
-        tree: The values to update, such as a model's parameters.
-        updates: A tree with the same keys, where a dict may stand for a struct or the reverse.
-            `None` leaves a leaf or a subtree unchanged. Tied tensors need equal updates, which
-            `treetensor.func.grad` gives them.
-        scale: The factor of each update, such as minus the learning rate.
-
-    Returns:
-        A new tree with the structure and dtypes of `tree`.
-
-    Raises:
-        StructureError: If the structures or shapes differ, tied tensors get different updates, or
-            an update would change the dtype of an integer or bool tensor.
-
-    >>> tt.apply_updates({"w": torch.ones(1), "n": 3}, {"w": torch.ones(1), "n": None}, -0.5)
-    {'w': tensor([0.5000]), 'n': 3}
-    """
-    leaves, treedef = flatten_values(tree)
-    steps = flatten_updates(tree, treedef, updates)
-    for i in packing_positions(tree, leaves):
-        if steps[i] is not None and not same_values(leaves[i], steps[i]):
-            raise packing_error(paths_of(treedef)[i][:-1])
-        steps[i] = None
-    done: dict[Hashable, tuple[int, Any, Any]] = {}
-    results = []
-    for i, (leaf, step) in enumerate(zip(leaves, steps)):
-        if not isinstance(leaf, Tensor):
-            constant = step is None or isinstance(leaf, str) or is_non_tensor(leaf)
-            results.append(leaf if constant else leaf + scale * step)
-            continue
-        key = tie_key(leaf)
-        if key not in done:
-            problem = None if step is None else mismatch(leaf, step)
-            if problem:
-                raise StructureError(f"The update at {show_leaf_path(treedef, i)} {problem}.")
-            new = leaf if step is None else _updated(leaf, step, scale)
-            if new.dtype != leaf.dtype and not (leaf.is_floating_point() or leaf.is_complex()):
-                raise StructureError(
-                    f"The update at {show_leaf_path(treedef, i)} would turn {leaf.dtype} into "
-                    f"{new.dtype}. Give None as the update of an integer or bool tensor."
-                )
-            done[key] = i, step, new.to(leaf.dtype)
-        first, first_step, new = done[key]
-        if not same_values(first_step, step):
-            raise StructureError(
-                f"The tensors at {show_leaf_path(treedef, first)} and {show_leaf_path(treedef, i)} "
-                "are tied, but their updates differ. Use treetensor.func.grad, which gives both "
-                "the total derivative."
-            )
-        results.append(new)
-    return treedef.unflatten(results)
-
-
-def _updated(leaf: Tensor, step: Any, scale: float | Tensor) -> Tensor:
-    """`leaf + scale * step`, in float32 at least, so that a narrow leaf is rounded only once."""
-    step = widen_floats(step)
-    is_one = not isinstance(scale, Tensor) and scale == 1
-    return widen_floats(leaf) + (step if is_one else widen_floats(scale) * step)
-
-
-def _numeric_leaves(tree: Any) -> list[Any]:
+def _numeric_leaves(tree: Any, kept: KeptPlates) -> list[Any]:
     """The tensors and Python numbers of a tree, with NumPy data turned into tensors."""
     leaves = flatten_values(tree)[0]
+    if kept.names:
+        leaves = tree_flatten(tree, kept.is_whole)[0]
     packing = packing_positions(tree, leaves)
     leaves = [from_numpy(leaf) for i, leaf in enumerate(leaves) if i not in packing]
-    return [x for x in leaves if isinstance(x, (Tensor, *NUMBERS))]
+    return [x for x in leaves if isinstance(x, (*TENSORS, *NUMBERS))]
 
 
 def _widened(x: Any, integers: torch.dtype) -> Any:
     """Cast a tensor to a dtype in which products do not overflow at modest sizes."""
-    if not isinstance(x, Tensor) or x.dtype in (torch.float32, torch.float64):
+    if not (isinstance(x, Tensor) or is_lifted(x)) or x.dtype in (torch.float32, torch.float64):
         return x
-    return widen_floats(x) if is_inexact(x) else x.to(integers)
+    return widen(x) if x.dtype.is_floating_point or x.dtype.is_complex else x.to(integers)
 
 
-def _add_up(terms: list[Any]) -> Tensor:
+def _add_up(terms: list[Any]) -> Any:
     total = sum(terms[1:], terms[0]) if terms else 0.0
-    return total if isinstance(total, Tensor) else torch.tensor(total)
+    return total if isinstance(total, TENSORS) else torch.tensor(total)
 
 
-def tree_sum(tree: Any) -> Tensor:
+def tree_sum(tree: Any, keep: Any = ()) -> Tensor:
     """Add up all the entries of a tree's tensors, NumPy arrays and Python numbers.
 
     Args:
         tree: Any tree.
+        keep: Plates, or their names, that stay on the result. A value that lacks one counts in each
+            of its elements. All other plates are summed.
 
     Returns:
-        A 0-D tensor, which is 0 if the tree holds no numbers. Narrow floats are added, and
-        returned, in float32.
+        A 0-D tensor, with the plates of `keep`. It is 0 if the tree holds no numbers. Narrow floats
+        are added, and returned, in float32.
 
     Raises:
         StructureError: If a module or an unregistered container in the tree holds tensors.
+        PlateError: If no value has a plate of `keep`.
 
     >>> tt.tree_sum({"a": torch.ones(3), "b": 2})
     tensor(5.)
     """
-    leaves = _numeric_leaves(tree)
-    return _add_up([widen_floats(x).sum() if isinstance(x, Tensor) else x for x in leaves])
+    kept = KeptPlates(keep)
+    leaves = _numeric_leaves(tree, kept)
+    terms = [kept.sum(widen(x)) if isinstance(x, TENSORS) else x for x in leaves]
+    return kept.checked(_add_up(terms))
 
 
-def tree_dot(a: Any, b: Any) -> Tensor:
+def tree_dot(a: Any, b: Any, keep: Any = ()) -> Tensor:
     """Compute the inner product of two trees, over all their tensors and Python numbers.
 
     `None` in either tree counts as 0. Narrow dtypes are widened to float32 or int64.
 
     Args:
         a: Any tree. Its complex values are conjugated.
-        b: A tree of the same structure and shapes.
+        b: A tree of the same structure and shapes. Only in kept plates may the two differ.
+        keep: Plates, or their names, that stay on the result. A value that lacks one counts in each
+            of its elements. All other plates are summed.
 
     Returns:
-        A 0-D tensor.
+        A 0-D tensor, with the plates of `keep`.
 
     Raises:
         StructureError: If the trees differ in structure or shapes.
+        PlateError: If no value has a plate of `keep`.
 
     >>> tt.tree_dot([torch.tensor([1.0, 2.0])], [torch.tensor([3.0, 4.0])])
     tensor(11.)
     """
     tree_flatten(a)  # refuses a cycle
+    kept = KeptPlates(keep)
+    return kept.checked(_add_up(_products(a, b, kept)))
+
+
+def _products(a: Any, b: Any, kept: KeptPlates) -> list[Any]:
+    """The inner product of each pair of leaves."""
     terms: list[Any] = []
 
     def stop(x: Any, y: Any) -> bool:
-        return x is None or y is None or not is_node(x) or (is_packed(x) and is_packed(y))
+        is_leaf = not is_node(x) or kept.is_whole(x)
+        return x is None or y is None or is_leaf or (is_packed(x) and is_packed(y))
 
     for path, x, y in pair_subtrees(a, b, stop)[0]:
-        if x is None or y is None:
+        if inside(x) is None or inside(y) is None:
             continue
         if is_packed(x):
             if not all(same_values(p, q) for p, q in zip(x[1:], y[1:])):
                 raise packing_error(path)
-            terms.append(tree_dot(x.data, y.data))
+            terms += _products(x.data, y.data, kept)
             continue
         if is_stateful_module(x):
             raise module_error(x, show_path(path))
@@ -283,17 +230,22 @@ def tree_dot(a: Any, b: Any) -> Tensor:
         x, y = _widened(from_numpy(x), torch.int64), _widened(from_numpy(y), torch.int64)
         if isinstance(x, NUMBERS) and isinstance(y, NUMBERS):
             terms.append((x.conjugate() if isinstance(x, complex) else x) * y)
-        elif isinstance(x, (Tensor, *NUMBERS)):
-            if not isinstance(x, Tensor):
+        elif isinstance(x, (*TENSORS, *NUMBERS)):
+            if not isinstance(x, TENSORS):
                 x = x + torch.zeros((), dtype=getattr(y, "dtype", None))
-            problem = mismatch(x, y)
+            problem = element_mismatch(x, y)
+            if not (problem or isinstance(y, NUMBERS)) and kept.others(x) != kept.others(y):
+                problem = (
+                    f"has the plates {list(kept.others(y))} to sum, where {list(kept.others(x))} "
+                    "was expected. Give both trees the same plates, or name the others in keep"
+                )
             if problem:
                 raise StructureError(f"The second tree at {show_path(path)} {problem}.")
-            terms.append((x.conj() * y).sum())
-    return _add_up(terms)
+            terms.append(kept.sum(x.conj() * y))
+    return terms
 
 
-def tree_norm(tree: Any) -> Tensor:
+def tree_norm(tree: Any, keep: Any = ()) -> Tensor:
     """Compute the Euclidean norm of all the tensors and Python numbers of a tree.
 
     It adds up squares rather than the leaves' norms, so a leaf of zeros keeps its second
@@ -301,25 +253,32 @@ def tree_norm(tree: Any) -> Tensor:
 
     Args:
         tree: Any tree. A tied tensor counts once for each place where it stands.
+        keep: Plates, or their names, that stay on the result. A value that lacks one counts in each
+            of its elements. All other plates are summed.
 
     Returns:
-        A 0-D tensor. Where the norm is 0, so is its gradient.
+        A 0-D tensor, with the plates of `keep`. Where the norm is 0, so is its gradient.
 
     Raises:
         StructureError: If a module or an unregistered container in the tree holds tensors.
+        PlateError: If no value has a plate of `keep`.
 
     >>> tt.tree_norm([torch.tensor([3.0]), torch.tensor([4.0])])
     tensor(5.)
+    >>> tt.untag(tt.tree_norm([tt.tag(torch.tensor([[3.0, 4.0], [0.0, 1.0]]), "row")], keep="row"))
+    tensor([5., 1.])
     """
-    total = _add_up([_sum_of_squares(_widened(x, torch.float32)) for x in _numeric_leaves(tree)])
+    kept = KeptPlates(keep)
+    leaves = [_widened(x, torch.float32) for x in _numeric_leaves(tree, kept)]
+    total = kept.checked(_add_up([_sum_of_squares(x, kept) for x in leaves]))
     zero = total == 0  # the square root has no derivative at 0, so use a gradient of 0 there
     return torch.where(zero, 1.0, total).sqrt().masked_fill(zero, 0.0)
 
 
-def _sum_of_squares(x: Any) -> Any:
-    if not isinstance(x, Tensor):
+def _sum_of_squares(x: Any, kept: KeptPlates) -> Any:
+    if isinstance(x, NUMBERS):
         return float(abs(x)) ** 2
-    return (x.conj() * x).real.sum() if x.is_complex() else (x * x).sum()
+    return kept.sum((x.conj() * x).real if x.dtype.is_complex else x * x)
 
 
 def tree_allclose(

@@ -1,0 +1,130 @@
+"""Add a tree of updates to a tree of values."""
+
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treetensor._compat.list_kernels import add_all, can_fuse
+from treetensor._compat.pytree import match_exactly
+from treetensor._compat.tensordicts import is_non_tensor
+from treetensor._errors import StructureError
+from treetensor._tree.leaves import Lifted, is_lifted
+from treetensor._tree.lifted_values import TENSORS, element_mismatch, holds_tensor, inside, widen
+from treetensor._tree.packed import packing_error, packing_positions
+from treetensor._tree.pairing import flatten_updates
+from treetensor._tree.ties import same_values, tie_key
+from treetensor._tree.values import flatten_values
+from treetensor._tree.walk import Tree, paths_of, show_leaf_path, tree_flatten
+
+_shape = operator.attrgetter("shape")
+_kind = operator.attrgetter("dtype", "layout")
+_FUSED_KINDS = [{(torch.float32, torch.strided)}, {(torch.float64, torch.strided)}]
+
+
+def apply_updates(tree: Tree, updates: Any, scale: float | Tensor | Lifted = 1.0) -> Tree:
+    """Compute `tree + scale * updates`, leaf by leaf. Tied tensors stay tied.
+
+    Args:
+        tree: The values to update, such as a model's parameters.
+        updates: A tree with the same keys, where a dict may stand for a struct or the reverse.
+            `None` leaves a leaf or a subtree unchanged. Tied tensors need equal updates, which
+            `treetensor.func.grad` gives them.
+        scale: The factor of each update, such as minus the learning rate. It may be a `Plated`.
+
+    Returns:
+        A new tree with the structure and dtypes of `tree`. An updated value gains the plates of its
+        update and of `scale`.
+
+    Raises:
+        StructureError: If the structures or shapes differ, tied tensors get different updates, or
+            an update would change the dtype of an integer or bool tensor.
+
+    >>> tt.apply_updates({"w": torch.ones(1), "n": 3}, {"w": torch.ones(1), "n": None}, -0.5)
+    {'w': tensor([0.5000]), 'n': 3}
+    """
+    leaves, treedef = flatten_values(tree)
+    steps = match_exactly(treedef, updates)
+    if steps is not None and type(scale) in (int, float) and _can_add_at_once(leaves, steps):
+        return treedef.unflatten(add_all(leaves, steps, alpha=scale))
+    if isinstance(scale, Tensor) and scale.ndim:  # it broadcasts against the raw leaves
+        steps = flatten_updates(tree, treedef, updates)
+    elif steps is None or is_compiling() or any([is_lifted(x) for x in (scale, *steps)]):
+        # Plates are matched by name. Compiled code does so too, because it would recompile for a
+        # Plated that was rebuilt from its leaf.
+        raw = leaves
+        leaves, treedef = tree_flatten(tree, holds_tensor)
+        unplated = treedef.unflatten(raw) if any([is_lifted(x) for x in leaves]) else tree
+        steps = flatten_updates(unplated, treedef, updates)
+        steps = [x if holds_tensor(x) else inside(x) for x in steps]
+    for i in packing_positions(tree, leaves):
+        if steps[i] is not None and not same_values(leaves[i], steps[i]):
+            raise packing_error(paths_of(treedef)[i][:-1])
+        steps[i] = None
+    return treedef.unflatten(_add_one_by_one(leaves, steps, scale, treedef))
+
+
+def _can_add_at_once(leaves: list[Any], steps: list[Any]) -> bool:
+    """Whether all are ordinary tensors of one wide dtype, with matching shapes and no ties."""
+    tensors = leaves + steps
+    return (
+        can_fuse(tensors)
+        and set(map(_kind, tensors)) in _FUSED_KINDS
+        and list(map(_shape, leaves)) == list(map(_shape, steps))
+        and len(set(map(Tensor.data_ptr, leaves))) == len(leaves)
+    )
+
+
+def _add_one_by_one(leaves: list[Any], steps: list[Any], scale: Any, treedef: Any) -> list[Any]:
+    done_by_plates: dict[tuple[str, ...], dict[Hashable, tuple[int, Any]]] = {}
+    results = []
+    for i, (leaf, step) in enumerate(zip(leaves, steps)):
+        if not isinstance(leaf, TENSORS):
+            constant = step is None or isinstance(leaf, str) or is_non_tensor(leaf)
+            results.append(leaf if constant else leaf + scale * step)
+            continue
+        done, key = done_by_plates.setdefault(_plate_names(leaf), {}), tie_key(inside(leaf))
+        if key not in done:
+            done[key] = i, leaf if step is None else _updated(leaf, step, scale, treedef, i)
+        first, new = done[key]
+        if first != i and not _are_same_updates(steps[first], step):
+            raise StructureError(
+                f"The tensors at {show_leaf_path(treedef, first)} and {show_leaf_path(treedef, i)} "
+                "are tied, but their updates differ. Use treetensor.func.grad, which gives both "
+                "the total derivative."
+            )
+        results.append(new)
+    return results
+
+
+def _plate_names(value: Any) -> tuple[str, ...]:
+    return tuple([plate.name for plate in value.plates]) if is_lifted(value) else ()
+
+
+def _are_same_updates(a: Any, b: Any) -> bool:
+    return _plate_names(a) == _plate_names(b) and same_values(inside(a), inside(b))
+
+
+def _updated(leaf: Any, step: Any, scale: Any, treedef: Any, position: int) -> Any:
+    """`leaf + scale * step`, in float32 at least, so that a narrow leaf is rounded only once."""
+    problem = element_mismatch(leaf, step)
+    if problem:
+        raise StructureError(f"The update at {show_leaf_path(treedef, position)} {problem}.")
+    is_one = not isinstance(scale, TENSORS) and scale == 1
+    new = widen(leaf) + (widen(step) if is_one else widen(scale) * widen(step))
+    if is_lifted(scale) and new.shape != leaf.shape:
+        raise StructureError(
+            f"The scale has shape {tuple(scale.shape)}, which would change the shape of the value "
+            f"at {show_leaf_path(treedef, position)}. Give one number for each element."
+        )
+    if new.dtype == leaf.dtype:
+        return new
+    if not (leaf.dtype.is_floating_point or leaf.dtype.is_complex):
+        raise StructureError(
+            f"The update at {show_leaf_path(treedef, position)} would turn {leaf.dtype} into "
+            f"{new.dtype}. Give None as the update of an integer or bool tensor."
+        )
+    return new.to(leaf.dtype)
