@@ -3,13 +3,22 @@
 They have no vmap rule, and some have no derivative, so ask `can_fuse` first.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
+from torch.compiler import is_compiling
 
 from treetensor._compat.fast_paths import any_requires_grad, optional
-from treetensor._compat.levels import in_dual_level, is_eager
+from treetensor._compat.levels import (
+    derivative_depth,
+    in_dual_level,
+    is_batched,
+    is_eager,
+    is_wrapped,
+)
 
 PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter])
 
@@ -30,6 +39,7 @@ add_all = optional("_foreach_add", _add_each)
 multiply_all = optional("_foreach_mul", _multiply_each)
 norm_all = optional("_foreach_norm", _norm_each)
 _fused_adam = optional("_fused_adam_")
+_add_batch_dim = optional("_C._functorch._add_batch_dim")
 
 
 def can_fuse(values: list[Any]) -> bool:
@@ -37,6 +47,26 @@ def can_fuse(values: list[Any]) -> bool:
     if not is_eager() or in_dual_level() or not PLAIN_TYPES.issuperset(map(type, values)):
         return False
     return not (torch.is_grad_enabled() and any_requires_grad(values))
+
+
+def beneath_vmap(values: list[Any]) -> tuple[list[Tensor], Callable[[Tensor], Tensor]] | None:
+    """The plain tensors beneath mapped ones, mapped axis first, and a function that maps anew.
+
+    The result is None unless one vmap maps all the values, and no derivative is being taken.
+    """
+    if is_compiling() or _add_batch_dim is None or in_dual_level() or derivative_depth():
+        return None
+    if not (PLAIN_TYPES.issuperset(map(type, values)) and all(map(is_batched, values))):
+        return None
+    level, *other_levels = set(map(_functorch.maybe_get_level, values))
+    plain = list(map(_functorch.get_unwrapped, values))
+    if other_levels or any(map(is_wrapped, plain)) or not PLAIN_TYPES.issuperset(map(type, plain)):
+        return None
+    if torch.is_grad_enabled() and any_requires_grad(plain):
+        return None
+    axes = map(_functorch.maybe_get_bdim, values)
+    plain = [x.movedim(axis, 0) if axis else x for x, axis in zip(plain, axes)]
+    return plain, lambda tensor: _add_batch_dim(tensor, 0, level)
 
 
 def has_adam_kernel(tensor: Tensor) -> bool:

@@ -3,15 +3,24 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch.compiler import is_compiling
 
 from treetensor._compat.list_kernels import add_adam_step, has_adam_kernel
 from treetensor._errors import StructureError
 from treetensor._plates.core.plated import is_plated
 from treetensor._tree.describe import describe
 from treetensor._tree.walk import tree_leaves
-from treetensor.optim._groups import LeafGroup, at_step, is_zero, safe_sqrt, step_groups, sweep_of
-from treetensor.optim._leaves import ParamLeaves, check_counts
+from treetensor.optim._groups import (
+    LeafGroup,
+    at_step,
+    is_zero,
+    multiply_plain,
+    safe_sqrt,
+    step_groups,
+    sweep_of,
+)
+from treetensor.optim._leaves import ParamLeaves, check_counts, stored
+from treetensor.optim._members import common_counts, stack_members
 from treetensor.optim._optimizer import Optimizer, check_state, register_optimizer
 from treetensor.optim._rates import Rate, Scalar, checked_rate, checked_scalar
 
@@ -59,7 +68,7 @@ class Adam(Optimizer):
             whole = len(group.positions) == len(trained)
             own = counts if whole else counts[[ranks[i] for i in group.positions]]
             own = own if own.device == group.device else own.to(group.device)
-            return (_fused_step if _fits_kernel(group, own) else _step)(group, own)
+            return _step_by_kernel(group, own) or _step(group, own)
 
         settings = at_step(self._settings, count, leaves)
         updates, *moments = step_groups(step, leaves, gradients, moments, settings)
@@ -81,28 +90,43 @@ def _counts_in_order(state: dict[str, Any], means: list[Any], uniform: bool) -> 
     return counts[[ranks[x] for x in means]]
 
 
-def _fits_kernel(group: LeafGroup, counts: Any) -> bool:
-    if not (group.fused and type(counts) is Tensor and has_adam_kernel(group.grads[0])):
-        return False
-    return all([type(group.settings[name]) is float for name in ("beta1", "beta2", "eps")])
-
-
-def _fused_step(group: LeafGroup, counts: Tensor) -> list[list[Any]]:
-    """The step by torch's kernel, which writes in place. It gets the decay for its parameters."""
-    settings, grads = group.settings, [x.contiguous() for x in group.grads]
+def _step_by_kernel(group: LeafGroup, counts: Any) -> list[list[Any]] | None:
+    """The step by torch's fused kernel, or None if that cannot take this group."""
+    settings = group.settings
+    if is_compiling() or not has_adam_kernel(stored(group.grads[0])):
+        return None
+    if not all([type(settings[name]) is float for name in ("beta1", "beta2", "eps")]):
+        return None
     lr, decay = settings["lr"], settings["weight_decay"]
-    kernel_lr = lr if type(lr) is float else 1.0  # reading a rate would wait for its device
-    if is_zero(decay):
-        updates = list(map(torch.zeros_like, grads))
-    else:
-        updates = group.scale(group.widened(group.params), -kernel_lr * decay)
-        updates = [x.contiguous() for x in updates]
-    # One product for all is quicker than a clone of each.
-    copies = group.scale([x.contiguous() for column in group.moments for x in column], 1.0)
-    means, squares = copies[: len(grads)], copies[len(grads) :]
+    # The kernel takes numbers. Any other rate is applied to its result.
+    kernel_lr = lr if type(lr) is float else 1.0
+    shrink = -kernel_lr * decay if type(decay) is float else 0.0
+    columns = [group.grads, *group.moments, *([group.widened(group.params)] if shrink else [])]
+    values = [x for column in columns for x in column]
+    size, restore = len(group.grads), None
+    if not group.fused:
+        stacked = stack_members(values, group.moments[0])
+        if stacked is None:
+            return None
+        values, restore = stacked
+    counts = common_counts(counts)
+    if counts is None:
+        return None
+    values = [x.contiguous() for x in values]
+    grads, moments, params = values[:size], values[size : 3 * size], values[3 * size :]
+    # The kernel writes in place. One product for all moments is quicker than a clone of each.
+    moments = multiply_plain(moments, 1.0)
+    updates = multiply_plain(params, shrink) if shrink else list(map(torch.zeros_like, grads))
+    results = [updates, moments[:size], moments[size:]]
     betas = settings["beta1"], settings["beta2"]
-    add_adam_step(updates, grads, means, squares, counts, kernel_lr, betas, settings["eps"])
-    return [updates if type(lr) is float else group.scale(updates, lr), means, squares]
+    add_adam_step(updates, grads, results[1], results[2], counts, kernel_lr, betas, settings["eps"])
+    if restore is not None:
+        results = [list(map(restore, column)) for column in results]
+    if type(decay) is not float:
+        results[0] = group.add(results[0], group.widened(group.params), -kernel_lr * decay)
+    if type(lr) is not float:
+        results[0] = group.scale(results[0], lr)
+    return results
 
 
 def _step(group: LeafGroup, counts: Any) -> list[list[Any]]:

@@ -70,10 +70,7 @@ class LeafGroup:
         factor = self.factor(factor)
         if not self.fused:
             return [x * factor for x in values]
-        if isinstance(factor, float) and self.device.type == "cpu":
-            # The CPU kernel would convert a number anew for each tensor.
-            factor = torch.scalar_tensor(factor, dtype=self.dtype, device="cpu")
-        return list(multiply_all(values, factor))
+        return multiply_plain(values, factor)
 
     def add(self, values: list[Any], others: list[Any], factor: Any = 1.0) -> list[Any]:
         """Each value plus `factor` times its partner. The sums are laid out like `values`."""
@@ -82,6 +79,14 @@ class LeafGroup:
         if self.fused:
             return list(add_all(values, others, alpha=factor))
         return [torch.add(x, y, alpha=factor) for x, y in zip(values, others)]
+
+
+def multiply_plain(tensors: list[Tensor], factor: float | Tensor) -> list[Tensor]:
+    """Multiply ordinary tensors of one dtype and device, in one call."""
+    if isinstance(factor, float) and tensors[0].is_cpu:
+        # The CPU kernel would convert a number anew for each tensor.
+        factor = torch.scalar_tensor(factor, dtype=tensors[0].dtype, device="cpu")
+    return list(multiply_all(tensors, factor))
 
 
 def real_dtype(wide: torch.dtype) -> torch.dtype:

@@ -185,7 +185,7 @@ class ParamLeaves:
             leaf = self.leaves[i]
             frame, tensor = frame_of(leaf).merge(sweep), stored(leaf)
             dtype = wide_dtype(tensor.dtype)
-            if frame.is_empty:
+            if frame.is_empty and not _compat.in_transform():
                 zeros = torch.zeros_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
             else:
                 zeros = tensor.new_zeros((*[x.size for x in frame.axes], *leaf.shape), dtype=dtype)

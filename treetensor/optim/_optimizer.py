@@ -107,7 +107,7 @@ def _state_error(state: Any, expected: str, optimizer: Optimizer) -> StructureEr
     )
 
 
-class Chain(Optimizer):
+class OptimizerChain(Optimizer):
     """Optimizers in a row. The state is a tuple of their states."""
 
     def __init__(self, optimizers: tuple[Optimizer, ...]) -> None:
@@ -152,8 +152,8 @@ def chain(*optimizers: Optimizer) -> Optimizer:
                 "optimizer as an argument of its own, such as optim.sgd(0.1) or "
                 "optim.Optimizer(init, update)."
             )
-    return Chain(optimizers)
+    return OptimizerChain(optimizers)
 
 
 register_optimizer(Optimizer)
-register_optimizer(Chain)
+register_optimizer(OptimizerChain)

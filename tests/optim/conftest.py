@@ -1,0 +1,11 @@
+import pytest
+
+from treetensor.optim import _clip, _groups
+
+
+@pytest.fixture(params=["fused", "general"])
+def path(request, monkeypatch):
+    """Run a test with the kernels for whole lists, and with the code that transforms get."""
+    if request.param == "general":
+        for module in (_clip, _groups):
+            monkeypatch.setattr(module, "can_fuse", lambda values: False)
