@@ -17,7 +17,7 @@ SOURCES = {
 }
 PRIVATE = re.compile(r"(?<![\w}])_[A-Za-z]\w*")
 # Python's own, and those that notebooks ask for.
-NOT_TORCHS = {"_fields", "_replace", "_asdict", "_repr_html_"}
+NOT_TORCHS = {"_fields", "_replace", "_asdict", "_field_defaults", "_repr_html_"}
 FORBIDDEN = {"_getframe", "currentframe", "walk_stack", "extract_stack", "f_back", "tb_frame"}
 FORBIDDEN_PATHS = {"inspect.stack", "sys.modules", "torch.__version__", "torch.version"}
 

@@ -72,3 +72,17 @@ def test_a_plated_base_under_a_flow_that_is_a_module(make):
         gradients = torch.autograd.grad((value.sum(-1) * log_prob).sum(), [loc, *flow.parameters()])
         results.append((value, log_prob, gradients))
     torch.testing.assert_close(results[0], results[1])
+
+
+def test_a_flow_is_a_constant_part_unless_it_is_conditioned_on_rows():
+    flow, loc, value = T.affine_coupling(2), torch.randn(3, 2), torch.randn(2)
+
+    def make(loc, flow=flow):
+        return D.TransformedDistribution(D.Independent(D.Normal(loc, 1.0), 1), [flow])
+
+    expected = make(loc).log_prob(value)
+    for dist in (tt.vmap(make)(tt.tag(loc, "n")), tt.tag(make(loc), "n")):
+        torch.testing.assert_close(tt.untag(dist.log_prob(value), "n"), expected)
+    torch.testing.assert_close(tt.tree_index(make(loc), 2).log_prob(value), expected[2])
+    with pytest.raises(tt.StructureError, match="cannot be cut"):
+        tt.tree_index(make(loc, T.conditional_affine_coupling(2, 2).condition(loc)), [2, 0, 1])

@@ -199,3 +199,8 @@ def test_register_distribution_checks_its_argument():
 def test_is_distribution():
     tree = [normal(raw()), Unknown(0.0, 1.0), D.ExpTransform(), torch.zeros(1)]
     assert [tt.is_distribution(x) for x in tree] == [True, True, False, False]
+
+
+def test_a_cast_says_why_a_class_cannot_be_rebuilt():
+    with pytest.raises(tt.StructureError, match="changes 'loc'"):
+        tt.tree_to(Doubles(torch.ones(3)), torch.float32)

@@ -61,6 +61,25 @@ def child_columns(column: Sequence[Any], path: Path) -> tuple[list[Any], list[Pa
     )
 
 
+def check_leafwise(value: Any, path: Path) -> None:
+    """Refuse a foreign object whose rows would not move with those of its leaves."""
+    if not slot_tools.is_foreign(value):
+        return
+    if KINDS.get(type(value)) == PACKED:
+        raise packed_error(path)
+    if tensordict_slots.holds_lazy_stack(value, strings=True):
+        raise StructureError(
+            f"The {type(value).__name__} at {show_path(path)} is a lazy stack or has non-tensor "
+            "rows, which would not follow. Store `td.filter_non_tensor_data().contiguous()`, or "
+            "hold it in a dict."
+        )
+
+
+def check_all_leafwise(tree: Any, path: Path) -> None:
+    for part in tree_leaves(tree, slot_tools.has_own_rules):
+        check_leafwise(part, path)
+
+
 def packed_error(path: Path) -> StructureError:
     return StructureError(f"Cannot cut, join or map the value at {show_path(path)}. {UNPACK}")
 

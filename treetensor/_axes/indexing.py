@@ -198,9 +198,9 @@ def one_axis_index(index: Any, path: Path) -> int | slice | Tensor:
     if isinstance(index, (list, range, np.ndarray)):
         entries: Any = index.tolist() if isinstance(index, np.ndarray) else list(index)
         if entries == []:
-            index = torch.zeros(0, dtype=torch.long)
+            index = torch.zeros(0, dtype=torch.long, device="cpu")
         elif not isinstance(entries, list) or not isinstance(entries[0], str):
-            index = torch.tensor(entries)
+            index = torch.tensor(entries, device="cpu")
     if isinstance(index, slice):
         return index
     if isinstance(index, Tensor):
@@ -234,7 +234,7 @@ def cut_slots(slots: list[Slot], index: int | slice | Tensor) -> list[Any]:
         index, in_range = index.nonzero()[:, 0], True
     if isinstance(index, slice) and index.step is not None and index.step < 0:
         # torch cannot slice with a negative step.
-        index, in_range = torch.tensor(range(size)[index], dtype=torch.long), True
+        index, in_range = torch.tensor(range(size)[index], dtype=torch.long, device="cpu"), True
     results = []
     for slot in slots:
         value, axis = slot.values[0], slot.axis

@@ -57,6 +57,8 @@ FILL_NEW_TENSOR: Table = {
     "torch.nn.functional": ["_canonical_mask"],
     "torch.nn.modules.adaptive": ["AdaptiveLogSoftmaxWithLoss.forward"],
 }
+# This asks whether a mask is causal, in order to drop it. For a mapped mask, it is told no.
+DETECT_CAUSAL_MASK: Table = {"torch.nn.modules.transformer": ["_detect_is_causal_mask"]}
 # This turns Python numbers into tensors of the default dtype when it finds no tensor to copy.
 CONVERT_NUMBERS = _distributions(utils="broadcast_all")
 # FSDP knows no pytrees. These rebuild a node by `dataclasses.replace`, which calls its class.

@@ -37,8 +37,6 @@ from treetensor._compat.vmap_autocast import (
 )
 from treetensor._compat.vmap_rules import RULES, apply_rule, mapped_like
 
-# This asks whether a mask is causal, in order to drop it. For a mapped mask, it is told no.
-DETECT_CAUSAL_MASK: callers.Table = {"torch.nn.modules.transformer": ["_detect_is_causal_mask"]}
 _NOTHING = contextlib.nullcontext()
 _UNFLATTEN = Tensor.unflatten
 _ALLOCATORS = {torch.empty, Tensor.new, Tensor.new_empty, Tensor.clone}
@@ -174,7 +172,11 @@ def _reduce(func: Any, args: Any, kwargs: Any) -> Any:
         return apply_rule(func, args, kwargs) if func in RULES else NotImplemented
     if called_from(callers.REDRAW_SINGULAR):
         return False
-    if func is Tensor.all and called_from(DETECT_CAUSAL_MASK) and isinstance(args[0], Tensor):
+    if (
+        func is Tensor.all
+        and called_from(callers.DETECT_CAUSAL_MASK)
+        and isinstance(args[0], Tensor)
+    ):
         return False if levels.is_mapped(args[0]) else NotImplemented
     over_all = called_from(callers.BRANCH_ON_VALUES) and levels.is_mapped(args[0])
     return func(levels.physical(args[0])) if over_all else NotImplemented

@@ -9,12 +9,11 @@ import inspect
 import sys
 from typing import Any
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
-from treetensor._compat.compiler import TORCH_2_11, run_while_tracing, tracer
+from treetensor._compat.compiler import TORCH_2_11, TORCH_RELEASE, run_while_tracing, tracer
 
-_ASK_TRACER = TORCH_2_11 or torch.__version__ >= "2.15"
+_ASK_TRACER = TORCH_2_11 or TORCH_RELEASE >= (2, 15)
 
 
 def attributes(obj: Any) -> dict[str, Any]:

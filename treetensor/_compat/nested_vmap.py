@@ -13,7 +13,7 @@ from torch._C import _functorch
 from torch.compiler import is_compiling
 
 from treetensor._compat.fast_paths import optional
-from treetensor._compat.levels import VMAP
+from treetensor._compat.levels import VMAP, is_at_top_level
 
 # A tensor with a label for each axis: the name of a level, or None.
 Labelled = tuple[Tensor, list[Any]]
@@ -85,7 +85,7 @@ def _one_by_one(fn: Body, inputs: Sequence[Labelled], levels: Levels, randomness
     (name, size), found = levels[0], []
     dims = [labels.index(name) if name in labels else None for _, labels in inputs]
 
-    def element(tensors: list[Tensor], _: Any = None) -> list[Tensor]:
+    def element(tensors: list[Tensor]) -> list[Tensor]:
         inner = [(x, [y for y in labels if y != name]) for x, (_, labels) in zip(tensors, inputs)]
         found.extend(_one_by_one(fn, inner, levels[1:], randomness))
         return [tensor for tensor, _ in found]
@@ -95,9 +95,16 @@ def _one_by_one(fn: Body, inputs: Sequence[Labelled], levels: Levels, randomness
         with _traced_level(size, randomness) as level:
             mapped = [x if d is None else _traced_wrap(x, d, level) for x, d in zip(tensors, dims)]
             outputs = [_traced_unwrap(x, level, size, 0) for x in element(mapped)]
-    else:
-        outputs = torch.func.vmap(element, (dims, 0), 0, randomness)(tensors, torch.empty(size))
-    return [(output, [name, *labels]) for output, (_, labels) in zip(outputs, found)]
+        return [(output, [name, *labels]) for output, (_, labels) in zip(outputs, found)]
+
+    # vmap would expand a result that is constant along the level, so that one goes around it.
+    def varying(tensors: list[Tensor], _: Tensor) -> dict[int, Tensor]:
+        return {
+            i: x for i, x in enumerate(element(tensors)) if is_compiling() or is_at_top_level(x)
+        }
+
+    moved = torch.func.vmap(varying, (dims, 0), 0, randomness)(tensors, torch.empty(size))
+    return [(moved[i], [name, *x[1]]) if i in moved else x for i, x in enumerate(found)]
 
 
 def beneath_vmaps(fn: Callable[..., Tensor], *tensors: Tensor) -> Tensor:

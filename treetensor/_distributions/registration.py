@@ -147,7 +147,6 @@ def _family_of(cls: Any) -> Family:
 
 def _register_torch_classes() -> None:
     hooks.install()
-    hooks.install_for_plates()
     torch.serialization.add_safe_globals([PerElement, empty_cache])
     # Another library may have registered a class first.
     for cls, family in families.torch_families().items():

@@ -16,6 +16,7 @@ import optree
 import torch
 
 from treetensor._errors import FormatError
+from treetensor._tree.foreign import adopt_new_classes
 from treetensor._tree.registry import NAMESPACE, NODES_BY_NAME, Node, qualified_name
 
 VERSION = 1
@@ -128,6 +129,7 @@ def show_error(error: Exception) -> str:
 
 def known_nodes() -> dict[str, Node]:
     """Our nodes, and those that other libraries registered with torch, by their names in files."""
+    adopt_new_classes()
     registry: Any = optree.register_pytree_node
     entries = registry.get(namespace=NAMESPACE)
     ours = {node.cls for node in NODES_BY_NAME.values()}

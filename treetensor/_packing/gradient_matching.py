@@ -76,7 +76,7 @@ def _check_gradient(place: Place, first: Place, parameter: Tensor) -> None:
             f"At {show_path(place.path)}, expected a dense tensor like {describe(parameter)}, as "
             f"in like=, found {describe(tensor)}. For a batch of gradients, pack under func.vmap."
         )
-    if not (tensor.is_meta or same_values(first.tensor, tensor)):
+    if not same_values(first.tensor, tensor):
         raise StructureError(
             f"In like=, {show_path(first.path)} and {show_path(place.path)} are tied, but they "
             "hold different values here, as the partial derivatives from torch.func.grad do. Use "

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from treetensor import _compat
+from treetensor._axes.foreign_slots import check_all_leafwise
 from treetensor._axes.joining import cat, stack
 from treetensor._axes.slots import KEEP, Slot, Slots, concat_slots, leaf_columns, slots_along
 from treetensor._compat.compiled_writes import mended_write
@@ -120,7 +121,7 @@ def _writers(name: str, columns: Sequence[Any], paths: Sequence[Path], written: 
         if writer == i:
             continue
         pairs = [pair for j, pair in enumerate(zip(columns[writer], columns[i])) if j != written]
-        if not (targets[i].is_meta or all(same_values(a, b) for a, b in pairs)):
+        if not all(same_values(a, b) for a, b in pairs):
             raise StructureError(
                 f"The tensors at {show_path(paths[writer])} and {show_path(paths[i])} are tied, "
                 f"but their operands for {name} differ. Make them equal, or write to s.clone(), "
@@ -174,6 +175,8 @@ def _slots_in(name: str, column: Sequence[Any], path: Path) -> Slots:
     node = NODES[type(first)] if has_own_axes(first) else None
     if node is not None and node.rows is not None and name not in _KEEP_ROWS:
         _check_rows_can_move(name, first, path)
+    if name not in _KEEP_ROWS:
+        check_all_leafwise(first, path)
     is_leaf = is_lifted if node is not None else has_own_axes
     columns, paths, treedef = leaf_columns(column, is_leaf, path)
     parts = [

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treetensor import _compat
+from treetensor._axes.foreign_slots import check_all_leafwise
 from treetensor._axes.indexing import axes_used, one_axis_index
 from treetensor._axes.joining import agreed_value, stack
 from treetensor._axes.rows import Rows, derive_rows, python_values
@@ -95,6 +96,7 @@ def _plan(target: Any, index: Index, row: Any, path: Path, add: bool) -> Slots:
     node = NODES[type(target)] if has_own_axes(target) else None
     if node is not None and node.rows is not None:
         return _plan_wrapper(target, index, row, path, add)
+    check_all_leafwise(target, path)
     columns, paths, treedef = leaf_columns([target, row], is_lifted if node else has_own_axes, path)
     indices = [index] * len(columns)
     if node is not None and node.rank is not None:
@@ -281,7 +283,7 @@ def _check_ties(steps: list[Any], paths: list[Path]) -> None:
     seen: dict[Any, int] = {}
     for i, (target, _, row) in enumerate(steps):
         first = seen.setdefault(tie_key(target), i)
-        if not (target.is_meta or same_values(steps[first][2], row)):
+        if not same_values(steps[first][2], row):
             raise StructureError(
                 f"The tensors at {show_path(paths[first])} and {show_path(paths[i])} are tied, but "
                 "their new rows differ. Write to s.clone(), whose tensors are separate."

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from torch.distributions import Distribution, Transform
+from torch.nn import Module
 
 from treetensor import _compat
 from treetensor._compat.transformers_objects import is_cache
@@ -98,8 +99,8 @@ def refers_to_tensors(leaf: Any, depth: int = 3) -> bool:
     """
     if isinstance(leaf, _NEVER_CONTAINERS):
         return False
-    if isinstance(leaf, (Distribution, Transform)):
-        return True
+    if isinstance(leaf, (Distribution, Transform)):  # a flow is a constant, as any module is
+        return isinstance(leaf, Distribution) or not isinstance(leaf, Module)
     if isinstance(leaf, abc.Mapping):
         values = list(leaf.values())
     elif isinstance(leaf, (list, tuple, set, frozenset, abc.ValuesView, abc.ItemsView)):
@@ -127,6 +128,8 @@ def without_cache(path: Sequence[Any]) -> str:
 def unregistered_error(leaf: Any, path: Sequence[Any]) -> StructureError:
     """The error for a leaf that `hides_tensors`, with the fix that suits its class."""
     name = type(leaf).__name__
+    if isinstance(leaf, Distribution) and "_tt_refusal" in vars(leaf):  # it cannot be rebuilt
+        return StructureError(vars(leaf)["_tt_refusal"])
     if is_iterator_or_view(leaf):
         fix = "Pass list(...) of it, or tt.TensorStruct.from_module(module) for a module's tensors."
     elif isinstance(leaf, (Distribution, Transform)):

@@ -11,6 +11,7 @@ from typing import Any
 from torch.compiler import is_compiling
 
 from treetensor._axes import slots as slot_tools
+from treetensor._axes.foreign_slots import check_all_leafwise
 from treetensor._axes.rows import Rows
 from treetensor._axes.slots import ADD, DROP, HIDE, JOIN, REVEAL, Slot, Slots, concat_slots
 from treetensor._errors import StructureError
@@ -243,6 +244,8 @@ class _FieldWalk:
             if leaves.hides_tensors(first):
                 raise leaves.unregistered_error(first, path)
             return [Slot(path, [boxes.unbox(x) for x in column], None)], slot_tools.first_value
+        if declared != roles.EXCLUDED:
+            check_all_leafwise(first, path)
         found, paths, treedef = slot_tools.leaf_columns(column, _has_one_role, path)
         start = len(expand_keys(self.path))
         parts = [self.slots_of(c, expand_keys(p)[start:], declared) for c, p in zip(found, paths)]

@@ -4,15 +4,13 @@ import dataclasses
 from typing import Any, TypeVar, cast
 
 from treetensor._axes.indexing import cut
-from treetensor._axes.rows import Rows
-from treetensor._axes.slots import REVEAL, slots_along
 from treetensor._errors import PlateError
 from treetensor._plates import Plate, is_plated, plates_of, tag, untag
 from treetensor._plates.core.frame import Frame
 from treetensor._plates.core.plate import name_of, plate_list, unify
 from treetensor._plates.core.plated import axes_to_plates, frame_of, plates_to_axes
+from treetensor._plates.core.tagging import has_hidden_lists
 from treetensor._tree.walk import flatten_checked
-from treetensor._wrapper.fields import WrapperBase
 from treetensor.distributed._channel import position_in
 
 T = TypeVar("T")
@@ -54,13 +52,13 @@ def shard(tree: T, plate: str | Plate, group: Any = None) -> T:
     frame, rows = Frame.of([part]), slice(start, start + size)
 
     def take(value: Any) -> Any:
-        if _has_hidden_lists(value):
+        if has_hidden_lists(value):
             return _take_rows(value, part, rows)
         if not is_plated(value) or frame_of(value).get(part.name) is None:
             return value
         return axes_to_plates(plates_to_axes(value, [whole])[rows], [part], frame)
 
-    leaves, treedef = flatten_checked(tree, lambda x: is_plated(x) or _has_hidden_lists(x))
+    leaves, treedef = flatten_checked(tree, lambda x: is_plated(x) or has_hidden_lists(x))
     done = {value: take(value) for value in dict.fromkeys(filter(is_plated, leaves))}
     return cast(T, treedef.unflatten([done[x] if is_plated(x) else take(x) for x in leaves]))
 
@@ -87,15 +85,6 @@ def _share_of_total(whole: Plate, size: int) -> float:
         return size
     scaled = whole.total * size
     return scaled // whole.size if scaled % whole.size == 0 else scaled / whole.size
-
-
-def _has_hidden_lists(value: Any) -> bool:
-    """Whether `value` is a tagged wrapper with lists, which `tag` left whole."""
-    frame = value._blueprint.frame if isinstance(value, WrapperBase) else None
-    if frame is None or not frame.hidden:
-        return False
-    values = [slot.values[0] for slot in slots_along([value], 0, REVEAL)[0]]
-    return any(type(rows) is Rows and rows.depth > 0 for rows in values)
 
 
 def _take_rows(wrapper: Any, part: Plate, rows: slice) -> Any:

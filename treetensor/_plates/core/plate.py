@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from treetensor._distributions.hooks import install_for_plates
 from treetensor._errors import PlateError
 
 
@@ -39,8 +40,11 @@ class Plate:
     # A sample plate lists here the data plates that it lives in. A data plate lists the draws
     # that live in it, but only while an enclosing tt.vmap hides their sample plates.
     _links: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
+    # Whether `take` has moved a draw's variables between the elements of a plate that it lives in.
+    _taken: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
+        install_for_plates()  # a program without plates gets none of these hooks
         name, size, total = self.name, self.size, self.total
         if not (isinstance(name, str) and name):
             raise PlateError(f"A plate's name must be a non-empty str, not {name!r}.")
@@ -118,7 +122,7 @@ def unify(a: Plate, b: Plate) -> Plate:
             "has one size, kind and total: make them agree, or rename one."
         )
     if a._links == b._links:
-        return b if a.total is None and b.total is not None else a
+        return b if b._taken or (a.total is None and b.total is not None) else a
     if a._sample:
         raise PlateError(
             f"Two draws are named {a.name!r}: one lives in the plates {list(a._links)} and one in "
@@ -129,11 +133,19 @@ def unify(a: Plate, b: Plate) -> Plate:
 
 def dump_plate(plate: Plate) -> tuple[Any, ...]:
     """The plate as builtin values, for pickles and files. `load_plate` reads them back."""
-    return plate.name, plate.size, plate.total, plate.kind, plate._links
+    return (
+        plate.name,
+        plate.size,
+        plate.total,
+        "taken" if plate._taken else plate.kind,
+        plate._links,
+    )
 
 
 def load_plate(state: Any) -> Plate:
     name, size, total, kind, links = state
-    if kind not in ("data", "sample") or not all(isinstance(link, str) for link in links):
+    if kind not in ("data", "sample", "taken") or not all(isinstance(link, str) for link in links):
         raise PlateError(f"The record of plate {name!r} is malformed.")
-    return Plate(name, size, total, _sample=kind == "sample", _links=tuple(links))
+    return Plate(
+        name, size, total, _sample=kind != "data", _links=tuple(links), _taken=kind == "taken"
+    )

@@ -6,14 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treetensor._axes.slots import HIDE, REVEAL, slots_along
+from treetensor._axes.rows import Rows
+from treetensor._axes.slots import HIDE, REVEAL, has_own_rules, slots_along
 from treetensor._errors import PlateError
 from treetensor._plates.core import plated
 from treetensor._plates.core.frame import Frame, check_rank, draws_by_plate
 from treetensor._plates.core.plate import Plate, name_of, plate_list
 from treetensor._plates.core.plated import Plated, frame_of, is_plated, merged_frame
 from treetensor._struct.struct import TensorStruct
-from treetensor._tree.leaves import ARRAYS, has_own_axes, show_path
+from treetensor._tree.leaves import ARRAYS, has_roles, show_path
 from treetensor._tree.walk import Path, flatten_checked, tree_leaves
 
 Struct = TypeVar("Struct", bound=TensorStruct)
@@ -152,11 +153,11 @@ def untag(tree: Any, *names: str | Plate) -> Any:
     frame = merged_frame(tree_leaves(tree, is_plated))
     plates = [frame.find(name) for name in plate_list(names)] if names else list(frame.plates)
     check_rank(plates, "Take off a few at a time, and squeeze those of size 1.")
-    leaves, treedef = flatten_checked(tree, has_own_axes)
+    leaves, treedef = flatten_checked(tree, has_own_rules)
     converted: dict[Plated, Any] = {}
     results = []
     for leaf in leaves:
-        if has_own_axes(leaf) and _has_plates_to_remove(leaf, plates):
+        if has_own_rules(leaf) and _has_plates_to_remove(leaf, plates):
             if not isinstance(leaf, Plated):
                 leaf = _untag_node(leaf, plates)
             else:
@@ -195,3 +196,12 @@ def _untag_node(node: Any, plates: list[Plate]) -> Any:
             values.append(value)
         node = rebuild(values)
     return node
+
+
+def has_hidden_lists(value: Any) -> bool:
+    """Whether `value` is a tagged wrapper with lists, which `tag` left whole."""
+    frame = value._blueprint.frame if has_roles(value) else None
+    if frame is None or not frame.hidden:
+        return False
+    values = [slot.values[0] for slot in slots_along([value], 0, REVEAL)[0]]
+    return any(type(rows) is Rows and rows.depth > 0 for rows in values)

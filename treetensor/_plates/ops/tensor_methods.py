@@ -14,7 +14,6 @@ from torch import Tensor
 
 from treetensor._compat import callers, is_write
 from treetensor._compat.callers import called_from
-from treetensor._compat.function_mode import DETECT_CAUSAL_MASK
 from treetensor._compat.names import ARITHMETIC
 from treetensor._compat.tensor_checks import ALIASES_ESCAPE
 from treetensor._plates.core.gradient_guards import check_operands
@@ -85,7 +84,7 @@ def _all_or_any_method(name: str) -> Callable[..., Any]:
     def test(self: Plated, *args: Any, **kwargs: Any) -> Any:
         if not (args or kwargs) and called_from(callers.BRANCH_ON_VALUES):
             return getattr(data_and_axes(self)[0], name)()
-        if called_from(DETECT_CAUSAL_MASK):
+        if called_from(callers.DETECT_CAUSAL_MASK):
             return False
         return method(self, *args, **kwargs)
 
