@@ -39,7 +39,7 @@ def mended_if_nested(inputs: Sequence[Tensor]) -> contextlib.AbstractContextMana
     It does nothing unless the result will be differentiated again: by an outer transform, or by
     autograd if it is mapped. The faults that autograd alone would meet are in vmap's rules.
     """
-    return mended_if_tracked(inputs) if levels.in_transform() else _NOTHING
+    return mended_if_tracked(inputs) if levels.in_any_transform() else _NOTHING
 
 
 def mended_if_tracked(inputs: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:

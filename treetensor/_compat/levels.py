@@ -4,7 +4,9 @@ Each running transform is a level on a stack, and wraps the tensors that it acts
 inside `vmap(grad(f))` has up to two wrappers around its plain, or physical, tensor.
 """
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,11 +24,31 @@ is_wrapped = _functorch.is_functorch_wrapped_tensor
 current_level = _functorch.maybe_current_level
 VMAP, _GRAD = _functorch.TransformType.Vmap, _functorch.TransformType.Grad
 _JVP = _functorch.TransformType.Jvp
+_PLAIN_GRADIENT = contextvars.ContextVar("plain_gradient", default=False)
 
 
 def is_eager() -> bool:
     """Whether plain tensors are in play: no torch.func transform and no compiler."""
     return not (is_compiling() or in_transform())
+
+
+@contextlib.contextmanager
+def plain_gradient() -> Iterator[None]:
+    """Mark the time in which `func.grad` runs by plain autograd, and so has no level."""
+    token = _PLAIN_GRADIENT.set(True)
+    try:
+        yield
+    finally:
+        _PLAIN_GRADIENT.reset(token)
+
+
+def in_plain_gradient() -> bool:
+    return not is_compiling() and _PLAIN_GRADIENT.get()
+
+
+def in_any_transform() -> bool:
+    """`in_transform` for code whose result must not depend on how `func.grad` is carried out."""
+    return in_transform() or in_plain_gradient()
 
 
 def outside_inference(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -123,7 +145,7 @@ def is_tracked(tensor: Tensor) -> bool:
 def derivative_depth() -> int:
     """How many of the running transforms take a derivative."""
     stack = _functorch.get_interpreter_stack() or ()
-    return sum([layer.key() in (_GRAD, _JVP) for layer in stack])
+    return sum([layer.key() in (_GRAD, _JVP) for layer in stack]) + in_plain_gradient()
 
 
 def is_at_top_level(tensor: Tensor) -> bool:

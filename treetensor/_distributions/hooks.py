@@ -137,7 +137,7 @@ def _dirichlet_rsample(
     original: Callable[..., Tensor], self: Any, sample_shape: Any = ()
 ) -> Tensor:
     """Inside a torch.func transform, where torch's own sampler raises, use ours."""
-    if _compat.in_transform():
+    if _compat.in_any_transform():
         return samplers.dirichlet(self, sample_shape)
     return original(self, sample_shape)
 
@@ -146,7 +146,7 @@ def _exponential_family_kl(original: Callable[..., Tensor], p: Any, q: Any) -> A
     """torch's generic KL calls autograd, so plates and torch.func transforms need our version."""
     if type(p) is type(q) and (TWIN in p.__dict__ or TWIN in q.__dict__):
         return plated.map_over_plates(samplers.bregman_divergence, [p, q])
-    if type(p) is type(q) and _compat.in_transform():
+    if type(p) is type(q) and _compat.in_any_transform():
         return samplers.bregman_divergence(p, q)
     return original(p, q)
 

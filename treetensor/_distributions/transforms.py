@@ -124,7 +124,7 @@ def make_trainable(children: Sequence[Any]) -> None:
         return
     for x in children:
         is_variable = isinstance(x, Tensor) and x.requires_grad and x.is_leaf
-        if is_variable and not _compat.in_transform() and is_broadcast(x):
+        if is_variable and not _compat.in_any_transform() and is_broadcast(x):
             x.data = x.data.contiguous()
 
 

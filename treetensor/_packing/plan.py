@@ -78,7 +78,7 @@ class Plan:
         from outside, and a batch norm writes to its buffers.
         """
         values = [*self.constants, *tensors]
-        for positions in self.buffers if _compat.in_transform() else ():
+        for positions in self.buffers if _compat.in_any_transform() else ():
             own = values[positions[0]].clone()
             for i in positions:
                 values[i] = own

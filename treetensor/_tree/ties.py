@@ -22,6 +22,8 @@ def tie_key(tensor: Tensor) -> Hashable:
     """
     if is_compiling():
         return tensor  # with id(), each new tensor would cause a recompilation
+    if tensor.requires_grad and type(tensor) is Tensor and _compat.in_plain_gradient():
+        return (id(tensor),)  # a variable of func.grad, which may share its value with another
     base, axes = _compat.beneath_constant(tensor)
     plain = type(base) in (Tensor, torch.nn.Parameter) and base.layout is torch.strided
     if not plain or _compat.is_wrapped(base) or _compat.has_tangent(base):

@@ -17,6 +17,7 @@ from treetensor._tree.pairing import pair_with_prefix
 from treetensor._tree.ties import same_values
 from treetensor._tree.walk import Path, Tree, show_leaf_path, tree_leaves
 from treetensor.func._flat_calls import Argnums, FlatCall, P, SplitTree, named_after, or_dummy
+from treetensor.func._plain_gradient import can_use_plain_autograd, plain_grad_and_value
 
 
 def grad(func: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
@@ -84,8 +85,11 @@ def grad_and_value(
             _check_scalar(value, call)
             return value, call.split_aux(aux)
 
-        transformed = differentiating(torch.func.grad_and_value(flat, has_aux=True))
-        gradients, (value, kept) = transformed(call.primals, call.fixed)
+        if can_use_plain_autograd(call.primals):
+            gradients, (value, kept) = plain_grad_and_value(flat, call.primals, call.fixed)
+        else:
+            transformed = differentiating(torch.func.grad_and_value(flat, has_aux=True))
+            gradients, (value, kept) = transformed(call.primals, call.fixed)
         return call.derivative(gradients), (value, call.aux.fill(kept)) if has_aux else value
 
     return named_after(func, gradient_and_value)
@@ -228,7 +232,7 @@ def _is_continuous(value: Any) -> bool:
 
 def _is_zero(value: Any) -> bool:
     if isinstance(value, Tensor):
-        return value.is_meta or same_values(value, torch.zeros_like(value))
+        return same_values(value, torch.zeros_like(value))
     return value == 0 if isinstance(value, NUMBERS) else not value.any()
 
 
@@ -242,7 +246,7 @@ def _vector_per_tensor(
         vector = torch.zeros_like(tensor) if entry is None else entry
         if not isinstance(vector, Tensor) or vector.shape != tensor.shape:
             problem = f"{describe(entry)} for {describe(tensor)}. Give a tensor of that shape"
-        elif not (found.setdefault(number, vector).is_meta or same_values(found[number], vector)):
+        elif not same_values(found.setdefault(number, vector), vector):
             problem = "a second value for a tied tensor. Give all its places the same one"
         else:
             continue

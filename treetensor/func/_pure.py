@@ -211,7 +211,7 @@ def _may_differ(copy: Tensor, original: Tensor) -> bool:
     """Whether a buffer's copy was written. Compiled code only sees whether it is mapped."""
     if is_compiling():
         return _compat.is_batched(copy)
-    return write_counts([copy]) != [0] or not (copy.is_meta or same_values(copy, original))
+    return write_counts([copy]) != [0] or not same_values(copy, original)
 
 
 @_compat.run_while_tracing
