@@ -6,7 +6,8 @@ from pathlib import Path
 
 import treetensor
 
-MODULES = [treetensor, treetensor.func, treetensor.estimators, treetensor.distributed]
+SUBMODULES = ["func", "optim", "random", "estimators", "distributed"]
+MODULES = [treetensor, *[getattr(treetensor, name) for name in SUBMODULES]]
 INTRODUCTION = """# API reference
 
 Every public name, from its docstring. `make reference` writes this page. The examples assume

@@ -1,11 +1,24 @@
 """Pytrees, named plates and gradients through random draws for PyTorch."""
 
-from treetensor import _display, _old_pickles, distributed, estimators, func  # noqa: F401
+from treetensor import _display, _old_pickles, distributed, estimators, func, optim, random  # noqa: F401
 from treetensor._axes.indexing import tree_index, unstack
 from treetensor._axes.joining import cat, stack, tree_where
 from treetensor._distributions import is_distribution, register_distribution
 from treetensor._errors import FormatError, PlateError, StructureError
-from treetensor._inference import Dice, Draw, expectation, magic_box, marginalize, marginals, sample
+from treetensor._inference import (
+    Dice,
+    Draw,
+    chain,
+    expectation,
+    magic_box,
+    marginalize,
+    marginals,
+    most_likely,
+    observe,
+    posterior_sample,
+    sample,
+    take,
+)
 from treetensor._io import from_json, load, save, to_json
 from treetensor._packing import Packer, flatten_params
 from treetensor._plates import (
@@ -65,6 +78,7 @@ __all__ = [
     "TensorWrapper",
     "apply_updates",
     "cat",
+    "chain",
     "combine",
     "deterministic",
     "expectation",
@@ -79,9 +93,12 @@ __all__ = [
     "make_left_broadcastable",
     "marginalize",
     "marginals",
+    "most_likely",
+    "observe",
     "pad",
     "partition",
     "plates_of",
+    "posterior_sample",
     "reduce",
     "register_dataclass",
     "register_distribution",
@@ -91,6 +108,7 @@ __all__ = [
     "stack",
     "stochastic",
     "tag",
+    "take",
     "to_json",
     "tree_allclose",
     "tree_at",

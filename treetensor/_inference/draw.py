@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from treetensor._plates.core.frame import Frame
 from treetensor._plates.core.plate import Plate, dump_plate, load_plate
 from treetensor._plates.core.plated import Plated, Unmappable
 from treetensor._tree.describe import describe
@@ -71,6 +72,15 @@ class Draw(Unmappable):
     @property
     def _offset(self) -> Any:
         return self._children[3] if self._aux.has_offset else None
+
+    @property
+    def _dtype(self) -> Any:
+        """The dtype of `log_prob`."""
+        return self.log_prob.dtype
+
+    def _parent_frames(self) -> list[Frame]:
+        """Frames that together have the plates of this draw and of its parents."""
+        return [self.log_prob._frame]
 
     def __repr__(self) -> str:
         return f"Draw({self.plate.name!r}, {self._aux.estimator}, value={describe(self.value)})"

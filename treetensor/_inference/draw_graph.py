@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from treetensor._errors import PlateError
+from treetensor._inference.chains import Chain
 from treetensor._inference.draw import Draw
 from treetensor._plates.core import plated
 from treetensor._plates.core.frame import EMPTY, Frame, check_size
@@ -49,7 +50,10 @@ class DrawGraph:
     """The draws and plates of one call, and the arithmetic on its factors.
 
     Attributes:
-        draws: The draws that the caller gave, parents first.
+        draws: The draws that the caller gave, parents first. A chain's previous state is one too.
+        chains: The chains among them.
+        chain_bits: Their states and previous states.
+        taken: The draws that `take` has moved between elements. They count as living nowhere.
         plates: The one plate that each name stands for in this call.
         names: The sample plates by bit position: the given draws, then any that the terms bring.
         bits: The bit of each sample plate.
@@ -71,12 +75,44 @@ class DrawGraph:
                     "each once."
                 )
             self.plates[draw.plate.name] = draw.plate
-        self._assign_bits(list(draws))
-        parents = [self._read_frame(draw.log_prob._frame)[0] for draw in draws]
+        self.chains = [draw for draw in draws if isinstance(draw, Chain)]
+        earlier = [chain._previous_draw() for chain in self.chains]
+        for draw in earlier:
+            self.plates[draw.plate.name] = unify(
+                self.plates.get(draw.plate.name, draw.plate), draw.plate
+            )
+        draws = [*earlier, *draws]
+        self._assign_bits(draws)
+        parents = [self.parents_of(draw) for draw in draws]
         given = (1 << len(draws)) - 1
         if any([(mask & given) >> i > 1 for i, mask in enumerate(parents)]):
-            order = _parents_first([mask & given for mask in parents])
-            self._assign_bits([draws[i] for i in order])
+            draws = [draws[i] for i in _parents_first([mask & given for mask in parents])]
+        if self.chains:
+            draws = self._outside_time_first(draws, [draw.plate.name for draw in earlier])
+        if any([a is not b for a, b in zip(draws, self.draws)]):
+            self._assign_bits(draws)
+        self.chain_bits = sum([self.bits[draw.plate.name] for draw in (*earlier, *self.chains)])
+
+    def parents_of(self, draw: Draw) -> int:
+        """The draw itself and those that its distribution depends on."""
+        parents = 0
+        for frame in draw._parent_frames():
+            parents |= self.read_frame(frame)[0]
+        return parents
+
+    def _outside_time_first(self, draws: list[Draw], previous: list[str]) -> list[Draw]:
+        """Order the draws outside a time plate, then the previous states, then the rest within it.
+
+        Parents stay first, because a draw lives in all the plates that its parents live in.
+        """
+        times = {chain._along for chain in self.chains}
+
+        def rank(draw: Draw) -> tuple[int, bool]:
+            plate = self.plates[draw.plate.name]
+            depth = 0 if plate._taken else len([name for name in plate._links if name in times])
+            return depth, plate.name not in previous
+
+        return sorted(draws, key=rank)
 
     def _assign_bits(self, draws: list[Draw]) -> None:
         """Start afresh, and give `draws` their bits in this order."""
@@ -84,10 +120,10 @@ class DrawGraph:
         self.names: list[str] = []
         self.bits: dict[str, int] = {}
         self.residents: dict[str, int] = {}
-        self.single = 0
+        self.single = self.taken = 0
         self._recent: tuple[SizeOnePlates, int, Names] | None = None
         for draw in draws:
-            self._add_draw(draw.plate)
+            self._add_draw(self.plates[draw.plate.name])
 
     def _add_draw(self, plate: Plate) -> None:
         bit = self.bits[plate.name] = 1 << len(self.names)
@@ -96,6 +132,12 @@ class DrawGraph:
             self.single |= bit
         for name in plate._links:
             self.residents[name] = self.residents.get(name, 0) | bit
+        if plate._taken:
+            self._mark_taken(bit)
+
+    def _mark_taken(self, bit: int) -> None:
+        self.taken |= bit
+        self.residents = {name: x & ~bit for name, x in self.residents.items() if x & ~bit}
 
     def _add_plates(self, plates: Sequence[Plate], draws: int, data: Names) -> tuple[int, Names]:
         """Record `plates`, and add them to the bits `draws` or the data plate names `data`."""
@@ -107,10 +149,12 @@ class DrawGraph:
                 continue
             if name not in self.bits:
                 self._add_draw(plate)
+            elif plate._taken:
+                self._mark_taken(self.bits[name])
             draws |= self.bits[name]
         return draws, data
 
-    def _read_frame(self, frame: Frame) -> tuple[int, Names]:
+    def read_frame(self, frame: Frame) -> tuple[int, Names]:
         """The draws of a frame, as bits, and the names of its data plates.
 
         Neighbouring steps of a rollout have nearly the same plates of size 1. So where this frame
@@ -139,7 +183,7 @@ class DrawGraph:
                 f"{what} must be a scalar for each element, but has shape {tuple(value.shape)}. "
                 "Sum its positional axes, or tag them as plates."
             )
-        draws, plates = self._read_frame(value._frame if isinstance(value, Plated) else EMPTY)
+        draws, plates = self.read_frame(value._frame if isinstance(value, Plated) else EMPTY)
         self._check_data_plates(draws, plates, what)
         return Factor(data.float() if data.dtype in NARROW_FLOATS else data, axes, draws, plates)
 
@@ -156,6 +200,18 @@ class DrawGraph:
     def last(self, draws: int) -> str:
         """The name of the last of `draws`, in the order that puts parents first."""
         return self.names[draws.bit_length() - 1]
+
+    def check_taken(self, allowed: str | None) -> None:
+        """Refuse the given draws that `take` has moved, unless their method is `allowed`."""
+        for index in set_bits(self.taken & (1 << len(self.draws)) - 1):
+            info = self.draws[index]._aux
+            if info.method != allowed:
+                raise PlateError(
+                    f"tt.take has picked from a plate that the draw {info.plate.name!r} lives in, "
+                    "so a term may depend on its variables in several elements, and this call "
+                    f"would be biased for {info.estimator}. Draw it with Pathwise and pass it to "
+                    "tt.expectation, or draw the elements as one joint variable and index that."
+                )
 
     def check_given(self) -> None:
         """Refuse if a term depends on a draw that the caller did not give."""
@@ -193,9 +249,9 @@ class DrawGraph:
 
     def _float_type(self, terms: list[Any]) -> torch.dtype:
         """The dtype for numbers and integer terms: float64 if any term or draw has it."""
-        values = [*terms, *[draw.log_prob for draw in self.draws]]
-        tensors = [x for x in values if isinstance(x, (Tensor, Plated))]
+        tensors = [x for x in terms if isinstance(x, (Tensor, Plated))]
         dtypes = [plated.data_and_axes(x)[0].dtype for x in tensors]
+        dtypes += [draw._dtype for draw in self.draws]
         return torch.float64 if torch.float64 in dtypes else torch.float32
 
     def combine(self, fn: Any, a: Factor, b: Factor) -> Factor:

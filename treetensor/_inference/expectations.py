@@ -11,14 +11,17 @@ import torch
 from torch import Tensor
 
 from treetensor._errors import PlateError
-from treetensor._inference.draw import CORRECTED, ENUMERATED, SUBSET, Draw
+from treetensor._inference.chain_weights import ChainWeights
+from treetensor._inference.contraction import outside_kept_plate
+from treetensor._inference.draw import CORRECTED, ENUMERATED, PATHWISE, SUBSET, Draw
 from treetensor._inference.draw_graph import DrawGraph, Factor, common_device
+from treetensor._inference.elimination import kept_plates
 from treetensor._plates.core.frame import Frame
 from treetensor._plates.core.plate import Plate, Plates, plate_list
-from treetensor._plates.core.plated import make_plated
+from treetensor._plates.core.plated import Names, make_plated
 
 
-def expectation(cost: Any, *draws: Draw) -> Tensor:
+def expectation(cost: Any, *draws: Draw, keep: Plates = ()) -> Any:
     """Estimate the expected cost, such that its derivatives estimate the true derivatives.
 
     Each sample plate is reduced with its estimator's weights. Data plates are summed, times `total
@@ -27,14 +30,15 @@ def expectation(cost: Any, *draws: Draw) -> Tensor:
     Args:
         cost: A scalar for each element, a list or tree of them, or a `MultiFrameTensor`.
         *draws: Every draw that the cost depends on, in any order.
+        keep: Data plates that stay on the result, unscaled. Every term must have them.
 
     Returns:
-        A scalar tensor without plates, in float32 at least.
+        A scalar in float32 at least: a plain tensor, or a `Plated` with the plates in `keep`.
 
     Raises:
         TypeError: If one of `draws` is not a `Draw`.
-        PlateError: If a term is not a scalar, or lacks a plate that one of its draws lives in; or
-            if a draw is missing, given twice, or unused by the cost.
+        PlateError: If a term is not a scalar, or lacks a plate that one of its draws lives in or
+            that is kept; or if a draw is missing, given twice, or unused by the cost.
 
     >>> from treetensor.estimators import Enumerate
     >>> row = tt.Plate("data", 1, total=10)
@@ -46,26 +50,36 @@ def expectation(cost: Any, *draws: Draw) -> Tensor:
     """
     graph = DrawGraph(draws)
     terms = graph.terms(cost)
-    weights = [graph.factor(draw._weight, "A draw") for draw in graph.draws]
+    weights = [_weight(graph, i) for i in range(len(graph.draws))]
     offsets = [
         None if draw._offset is None else graph.factor(draw._offset, "A baseline")
         for draw in graph.draws
     ]
     graph.check_given()
+    graph.check_taken(allowed=PATHWISE)
+    kept = _checked_keep(graph, plate_list(keep), terms)
+    chains = ChainWeights(graph)
     guard = any([draw._aux.method in (ENUMERATED, SUBSET) for draw in draws])
 
     # Bucket i + 1 holds the terms whose last draw is number i, and bucket 0 those with none.
-    buckets: list[list[Factor]] = [[] for _ in range(len(draws) + 1)]
+    buckets: list[list[Factor]] = [[] for _ in range(len(graph.draws) + 1)]
     for term in terms:
         buckets[term.draws.bit_length()].append(term)
-    for i in reversed(range(len(draws))):
-        draw, bucket = graph.draws[i], buckets.pop()
-        if len(bucket) == 0:
+    for i in reversed(range(len(graph.draws))):
+        draw, bucket, reduced = graph.draws[i], buckets.pop(), []
+        if len(bucket) == 0 and not chains.inputs >> i & 1:
             raise PlateError(
                 f"Nothing in the cost depends on the draw {draw.plate.name!r}. Leave it out; or, "
                 "if its value was taken through tt.untag, keep its plate on the cost."
             )
-        reduced = [_reduce(graph, t, draw, weights[i], guard) for t in _add_alike(graph, bucket)]
+        for term in _add_alike(graph, bucket):
+            weight, names = weights[i], [draw.plate.name]
+            if graph.chain_bits >> i & 1:
+                weight, names = chains.weight(draw, term)
+            term = _weighted(graph, term, draw, weight, guard)
+            for name in names:
+                term = graph.sum(term, name)
+            reduced.append(term)
         offset = offsets[i]
         if offset is not None:
             _check_ancestors(graph, weights, i, offset)
@@ -73,15 +87,44 @@ def expectation(cost: Any, *draws: Draw) -> Tensor:
         for term in reduced:
             buckets[term.draws.bit_length()].append(term)
 
+    total = _total(graph, buckets[0], kept)
+    if guard:  # infinite costs were hidden from the gradient, which must show it if one counts
+        total = total.like(
+            total.data * torch.where(total.data.isfinite(), 1, total.data.detach().abs())
+        )
+    return graph.value(total)
+
+
+def _weight(graph: DrawGraph, index: int) -> Factor:
+    """The weights of a draw's outcomes. For a chain it only names the parents."""
+    draw = graph.draws[index]
+    if graph.chain_bits >> index & 1:
+        return Factor(draw.value._data, (), graph.parents_of(draw), ())
+    weight = graph.factor(draw._weight, "A draw")
+    # Outcome i of all elements is one joint sample, whose equal weights need no plate.
+    return (
+        Factor(weight.data, weight.axes, weight.draws, ()) if graph.taken >> index & 1 else weight
+    )
+
+
+def _checked_keep(graph: DrawGraph, keep: list[str | Plate], terms: list[Factor]) -> Names:
+    kept = kept_plates(graph, keep)
+    for name in kept:
+        if any([name not in term.plates for term in terms]):
+            raise outside_kept_plate(name)
+    return kept
+
+
+def _total(graph: DrawGraph, terms: list[Factor], kept: Names) -> Factor:
+    """The sum of terms that depend on no draw, over all their plates but those that are kept."""
     total = None
-    for term in _add_alike(graph, buckets[0]):
+    for term in _add_alike(graph, terms):
         for name in term.plates:
-            term = graph.scaled_sum(term, name)
-        total = term.data if total is None else total + term.data
-    if total is None:
-        return torch.tensor(0.0)
-    # Infinite costs were hidden from the gradient. If one counts, make the gradient non-finite.
-    return total * torch.where(total.isfinite(), 1, total.detach().abs()) if guard else total
+            term = term if name in kept else graph.scaled_sum(term, name)
+        for name in kept:  # only the term of a baseline can lack one, and it counts once
+            term = term if name in term.plates else term.like(term.data / graph.plates[name].size)
+        total = term if total is None else graph.combine(torch.add, total, term)
+    return Factor(torch.tensor(0.0), (), 0, ()) if total is None else total
 
 
 def _check_ancestors(graph: DrawGraph, weights: list[Factor], index: int, baseline: Factor) -> None:
@@ -111,8 +154,8 @@ def _add_alike(graph: DrawGraph, terms: list[Factor]) -> list[Factor]:
     return list(sums.values())
 
 
-def _reduce(graph: DrawGraph, term: Factor, draw: Draw, weight: Factor, guard: bool) -> Factor:
-    """The weighted sum of a term over a draw's outcomes.
+def _weighted(graph: DrawGraph, term: Factor, draw: Draw, weight: Factor, guard: bool) -> Factor:
+    """A term times the weights of a draw's outcomes, ready to be summed over them.
 
     With `guard`, an outcome of weight 0 adds 0 even if its cost is infinite.
     """
@@ -134,7 +177,7 @@ def _reduce(graph: DrawGraph, term: Factor, draw: Draw, weight: Factor, guard: b
         infinite = term.like((term.data - finite.data).detach())
         reached = graph.combine(lambda w, f: torch.where(w != 0, f, 0), weight, infinite)
         product = graph.combine(torch.add, product, reached)
-    return graph.sum(product, draw.plate.name)
+    return product
 
 
 def _mean_of_others(graph: DrawGraph, term: Factor, name: str) -> Factor:
@@ -164,7 +207,8 @@ class Dice:
     __module__ = "treetensor"
 
     def __init__(self, *draws: Draw) -> None:
-        self._draws = tuple(DrawGraph(draws).draws)
+        names = {draw.plate.name for draw in draws if isinstance(draw, Draw)}
+        self._draws = tuple([x for x in DrawGraph(draws).draws if x.plate.name in names])
 
     def in_context(self, plates: Plates) -> Any:
         """Compute the weight that a cost with these plates gets from the draws it depends on.
@@ -181,8 +225,14 @@ class Dice:
                 baseline or `DisARM`.
         """
         graph = DrawGraph(self._draws)
+        if graph.chains:
+            raise PlateError(
+                f"The chain {graph.chains[0].plate.name!r} has no plain weight for each step. Use "
+                "tt.expectation, or tt.marginals for the probabilities of its states."
+            )
         weights = [graph.factor(draw._weight, "A draw") for draw in graph.draws]
         result = _unit_factor(graph, plate_list(plates), common_device(weights))
+        graph.check_taken(allowed=None)
         wanted = result.draws
         for i in reversed(range(len(weights))):
             aux = graph.draws[i]._aux

@@ -150,6 +150,10 @@ def _check_arguments(name: Any, dist: Any, estimator: Any, generator: Any) -> No
     usable = hasattr(estimator, "draw") and hasattr(estimator, "weights")
     if estimator is not None and (isinstance(estimator, type) or not usable):
         raise TypeError(f"Expected an estimator, such as ScoreFunction(8), not {estimator!r}.")
+    check_generator(generator)
+
+
+def check_generator(generator: Any) -> None:
     if generator is None:
         return
     if is_compiling():
@@ -195,7 +199,9 @@ def _plain_distribution(dist: Any, leaves: list[Any], rebuild: Any, axes: list[P
         leaves = [plated.plates_first(x, axes)[0] if isinstance(x, _ARRAYS) else x for x in leaves]
         dist = rebuild(leaves)
     elif axes:
+        joint = len(dist.batch_shape)
         dist = dist.expand([*[plate.size for plate in axes], *dist.batch_shape])
+        return independent(dist, joint) if joint else dist
     joint = (len(dist.batch_shape) if unregistered or not axes else batch_rank(dist)) - len(axes)
     return independent(dist, joint) if joint else dist
 

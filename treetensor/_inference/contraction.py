@@ -1,0 +1,213 @@
+"""Tensor variable elimination (Obermeyer et al., 2019).
+
+Factors are grouped by their data plates, and the group with the most plates goes first. The draws
+that live in exactly those plates are summed out, cheapest first. What is left is multiplied along
+the plates that no remaining draw lives in, and joins an outer group. All of this happens in log
+space, so a product is computed as a sum. A `Semiring` says whether to sum or to maximise.
+
+A chain goes after the other draws of its group, and takes its time plate with it.
+
+A set of draws is an int with one bit for each draw: see `draw_graph`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treetensor._compat import differentiating
+from treetensor._compat.recomputation import without_saved_tensor_hooks
+from treetensor._errors import PlateError
+from treetensor._inference.chain_factors import JointChain, chain_priors, connected
+from treetensor._inference.chains import Chain
+from treetensor._inference.draw import ENUMERATED, PATHWISE
+from treetensor._inference.draw_graph import DrawGraph, Factor
+from treetensor._inference.elimination_order import elimination_order
+from treetensor._inference.semirings import SUM, Semiring
+from treetensor._plates.core.plate import Plate
+from treetensor._plates.core.plated import Names, merge_names
+from treetensor._plates.core.size_one_plates import set_bits
+
+# What was removed, in order: a `JointChain`, or a draw's name with the table that held it.
+Record = list[Any] | None
+
+
+def priors(graph: DrawGraph, best: bool = False) -> list[Factor]:
+    """The log-weight of each draw's outcomes: their log-probability, or -log n for n samples."""
+    graph.check_taken(allowed=None)
+    factors = []
+    for i, draw in enumerate(graph.draws):
+        if graph.chain_bits >> i & 1:
+            factors += chain_priors(graph, draw, best) if isinstance(draw, Chain) else []
+            continue
+        prior = graph.factor(draw.log_prob, "A draw")
+        if draw._aux.method == PATHWISE:
+            uniform = prior.data.new_full((), -math.log(draw.plate.size))
+            prior = Factor(uniform, (), prior.draws, prior.plates)
+        elif draw._aux.method != ENUMERATED:
+            raise PlateError(
+                f"The draw {draw.plate.name!r} uses {draw._aux.estimator}, which cannot be "
+                "marginalized. Use Enumerate or Pathwise, or leave the draw out here and pass it "
+                "to tt.expectation with the result."
+            )
+        factors.append(prior)
+    return factors
+
+
+def gradient_of(log_total: Callable[[list[Tensor]], Tensor], zeros: list[Tensor]) -> list[Tensor]:
+    """The gradient of a log total by added factors of zeros: the probabilities of their draws."""
+    return without_saved_tensor_hooks(differentiating(torch.func.grad(log_total)), zeros)
+
+
+def contract(
+    graph: DrawGraph,
+    factors: list[Factor],
+    keep: Names,
+    semiring: Semiring = SUM,
+    record: Record = None,
+) -> Factor:
+    """Sum all the given draws out of `factors`, and all data plates that need not be kept.
+
+    Besides `keep`, a plate is kept if a draw that was not given lives in it.
+    """
+    given = (1 << len(graph.draws)) - 1
+    implied = tuple(sorted([name for name, draws in graph.residents.items() if draws & ~given]))
+    kept = merge_names(keep, implied)
+    for chain in graph.chains:
+        if chain._along in keep:
+            raise PlateError(
+                f"keep names the time plate {chain._along!r}, but the steps of the chain "
+                f"{chain.plate.name!r} are not independent, and have no separate likelihoods. Keep "
+                "the plate of the sequences, or use tt.marginals for the state at each step."
+            )
+    groups: dict[Names, list[Factor]] = {}
+    for factor in factors:
+        groups.setdefault(factor.plates, []).append(factor)
+    done = []
+    while groups:
+        plates = sorted(groups, key=len)[-1]
+        local = given
+        for name, residents in graph.residents.items():
+            local &= residents if name in plates else ~residents
+        if any([name not in graph.residents for name in plates]):
+            local = 0
+        states = local & graph.chain_bits
+        left = eliminate(graph, groups.pop(plates), local & ~states, semiring, record)
+        for members in connected([x for x in left if x.draws & states], states):
+            factor = _eliminate_chains(JointChain(graph, members, states), semiring, record)
+            groups.setdefault(factor.plates, []).append(factor)
+        for factor in [x for x in left if not x.draws & states]:
+            factor = _multiply_out(graph, factor, factor.draws & given, kept)
+            if factor.draws & given:
+                groups.setdefault(factor.plates, []).append(factor)
+            else:
+                done.append(_share_among_rows(graph, factor, keep, kept))
+    return _add_factors(graph, done) if done else Factor(torch.tensor(0.0), (), 0, ())
+
+
+def _eliminate_chains(joint: JointChain, semiring: Semiring, record: Record) -> Factor:
+    if record is None:
+        return joint.reduce(semiring.over_paths)
+    record.append(joint)
+    # Choosing the paths repeats this work, so it is done here only if an outer choice needs it.
+    needed = joint.outer & (1 << len(joint.graph.draws)) - 1
+    return joint.reduce(semiring.over_paths if needed else None)
+
+
+def _multiply_out(graph: DrawGraph, factor: Factor, outer: int, kept: Names) -> Factor:
+    """Sum a log-factor over the data plates that none of the draws `outer` lives in.
+
+    `outer` holds the factor's draws that are still to be summed out. The plates in `kept` stay.
+    """
+    free = [name for name in factor.plates if not graph.residents.get(name, 0) & outer]
+    if outer and len(free) == 0:
+        raise PlateError(
+            f"The plates {list(factor.plates)} do not nest: a term joins the draws "
+            f"{[graph.names[i] for i in set_bits(outer)][:8]}, and none lives in all of them, so "
+            "exact elimination would take exponential time. Sample the draws of one plate instead."
+        )
+    for name in free:
+        plate = graph.plates[name]
+        if outer and name in kept:
+            raise PlateError(
+                f"The plate {name!r} is kept, for keep= or for a draw that was not given, but its "
+                f"elements share the draw {graph.last(outer)!r} and have no separate marginals. "
+                f"Draw {graph.last(outer)!r} with plates=[...], or leave it to tt.expectation."
+            )
+        if outer and plate.total is not None and plate.total != plate.size:
+            raise PlateError(
+                f"The plate {name!r} is subsampled, but its elements share the draw "
+                f"{graph.last(outer)!r}, so scaling their sum would bias the result. Use the whole "
+                f"plate, or leave {graph.last(outer)!r} to tt.expectation."
+            )
+        if name not in kept:
+            factor = graph.scaled_sum(factor, name)
+    return factor
+
+
+def _share_among_rows(graph: DrawGraph, factor: Factor, keep: Names, kept: Names) -> Factor:
+    """Divide a term among the rows of each kept plate that it lacks, so that it counts once."""
+    for name in kept:
+        if name in factor.plates:
+            continue
+        plate = graph.plates[name]
+        if name in keep:
+            raise outside_kept_plate(name)
+        if plate.size == 0:
+            raise PlateError(
+                f"A term lies outside the plate {name!r}, which is kept but has no rows to carry "
+                "it. Pass that term to tt.expectation beside the result."
+            )
+        count = plate.size if plate.total is None else plate.total
+        # Record the total that we divide by, so that a later term with another is refused.
+        graph.plates[name] = Plate(name, plate.size, count, _links=plate._links)
+        plates = merge_names(factor.plates, (name,))
+        factor = Factor(factor.data / count, factor.axes, factor.draws, plates)
+    return factor
+
+
+def outside_kept_plate(name: str) -> PlateError:
+    return PlateError(
+        f"A term lies outside the kept plate {name!r}, so it is unclear whether it counts "
+        "once or for each element. Add it to the result yourself, or give it that plate."
+    )
+
+
+def _add_factors(graph: DrawGraph, factors: list[Factor]) -> Factor:
+    if len(factors) > 2:  # add those with few draws first, to keep the partial sums small
+        factors = sorted(factors, key=lambda f: len([x for x in f.axes if x in graph.bits]))
+    total = factors[0]
+    for factor in factors[1:]:
+        total = graph.combine(torch.add, total, factor)
+    return total
+
+
+def eliminate(
+    graph: DrawGraph, factors: list[Factor], local: int, semiring: Semiring, record: Record = None
+) -> list[Factor]:
+    """Sum the draws `local` out of `factors`, and return the factors that remain.
+
+    The whole order is planned, and its sizes checked, before anything is computed. A draw with one
+    outcome needs no sum and is left out of the plan, which would otherwise take quadratic time for
+    a long rollout of such draws.
+    """
+    single = local & graph.single
+    if single:
+        factors = [
+            Factor(f.data, f.axes, f.draws & ~single, f.plates) if f.draws & single else f
+            for f in factors
+        ]
+    remaining = dict(enumerate(factors))
+    for step, (index, members) in enumerate(elimination_order(graph, factors, local), len(factors)):
+        name = graph.names[index]
+        joint = _add_factors(graph, [remaining.pop(member) for member in members])
+        if record is not None:
+            record.append((name, joint))
+        if name in joint.axes:
+            data = semiring.reduce(joint.data, joint.axes.index(name))
+        else:
+            data = joint.data + semiring.of_equals(graph.plates[name].size)
+        remaining[step] = graph.without(joint, name, data)
+    return list(remaining.values())
