@@ -18,6 +18,12 @@ from treetensor._compat.names import is_write
 
 _NORMS = ("batch_norm", "instance_norm")  # these write to their running statistics
 _CONTAINERS = (list, tuple)
+# These read no values. The library asks them of unwrapped tensors, which are not closures.
+_DESCRIPTIONS = {
+    *[getattr(Tensor, name).__get__ for name in "_version device dtype grad_fn ndim shape".split()],
+    *[getattr(Tensor, name) for name in "dim is_inference size stride untyped_storage".split()],
+    Tensor.requires_grad.__get__,  # type: ignore[attr-defined]
+}
 
 
 def closure_error(problem: str) -> RuntimeError:
@@ -56,6 +62,8 @@ class Substitution(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and not all([issubclass(cls, Tensor) for cls in types]):
             return NotImplemented  # a struct or a `Plated` will make the call with tensors
+        if func in _DESCRIPTIONS:
+            return func(self.stand_ins.get(id(args[0]), args[0]), *args[1:], **(kwargs or {}))
         kwargs = {key: self.replace(x) for key, x in kwargs.items()} if kwargs else {}
         return self.call(func, self.replace(args), kwargs)
 
@@ -152,10 +160,9 @@ class ClosureSearch(Substitution):
                 self.generators[generator] = generator.get_state()
         result = func(*args, **kwargs)
         for tensor in result if isinstance(result, _CONTAINERS) else [result]:
-            if isinstance(tensor, Tensor):
-                while _functorch.maybe_get_level(tensor) > self.level:
-                    tensor = _functorch.get_unwrapped(tensor)
+            while isinstance(tensor, Tensor) and id(tensor) not in self.versions:
                 self._made.add(id(tensor))
+                tensor = _functorch.get_unwrapped(tensor) if levels.is_wrapped(tensor) else None
         return result
 
     def _keep_originals(self, values: Iterable[Any]) -> None:

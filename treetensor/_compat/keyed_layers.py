@@ -25,14 +25,18 @@ def _dropout(
     stream: Stream, input: Tensor, p: float, channels: bool = False, alpha: bool = False, **_: Any
 ) -> Tensor:
     """Dropout of entries or of whole `channels`. `alpha` keeps SELU's mean and variance."""
-    require(0 <= p <= 1, f"dropout probability has to be between 0 and 1, but got {p}")
-    if p == 0 or p == 1:
+    if not 0 < p < 1:
+        require(p in (0, 1), f"dropout probability has to be between 0 and 1, but got {p}")
         return input * 0 if p else input
-    require(input.is_floating_point() or input.is_complex(), "Dropout needs a floating input.")
-    require(not channels or input.ndim > 1, "Dropout of channels needs an input with 2 axes.")
-    shape = [*input.shape[:2], *[1] * (input.ndim - 2)] if channels else input.shape
+    shape, dtype = input.shape, input.dtype
+    if not dtype.is_floating_point:
+        require(dtype.is_complex, f"Dropout needs a floating input, not {dtype}.")
+        dtype = dtype.to_real()
+    if channels:
+        require(len(shape) > 1, "Dropout of channels needs an input with 2 axes or more.")
+        shape = torch.Size([*shape[:2], *[1] * (len(shape) - 2)])
     scale = 1 / math.sqrt((_SELU_FLOOR**2 * p + 1) * (1 - p)) if alpha else 1 / (1 - p)
-    mask = stream.draw("mask", shape, input.dtype.to_real(), input.device, (1 - p, scale))
+    mask = stream.draw("mask", shape, dtype, input.device, (1 - p, scale))
     return input * mask + (mask - scale * (1 - p)) * _SELU_FLOOR if alpha else input * mask
 
 

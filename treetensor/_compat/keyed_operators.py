@@ -13,7 +13,12 @@ from torch import Tensor
 from treetensor._compat import keyed_python
 from treetensor._compat.keyed_layers import LAYERS
 from treetensor._compat.keyed_samplers import SAMPLERS
-from treetensor._compat.keyed_stream import DISPATCH_KEY, DISPATCH_KEY_NAME, current_stream, kernels_off
+from treetensor._compat.keyed_stream import (
+    DISPATCH_KEY,
+    DISPATCH_KEY_NAME,
+    current_stream,
+    kernels_off,
+)
 
 _SERVERS = {**SAMPLERS, **LAYERS}
 # These carry the tag, but draw nothing. Nor does a backward pass, which is given its seed.

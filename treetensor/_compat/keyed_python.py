@@ -8,6 +8,7 @@ a hook, which acts only inside a seeded function.
 import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,11 +18,16 @@ from torch.distributions import Wishart, von_mises
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from treetensor._compat import levels
 from treetensor._compat.keyed_stream import Stream, current_stream
+from treetensor._compat.names import RANDOM_CALLS
 
 _NOTHING = contextlib.nullcontext()
 _ALLOCATORS = {torch.empty, torch.empty_like, Tensor.new_empty, Tensor.new}
-_SPECIAL = {*_ALLOCATORS, F.gumbel_softmax}
+_CONSTANTS = {torch.zeros, torch.ones, torch.full, torch.zeros_like, torch.ones_like}
+_CONSTANTS |= {torch.full_like, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full}
+_FILLS = {getattr(Tensor, name) for name in RANDOM_CALLS if name.endswith("_")}
+_SPECIAL = {*_ALLOCATORS, *_CONSTANTS, *_FILLS, F.gumbel_softmax}
 
 
 def mapped_buffers(stream: Stream) -> contextlib.AbstractContextManager[Any]:
@@ -30,22 +36,52 @@ def mapped_buffers(stream: Stream) -> contextlib.AbstractContextManager[Any]:
 
 
 class _MappedBuffers(TorchFunctionMode):
+    """An empty tensor is mapped at once. A constant is seldom filled, so it is swapped if it is."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._constants: dict[int, int | None] = {}  # by id, the level at which each was made
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         stream = current_stream() if func in _SPECIAL else None
         if stream is None:
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
+        if func in _ALLOCATORS:
+            return _allocate(stream, func, args, kwargs)
         if func is F.gumbel_softmax:  # it makes its buffer like the logits, out of our sight
             return func(args[0] + stream.mapped_zero(args[0]), *args[1:], **kwargs)
-        if func is Tensor.new:
-            if len(args) < 2 or not all([isinstance(x, (int, torch.Size)) for x in args[1:]]):
-                return func(*args, **kwargs)  # it was given values
-            size = args[1] if isinstance(args[1], torch.Size) else args[1:]
-            func, args = Tensor.new_empty, (args[0], size)
-        buffer = func(*args, **kwargs)
-        if type(buffer) is not Tensor or buffer.requires_grad or kwargs.get("out") is not None:
-            return buffer
-        return (buffer.new_zeros(()) + stream.mapped_zero(buffer)).new_empty(buffer.shape)
+        if func in _FILLS:
+            self._widen(stream, args[0])
+            return func(*args, **kwargs)
+        constant = func(*args, **kwargs)
+        if kwargs.get("out") is None:
+            self._constants[id(constant)] = levels.current_level()
+        return constant
+
+    def _widen(self, stream: Stream, target: Any) -> None:
+        """Swapping is safe only for a tensor of this call and level, which nothing else uses."""
+        if self._constants.pop(id(target), -1) != levels.current_level():
+            return
+        if type(target) is not Tensor or target.requires_grad or weakref.getweakrefcount(target):
+            return
+        if not levels.shares_memory(target):
+            torch.utils.swap_tensors(target, target + stream.mapped_zero(target))
+
+
+def _allocate(stream: Stream, func: Any, args: Any, kwargs: Any) -> Any:
+    if func is Tensor.new:
+        if len(args) < 2 or not all([isinstance(x, (int, torch.Size)) for x in args[1:]]):
+            return func(*args, **kwargs)  # it was given values
+        size = args[1] if isinstance(args[1], torch.Size) else args[1:]
+        func, args = Tensor.new_empty, (args[0], size)
+    buffer = func(*args, **kwargs)
+    if type(buffer) is not Tensor or buffer.requires_grad or kwargs.get("out") is not None:
+        return buffer
+    zero = stream.mapped_zero(buffer)
+    return (
+        (buffer.new_zeros(()) + zero).new_empty(buffer.shape) if levels.is_mapped(zero) else buffer
+    )
 
 
 def _von_mises(stream: Stream, loc: Tensor, concentration: Tensor, _: Tensor, x: Tensor) -> Tensor:

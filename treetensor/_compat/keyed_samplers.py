@@ -60,10 +60,15 @@ def _factory(law: str, stream: Stream, input: Tensor | None = None, **given: Any
     require(not given.get("names"), "Inside random.seeded, a random tensor cannot have names.")
     if input is None:
         default = torch.get_default_dtype() if law in ("uniform", "normal") else torch.int64
-        shape, dtype, device = given.get("size"), dtype or default, device or torch.device("cpu")
+        shape, dtype, device = (
+            given.get("size", ()),
+            dtype or default,
+            device or torch.device("cpu"),
+        )
     else:
         require(input.layout == torch.strided, "A random tensor must be strided.")
         shape, dtype, device = input.shape, dtype or input.dtype, device or input.device
+    require(min(shape or [given.get("n", 0)]) >= 0, "A random tensor cannot have a negative size.")
     if law == "permutation":
         require(given["n"] - 1 <= _whole_numbers_of(dtype)[1], f"n is too large for {dtype}.")
         ranks = stream.draw("integers", [given["n"]], torch.int64, device, 2**64)

@@ -7,7 +7,8 @@ no cost. A function mode would miss the noise inside composite calls, and slow e
 """
 
 import copy
-import math
+import functools
+import hashlib
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -25,6 +26,8 @@ DISPATCH_KEY_NAME = "TESTING_ONLY_GenericMode"
 DISPATCH_KEY = torch._C._parse_dispatch_key(DISPATCH_KEY_NAME)
 _DISPATCH_KEYS = torch._C.DispatchKeySet(DISPATCH_KEY)
 _TRACING_MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
+_dispatch_mode = torch._C._get_dispatch_mode
+_CPU = torch.device("cpu")
 _STOCK_CHECKPOINT = "torch.utils.checkpoint"
 # These give every chunk of a vmap the same numbers by rewinding the global stream.
 _CHUNKED_MAPS = {
@@ -45,6 +48,26 @@ def current_stream() -> "Stream | None":
     return None if is_dynamo_compiling() else _running.stream
 
 
+def on_side_stream(*functions: Callable[..., Any]) -> Sequence[Callable[..., Any]]:
+    """The functions, made to draw from the start of one new stream inside a seeded function.
+
+    This is for branches and loops, of which a mapped predicate runs more than an element needs.
+    Their numbers, and those drawn after them, then do not depend on how much was run.
+    """
+    stream = current_stream()
+    if stream is None:
+        return functions
+    start = int.from_bytes(hashlib.blake2b(b"%d" % stream.count, digest_size=8).digest())
+    stream.count += 1
+
+    def run(fn: Callable[..., Any], *args: Any) -> Any:
+        side = stream.copy()
+        side.count = start
+        return stream.run_on(side, fn, *args)
+
+    return [functools.partial(run, fn) for fn in functions]
+
+
 def kernels_off() -> Any:
     """A context in which random operators are torch's own."""
     return torch._C._ExcludeDispatchKeyGuard(_DISPATCH_KEYS)
@@ -52,9 +75,9 @@ def kernels_off() -> Any:
 
 def run_without_stream(fn: Callable[..., Any], *args: Any) -> Any:
     """Call `fn` with torch's global stream, even inside a seeded function."""
-    outer = _running.stream
-    if outer is None:
+    if not torch._C._dispatch_tls_is_dispatch_key_included(DISPATCH_KEY):
         return fn(*args)
+    outer = _running.stream  # None on a device's autograd thread, which inherits only the key
     try:
         _running.stream = None
         torch._C._dispatch_tls_set_dispatch_key_included(DISPATCH_KEY, False)
@@ -70,7 +93,7 @@ def refuse_compiled() -> None:
         is_dynamo_compiling()
         or torch._C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False)
         or torch._C._get_tracing_state()
-        or any([torch._C._get_dispatch_mode(kind) is not None for kind in _TRACING_MODES])
+        or (torch._C._len_torch_dispatch_stack() and any(map(_dispatch_mode, _TRACING_MODES)))
     ):
         raise RuntimeError(
             "random.seeded cannot serve compiled or traced code, whose random calls would not "
@@ -96,7 +119,7 @@ class Stream:
 
     Args:
         key: One key, which may be mapped.
-        fill: `fill(keys, number, law, count, dtype, option)` gives a row of numbers for each key.
+        fill: `fill(keys, run, law, shape, dtype, option)` gives the numbers of all keys.
         draw_given: `draw_given(key, law, *parameters)` draws from a law that has parameters.
 
     Attributes:
@@ -133,6 +156,14 @@ class Stream:
         finally:
             _running.stream = outer
 
+    def run_on(self, other: "Stream", fn: Callable[..., Any], *args: Any) -> Any:
+        """Call `fn` with `other`, which was derived from this stream and shares its fate."""
+        start = other.count
+        result = other.run(fn, *args)
+        if other.count != start:
+            self._refuse_rewinding()
+        return result
+
     def copy(self) -> "Stream":
         """A stream that goes on to draw what this one would."""
         return copy.copy(self)
@@ -150,23 +181,15 @@ class Stream:
     ) -> Tensor:
         """The next numbers, mapped wherever the key is, or an inner vmap asks for its own."""
         refuse_compiled()
-        stack = _functorch.get_interpreter_stack() or ()
-        sizes, inner = self._mapped_sizes(stack)
+        stack = _functorch.get_interpreter_stack()
+        if not stack and not self.key_sizes:
+            self._refuse_rewinding()
+            return self._next(law, shape, dtype, device, option)
+        sizes, inner = self._mapped_sizes(stack or ())
         self._check_maps(sizes, inner)
-        self.refuse_rewinding(_functorch.RandomnessType.Same in inner)
-        whole = [*sizes.values(), *shape]
-        if any([size < 0 for size in shape]):
-            raise RuntimeError(f"A random tensor cannot have the negative size {list(shape)}.")
+        self._refuse_rewinding(_functorch.RandomnessType.Same in inner)
         with levels.without_transforms():
-            if device.type == "meta":
-                data = torch.empty(whole, dtype=dtype, device=device)
-            else:
-                count = math.prod(whole[len(self.key_sizes) :])
-                data = self._fill(self._keys, self.count, law, count, dtype, option)
-                # Unlike a view, this may be detached in place, and swapped for a mapped tensor.
-                data = torch.ops.aten._unsafe_view.default(data, whole).to(device)
-        # Modes draw empty tensors to learn the mapped axes, which must not shift later numbers.
-        self.count += 0 not in shape
+            data = self._next(law, [*sizes.values(), *shape], dtype, device, option)
         for layer in stack:
             if layer.level() in sizes:
                 data = _functorch._add_batch_dim(data, 0, layer.level())
@@ -176,9 +199,21 @@ class Stream:
                 data = _functorch._wrap_for_grad(data, layer.level())
         return data
 
+    def _next(
+        self, law: str, shape: Sequence[int], dtype: torch.dtype, device: Any, option: Any
+    ) -> Tensor:
+        run = self.count
+        # Modes draw empty tensors to learn the mapped axes, which must not shift later numbers.
+        self.count += 0 not in shape
+        if device == _CPU:
+            return self._fill(self._keys, run, law, shape, dtype, option)
+        if device.type == "meta":
+            return torch.empty(shape, dtype=dtype, device=device)
+        return self._fill(self._keys, run, law, shape, dtype, option).to(device)
+
     def draw_given(self, law: str, *parameters: Tensor) -> Tensor:
         """The next draw from a law of NumPy's, for each entry of its parameters."""
-        key = self.draw("integers", (2,), torch.int64, torch.device("cpu"), 2**64)
+        key = self.draw("integers", (2,), torch.int64, _CPU, 2**64)
         drawn = self._draw_given(key, law, *torch.broadcast_tensors(*parameters))
         return drawn.to(parameters[0].device)
 
@@ -219,7 +254,7 @@ class Stream:
                 "noise in."
             )
 
-    def refuse_rewinding(self, in_shared_map: bool = False) -> None:
+    def _refuse_rewinding(self, in_shared_map: bool = False) -> None:
         """Raise inside code that repeats its draws by rewinding torch's global stream."""
         hook = _saved_tensor_hook()
         found = hook is not self._hook and getattr(hook, "__module__", "") == _STOCK_CHECKPOINT

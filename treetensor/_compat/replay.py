@@ -39,7 +39,7 @@ class Conditions:
             for device in devices
         ]
         sizes = vmap_sizes()
-        self._levels = list(sizes)
+        self._randomness = _vmap_randomness()
         with _plainly():
             self._rewinds = [] if stream else _global_streams(accelerator)
             flags = [torch.zeros(size, dtype=torch.bool, device="cpu") for size in sizes.values()]
@@ -54,10 +54,8 @@ class Conditions:
                 self._rewinds = [x for x in self._rewinds if not torch.equal(x[0](), x[2])]
             return result
         own = stream.copy()
-        result = own.run(fn)
-        if own.count != stream.count:
-            stream.refuse_rewinding()
-            stream.count = own.count
+        result = stream.run_on(own, fn)
+        stream.count = own.count
         return result
 
     def rewind_too(self, states: dict[torch.Generator, Tensor]) -> None:
@@ -66,7 +64,7 @@ class Conditions:
 
     def replay(self, fn: Callable[[], Any], markers: Sequence[Tensor]) -> Any:
         """Call `fn` under the conditions of the first run, and restore the present ones."""
-        new_levels = dict(zip(self._levels, map(_vmap_level_of, markers)))
+        new_levels = dict(zip(self._randomness, map(_vmap_level_of, markers)))
         with contextlib.ExitStack() as stack:
             stack.enter_context(_with_function_modes(self._modes))
             for device, dtype, enabled in self._casts:
@@ -74,7 +72,8 @@ class Conditions:
                     stack.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
             if self._rewinds:
                 stack.enter_context(_rewound(self._rewinds))
-                stack.enter_context(_sharing_draws(set(vmap_sizes()) - set(new_levels.values())))
+                kinds = {new: self._randomness[old] for old, new in new_levels.items()}
+                stack.enter_context(_with_randomness(kinds))
             if self._stream is None:
                 return run_without_stream(fn)
             return self._stream.renumbered(new_levels).run(fn)
@@ -118,9 +117,17 @@ def _vmap_level_of(marker: Tensor) -> int:
     return _functorch.maybe_get_level(marker)
 
 
+def _vmap_randomness() -> dict[int, str]:
+    """The `randomness` of each running vmap, by level, outermost first."""
+    stack = _functorch.get_interpreter_stack() or ()
+    maps = [_functorch.CVmapInterpreterPtr(x) for x in stack if x.key() == levels.VMAP]
+    return {vmap.level(): vmap.randomness().name.lower() for vmap in maps}
+
+
 @contextlib.contextmanager
-def _sharing_draws(vmaps: set[int]) -> Iterator[None]:
-    """Give the vmaps at these levels `randomness="same"`, as the first run lacked them."""
+def _with_randomness(kinds: dict[int, str]) -> Iterator[None]:
+    """Set the `randomness` of the vmaps at these levels. Any other is new, and shares its draws."""
+    vmaps = [level for level, now in _vmap_randomness().items() if now != kinds.get(level, "same")]
     if not vmaps:
         yield
         return
@@ -129,7 +136,7 @@ def _sharing_draws(vmaps: set[int]) -> Iterator[None]:
     try:
         for level, layer in enumerate(layers, depth + 1):
             if level in vmaps:
-                _functorch._vmap_increment_nesting(sizes[level], "same")
+                _functorch._vmap_increment_nesting(sizes[level], kinds.get(level, "same"))
             else:
                 _functorch.push_dynamic_layer_stack(layer)
         yield

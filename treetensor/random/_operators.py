@@ -36,8 +36,8 @@ def draw_given(key: Tensor, law: str, first: Tensor, second: Tensor | None = Non
 
 def _draw(key: Tensor, law: str, shape: list[int], dtype: torch.dtype) -> Tensor:
     keys = key.reshape(-1, 2).tolist()
-    rows = _philox.fill(_philox.DIRECT, keys, 0, law, math.prod(shape), dtype)
-    return rows.reshape([*key.shape[:-1], *shape]).to(key.device)
+    whole = [*key.shape[:-1], *shape]
+    return _philox.fill(_philox.DIRECT, keys, 0, law, whole, dtype).to(key.device)
 
 
 def _draw_shape(key: Tensor, law: str, shape: list[int], dtype: torch.dtype) -> Tensor:

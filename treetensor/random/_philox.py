@@ -56,32 +56,15 @@ def _fractions(keys: Keys, run: int, purpose: int, count: int, bits: int) -> np.
     return (halves >> (32 - bits)).view(np.int32).astype(np.float32)
 
 
-def _uniform(keys: Keys, run: int, purpose: int, count: int, dtype: torch.dtype) -> Tensor:
-    bits = _FRACTION_BITS[dtype]  # with more, rounding could give 1
-    values = _fractions(keys, run, purpose, count, bits)
-    values *= 2.0**-bits
-    return torch.from_numpy(values).to(dtype)
-
-
-def _normal(keys: Keys, run: int, purpose: int, count: int, dtype: torch.dtype) -> Tensor:
-    """The inverse CDF at the midpoints of equal cells, so it is symmetric and finite."""
-    bits = 53 if dtype == torch.float64 else 24
-    values = _fractions(keys, run, purpose, count, bits)
-    values -= 2.0 ** (bits - 1)
-    values += 0.5
-    values *= 2.0 ** (1 - bits)
-    return torch.from_numpy(values).erfinv_().mul_(math.sqrt(2)).to(dtype)
-
-
 def _mask(keys: Keys, run: int, purpose: int, count: int, p: float) -> np.ndarray:
     """True with probability `p`. One byte decides all but 1 in 256, and those take a word more."""
     byte = min(int(p * 256), 255)
-    rest = np.uint64(min(int((p * 256 - byte) * 2**64), _WORD))
+    rest = min(int((p * 256 - byte) * 2**64), _WORD)
     mask = np.empty((len(keys), count), np.bool_)
-    for row, key in zip(mask, keys):
+    for key, row in zip(keys, mask):
         generator = _start(key, run, purpose)
         drawn = generator.random_raw((count + 7) // 8).view(np.uint8)[:count]
-        np.less(drawn, byte, out=row)
+        np.less(drawn, byte, row)
         ties = (drawn == byte).nonzero()[0]
         if ties.size:
             row[ties] = generator.random_raw(ties.size) < rest
@@ -92,7 +75,7 @@ def _integers(keys: Keys, run: int, purpose: int, count: int, span: int) -> np.n
     """Whole numbers below `span`. Words past its last whole multiple are drawn again."""
     words = np.empty((len(keys), count), np.uint64)
     last = np.uint64(_WORD - 2**64 % span)
-    for row, key in zip(words, keys):
+    for key, row in zip(keys, words):
         generator = _start(key, run, purpose)
         row[:] = generator.random_raw(count)
         while (again := (row > last).nonzero()[0]).size:
@@ -101,28 +84,45 @@ def _integers(keys: Keys, run: int, purpose: int, count: int, span: int) -> np.n
 
 
 def fill(
-    purpose: int, keys: Keys, run: int, law: str, count: int, dtype: torch.dtype, option: Any = None
+    purpose: int,
+    keys: Keys,
+    run: int,
+    law: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    option: Any = None,
 ) -> Tensor:
-    """A row of `count` numbers for each key.
+    """A tensor of numbers, whose leading axes have an entry for each key.
 
     The laws are "uniform", "normal", "integers" (int64, below `option`) and "mask", which for
     `option = (p, value)` is `value` with probability `p`, and else 0.
     """
-    if law == "mask":
-        p, value = option
-        mask = _mask(keys, run, purpose, count, p)
-        scaled = mask.astype(np.float64 if dtype == torch.float64 else np.float32)
-        scaled *= value
-        return torch.from_numpy(scaled).to(dtype)
+    count = math.prod(shape) // max(len(keys), 1)
     if law == "integers":
-        return torch.from_numpy(_integers(keys, run, purpose, count, option))
-    if dtype.is_complex:
-        parts = fill(purpose, keys, run, law, 2 * count, dtype.to_real())
-        parts = parts * math.sqrt(0.5) if law == "normal" else parts
-        return torch.complex(parts[:, ::2], parts[:, 1::2])
-    if dtype not in _FRACTION_BITS:
+        return torch.from_numpy(_integers(keys, run, purpose, count, option).reshape(shape))
+    if law == "mask":
+        mask = _mask(keys, run, purpose, count, option[0])
+        values = mask.astype(np.float64 if dtype is torch.float64 else np.float32)
+        values *= option[1]
+    elif dtype.is_complex:
+        parts = fill(purpose, keys, run, law, [*shape, 2], dtype.to_real())
+        return torch.complex(*(parts * math.sqrt(0.5) if law == "normal" else parts).unbind(-1))
+    elif dtype not in _FRACTION_BITS:
         raise TypeError(f"A {law} draw needs a floating or complex dtype, not {dtype}.")
-    return (_uniform if law == "uniform" else _normal)(keys, run, purpose, count, dtype)
+    elif law == "uniform":
+        bits = _FRACTION_BITS[dtype]  # with more, rounding could give 1
+        values = _fractions(keys, run, purpose, count, bits)
+        values *= 2.0**-bits
+    else:  # the midpoints of equal cells from -1 to 1, so that the law is symmetric and finite
+        bits = 53 if dtype is torch.float64 else 24
+        values = _fractions(keys, run, purpose, count, bits)
+        values -= 2.0 ** (bits - 1)
+        values += 0.5
+        values *= 2.0 ** (1 - bits)
+    result = torch.from_numpy(values.reshape(shape))
+    if law == "normal":
+        result.erfinv_().mul_(math.sqrt(2))
+    return result if result.dtype is dtype else result.to(dtype)
 
 
 def fold_in(keys: Keys, data: np.ndarray) -> np.ndarray:
