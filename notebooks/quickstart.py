@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
+from torch import nn
 from torch.distributions import Bernoulli, kl_divergence
 from tqdm import trange
 
 import treetensor as tt
-from treetensor import func
+from treetensor import func, optim, random
 from treetensor.estimators import LeaveOneOut, ScoreFunction
 
 torch.manual_seed(0)
@@ -22,74 +23,91 @@ digits = digits[torch.randperm(len(digits))]
 train, held_out = digits[:1400], digits[1400:]
 
 
+def batches(steps, title):
+    return (train[torch.randint(len(train), (128,))] for _ in trange(steps, desc=title))
+
+
+# Part 1. A train step is written for one ordinary module. A plate makes it train eight.
+def new_classifier():
+    hidden = [nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.1)]
+    return nn.Sequential(*hidden, nn.Linear(64, 10))
+
+
+apply, _, _ = func.pure(new_classifier())
+opt = optim.adamw(0.01)
+
+
+def batch_loss(params, state, key, batch):
+    logits, state = random.seeded(apply)(key, params, state, batch["image"])
+    return F.cross_entropy(logits, batch["label"]), state
+
+
+def step(params, state, opt_state, key, batch):
+    grads, (loss, state) = func.grad_and_value(batch_loss, has_aux=True)(params, state, key, batch)
+    updates, opt_state = opt.update(grads, opt_state, params)
+    return tt.apply_updates(params, updates), state, opt_state, loss
+
+
+models = tt.Plate("model", 8)
+params, state = tt.tag(tt.stack([func.pure(new_classifier())[1:] for _ in range(8)]), models)
+opt_state, losses = tt.vmap(opt.init)(params), []
+for key, batch in zip(random.split(random.key(0), 400), batches(400, "ensemble")):
+    keys = random.split(key, models)
+    params, state, opt_state, loss = tt.vmap(step)(params, state, opt_state, keys, batch)
+    losses.append(tt.untag(loss))
+ensemble_curves = torch.stack(losses)
+
+votes = apply.eval()(params, state, held_out["image"])[0].softmax(-1).mean("model")
+guesses = votes.argmax(-1)
+accuracy = (guesses == held_out["label"]).float().mean()
+print(f"Held-out accuracy: {accuracy:.1%}")
+
+
+def image_loss(params, state, example):
+    logits, _ = apply.eval()(params, state, example["image"][None])
+    return F.cross_entropy(logits[0], example["label"])
+
+
+def gradient_norm(params, state, example):
+    return tt.tree_norm(func.grad(image_loss)(params, state, example))
+
+
+difficulty = tt.vmap(gradient_norm)(params, state, tt.tag(held_out, "data")).mean("model")
+hardest = tt.untag(difficulty, "data").topk(8).indices
+
+
+# Part 2. A VAE with 32 binary latents. Change the estimator, and nothing else changes.
 def new_mlp(inputs, hidden, outputs):
     def layer(n, m):
         return {"weight": torch.randn(n, m) / n**0.5, "bias": torch.zeros(m)}
 
-    return tt.TensorStruct({"hidden": layer(inputs, hidden), "out": layer(hidden, outputs)})
+    return {"hidden": layer(inputs, hidden), "out": layer(hidden, outputs)}
 
 
 def mlp(params, x):
-    x = torch.relu(x @ params["hidden", "weight"] + params["hidden", "bias"])
-    return x @ params["out", "weight"] + params["out", "bias"]
+    x = torch.relu(x @ params["hidden"]["weight"] + params["hidden"]["bias"])
+    return x @ params["out"]["weight"] + params["out"]["bias"]
 
 
-def fit(params, loss, steps, title):
-    """Step any tree of parameters with a stock optimizer. `loss` also returns what to plot."""
-    flat, unflatten = tt.flatten_params(params)
-    optimizer = torch.optim.Adam([flat], lr=0.01)
-    curve = []
-    for _ in trange(steps, desc=title):
-        batch = train[torch.randint(len(train), (128,))]
-        flat.grad, shown = func.grad(loss, has_aux=True)(flat, unflatten, batch)
-        optimizer.step()
-        curve.append(shown.detach())
-    return unflatten(flat), torch.stack(curve)
-
-
-# Part 1. The loss is written for one model and one image. Plates supply the rest.
-def image_loss(params, example):
-    return F.cross_entropy(mlp(params, example["image"]), example["label"])
-
-
-def ensemble_loss(flat, unflatten, batch):
-    losses = tt.vmap(image_loss)(unflatten(flat), tt.tag(batch, "data")).mean("data")
-    return losses.sum("model"), tt.untag(losses, "model")
-
-
-ensemble = tt.tag(tt.stack([new_mlp(64, 64, 10) for _ in range(8)]), "model")
-ensemble, ensemble_curves = fit(ensemble, ensemble_loss, 400, "ensemble")
-
-examples = tt.tag(held_out, "data")
-votes = tt.vmap(mlp)(ensemble, examples["image"]).softmax(-1).mean("model")
-accuracy = (votes.argmax(-1) == examples["label"]).float().mean("data")
-print(f"Held-out accuracy: {accuracy:.1%}")
-
-
-def gradient_norm(params, example):
-    return tt.tree_norm(func.grad(image_loss)(params, example))
-
-
-difficulty = tt.vmap(gradient_norm)(ensemble, examples).mean("model")
-hardest = tt.untag(difficulty, "data").topk(8).indices
-guesses = tt.untag(votes.argmax(-1), "data")
-
-
-# Part 2. A VAE with 32 binary latents. Change the estimator, and nothing else changes.
-def vae_loss(flat, unflatten, batch):
-    params = unflatten(flat)
+def vae_loss(params, batch):
     rows = tt.Plate("data", len(batch), total=1)  # so that the sum over rows is a mean
     x = tt.tag((batch["image"] > 0.5).float(), rows)
     q = tt.vmap(lambda x: Bernoulli(logits=mlp(params["encoder"], x)))(x)
     z = tt.sample("z", q, ScoreFunction(8, baseline=LeaveOneOut()))
     error = tt.vmap(lambda x, z: -Bernoulli(logits=mlp(params["decoder"], z)).log_prob(x).sum())
     kl = tt.vmap(lambda q: kl_divergence(q, Bernoulli(0.5)).sum())
-    loss = tt.expectation([error(x, z.value), kl(q)], z)
-    return loss, loss
+    return tt.expectation([error(x, z.value), kl(q)], z)
 
 
-vae = tt.TensorStruct({"encoder": new_mlp(64, 64, 32), "decoder": new_mlp(32, 64, 64)})
-vae, vae_curve = fit(vae, vae_loss, 400, "VAE")
+# As one vector, any tree of parameters can be stepped by a stock optimizer.
+vae = {"encoder": new_mlp(64, 64, 32), "decoder": new_mlp(32, 64, 64)}
+flat, unflatten = tt.flatten_params(vae)
+optimizer, losses = torch.optim.Adam([flat], lr=0.01), []
+for batch in batches(400, "VAE"):
+    flat.grad, loss = func.grad_and_value(lambda v, b: vae_loss(unflatten(v), b))(flat, batch)
+    optimizer.step()
+    losses.append(loss)
+vae_curve = torch.stack(losses)
 print(f"VAE loss in nats per image: {vae_curve[0]:.1f} at first, {vae_curve[-20:].mean():.1f} now")
 
 figure = Figure(figsize=(10, 5), layout="constrained")

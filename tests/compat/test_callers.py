@@ -156,7 +156,10 @@ def test_the_table_of_branches_is_that_of_this_torch(torchs):
 
 def test_the_other_tables_name_functions_of_this_torch():
     for module, name in rows(
-        callers.FILL_NEW_TENSOR, callers.CONVERT_NUMBERS, callers.DETECT_CAUSAL_MASK
+        callers.FILL_NEW_TENSOR,
+        callers.CONVERT_NUMBERS,
+        callers.DETECT_CAUSAL_MASK,
+        callers.DROP_FULL_MASK,
     ):
         assert name in source_of(module)
     rebuilding = {

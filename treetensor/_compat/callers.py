@@ -59,6 +59,10 @@ FILL_NEW_TENSOR: Table = {
 }
 # This asks whether a mask is causal, in order to drop it. For a mapped mask, it is told no.
 DETECT_CAUSAL_MASK: Table = {"torch.nn.modules.transformer": ["_detect_is_causal_mask"]}
+# These ask whether a padding mask is all true, in order to drop it.
+DROP_FULL_MASK: Table = {
+    "transformers.masking_utils": ["_ignore_bidirectional_mask_sdpa", "_ignore_causal_mask_sdpa"]
+}
 # This turns Python numbers into tensors of the default dtype when it finds no tensor to copy.
 CONVERT_NUMBERS = _distributions(utils="broadcast_all")
 # FSDP knows no pytrees. These rebuild a node by `dataclasses.replace`, which calls its class.

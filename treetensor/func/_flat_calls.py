@@ -239,7 +239,7 @@ def _split_argument(argument: Any, number: int) -> SplitTree:
             raise StructureError(
                 f"Argument {number} holds a {type(leaf).__name__} at "
                 f"{show_path(paths_of(treedef)[i])}, and a module is no node, so its parameters "
-                "would get no derivative. Pass dict(module.named_parameters()) and use "
+                "would get no derivative. Split it with func.pure(module), which does the job of "
                 "torch.func.functional_call, or pass the vector from tt.flatten_params(module)."
             )
     fixed = _running_statistics(leaves, treedef)
