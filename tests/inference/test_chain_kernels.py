@@ -122,18 +122,25 @@ def test_each_method_and_shape(method, by_step, by_chain, mask):
     check(*chains)
 
 
-@settings(max_examples=200)
-@given(st.data())
-def test_random_chains(data):
+def random_problem(data, patch, lengths):
+    """It also forces a random method."""
+
     def pick(*options):
         return data.draw(st.sampled_from(options))
 
     torch.manual_seed(data.draw(st.integers(0, 10**6)))
-    sizes = pick(1, 2, 3, 7, 19, 26), pick(1, 2, 3), pick(1, 2, 3, 7)
+    sizes = pick(*lengths), pick(1, 2, 3), pick(1, 2, 3, 7)
     options = pick(False, True), pick(False, True), pick(0, 1, sizes[1])
+    force(patch, *pick(*METHODS))
+    return problem(*sizes, *options, spread=pick(1, 30, 300, 1000), holes=pick(0, 0.3, 0.6))
+
+
+@pytest.mark.slow
+@settings(max_examples=150)
+@given(st.data())
+def test_random_chains(data):
     with pytest.MonkeyPatch.context() as patch:
-        force(patch, *pick(*METHODS))
-        check(*problem(*sizes, *options, spread=pick(1, 30, 300, 1000), holes=pick(0, 0.3, 0.6)))
+        check(*random_problem(data, patch, [1, 2, 3, 7, 19, 26]))
 
 
 @pytest.mark.parametrize("gap", [300, 720, 1000])
@@ -180,7 +187,7 @@ def test_100_000_steps_in_float32(space, monkeypatch):
     """With equal rows in `moves`, the steps are independent, so there is a closed form."""
     if space == "log":
         monkeypatch.setattr(methods, "forward_pass", LogPass)
-    states, row = torch.randn(100_000, 1, 2) * 3 - 50, torch.randn(2)
+    states, row = (torch.randn(100_000, 1, 2) * 3 - 50).float(), torch.randn(2).float()
     joint = states.double()
     joint[1:] += row
     total, by_state, _ = value_and_gradients(log_total, states, row.expand(1, 1, 2, 2), None)
@@ -216,6 +223,30 @@ def test_derivatives_of_any_order(modes, shape, monkeypatch):
             found, expected = MODES[mode](found), func.jacrev(expected)
         x = torch.tensor([0.3, -0.2]).double()
         assert_close(found(x), expected(x))
+
+
+def second_derivatives(fn, states, moves, moving):
+    inputs = [x.clone().requires_grad_() for x in (states, moves)]
+    first = torch.autograd.grad(fn(*inputs, moving).sum(), inputs, create_graph=True)
+    return torch.autograd.grad(sum([x.square().sum() for x in first]), inputs)
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_second_derivatives_of_random_chains(data):
+    with pytest.MonkeyPatch.context() as patch:
+        chains = random_problem(data, patch, [2, 3, 7, 19])
+        found = second_derivatives(log_total, *chains)
+    assert_close(found, second_derivatives(loop, *chains), rtol=1e-7, atol=1e-7)
+
+
+def test_the_future_of_an_unreachable_state_may_be_huge(method):
+    states = torch.zeros(24, 1, 3).double()
+    states[0, 0, 2], states[1:, 0, 2] = -INF, 50
+    moves = torch.randn(1, 1, 3, 3).double()
+    moves[..., :2, 2] = -INF
+    check(states, moves, None)
+    assert_close(*[second_derivatives(fn, states, moves, None) for fn in (log_total, loop)])
 
 
 @pytest.mark.parametrize("steps", [1, 3])

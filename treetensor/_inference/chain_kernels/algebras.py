@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from treetensor._inference.chain_kernels.arrays import Array, library
+from treetensor._inference.chain_kernels.arrays import Array, exponentiate, library
 
 
 class Algebra(NamedTuple):
@@ -40,8 +40,7 @@ def finite_below(data: Array) -> Array:
 def log_sum(data: Array, axis: int) -> Array:
     xp = library(data)
     peak = finite_below(xp.amax(data, axis, keepdims=True))
-    shifted = data - peak
-    return xp.log(xp.exp(shifted, out=shifted).sum(axis)) + peak.squeeze(axis)
+    return xp.log(exponentiate(data - peak).sum(axis)) + peak.squeeze(axis)
 
 
 def _move_mass(messages: Array, table: Array) -> Array:

@@ -4,6 +4,7 @@ A step of a small chain costs less than torch's overhead for one call, which is 
 NumPy's. So the methods are written once, for arrays of either library.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -38,6 +39,13 @@ def permuted(array: Array, *order: int) -> Array:
 
 def reversed_rows(array: Array) -> Array:
     return array[::-1] if isinstance(array, np.ndarray) else array.flip(0)
+
+
+def exponentiate(array: Array) -> Array:
+    """`exp` in place. torch's `exp2` is several times quicker, most of all where it underflows."""
+    array *= math.log2(math.e)
+    as_tensor(array).exp2_()
+    return array
 
 
 def overwrite(target: Array, mask: Array | None, source: Array) -> None:

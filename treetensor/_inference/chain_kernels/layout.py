@@ -34,7 +34,7 @@ def suits_numpy(chains: int, size: int, on_cpu: bool) -> bool:
     return on_cpu and chains * size**2 <= 2**16
 
 
-def _without_unused(moves: Tensor, moving: Tensor | None) -> Tensor:
+def without_unused(moves: Tensor, moving: Tensor | None) -> Tensor:
     """Zero the tables that no move uses, so that NaN there does not force the slower method."""
     if moves.shape[:2] == (1, 1) or (moving is None and len(moves) == 1):
         return moves
@@ -72,10 +72,9 @@ class ChainLayout:
             self.moving = self._fold(self.array(moving)[..., None], False, self.chains)
         self.moving[: self.padding + 1, :, : self.chains] = False
         staying = ~self.moving
-        self.stays = [
-            x if some else None for x, some in zip(staying, staying.any(2)[:, 0].tolist())
-        ]
-        self.moves = self._fold_moves(self.array(_without_unused(moves, moving)))
+        some_stay = staying.any(2)[:, 0].tolist()
+        self.stays = [staying[t] if some else None for t, some in enumerate(some_stay)]
+        self.moves = self._fold_moves(self.array(without_unused(moves, moving)))
 
     def array(self, tensor: Tensor) -> Array:
         """`tensor` in the library and the dtype that the methods use. It may share its memory."""

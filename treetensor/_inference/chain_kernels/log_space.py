@@ -13,6 +13,7 @@ from treetensor._inference.chain_kernels.arrays import (
     Array,
     as_tensor,
     empty,
+    exponentiate,
     filled,
     for_each_step,
     library,
@@ -77,8 +78,7 @@ class LogPass:
 
 def _shares(logits: Array) -> Array:
     """Softmax along the first axis, in place. It gives zeros where all entries are -inf."""
-    xp = library(logits)
     logits -= finite_below(largest(logits, 0))
-    total = xp.exp(logits, out=logits).sum(0)
-    logits /= xp.where(total == 0, 1.0, total)
+    total = exponentiate(logits).sum(0)
+    logits *= 1 / library(total).where(total == 0, 1.0, total)
     return logits

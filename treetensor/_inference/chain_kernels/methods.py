@@ -25,6 +25,20 @@ def _gradients(
     return forward.gradients(weights, shape) or LogPass(forward.layout).gradients(weights, shape)
 
 
+def _along_directions(
+    states: Tensor,
+    moves: Tensor,
+    moving: Tensor | None,
+    weights: Tensor,
+    directions: Sequence[Tensor],
+) -> tuple[Tensor, ...]:
+    def may_scale() -> bool:
+        with np.errstate(all="ignore"):
+            return isinstance(forward_pass(ChainLayout(states, moves, moving)), ScaledPass)
+
+    return higher_order.derivatives(states, moves, moving, weights, directions, may_scale)
+
+
 def _like(result: Tensor, like: Tensor) -> Tensor:
     """A contiguous copy, which is what the compiler expects of an operator."""
     return result.to(like.dtype, memory_format=torch.contiguous_format, copy=True)
@@ -41,9 +55,7 @@ def totals(
     if not chains:
         return empty_totals(states, moves, moving, with_gradients, directions)
     if directions:
-        total = higher_order.derivatives(
-            states, moves, moving, states.new_ones(chains), directions
-        )[2]
+        total = _along_directions(states, moves, moving, states.new_ones(chains), directions)[2]
     else:
         with np.errstate(all="ignore"):
             forward = forward_pass(ChainLayout(states, moves, moving))
@@ -90,7 +102,7 @@ def gradients(
     if not states.shape[1]:
         return states.new_zeros(states.shape), moves.new_zeros(moves.shape)
     if directions:
-        found = higher_order.derivatives(states, moves, moving, weights, directions)
+        found = _along_directions(states, moves, moving, weights, directions)
     elif by_state is not None and by_move is not None:
         found = weighted(by_state, by_move, weights, moves)
     else:

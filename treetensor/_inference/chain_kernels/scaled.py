@@ -8,8 +8,11 @@ loss is far below its rounding error. By induction over the steps, all masses ar
 The borders of blocks count as guesses, which must agree with what the neighbouring block finds.
 """
 
+import functools
 import math
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,8 +21,8 @@ from treetensor._inference.chain_kernels.arrays import (
     Array,
     as_tensor,
     empty,
+    exponentiate,
     filled,
-    for_each_step,
     overwrite,
 )
 from treetensor._inference.chain_kernels.blocks import RESCALE_EVERY, borders
@@ -29,6 +32,22 @@ SMALLEST_SCALE = 1e-100
 SMALLEST_MASS = 1e-170
 NEGLIGIBLE_MASS = 1e-205
 BORDER_TOLERANCE = 1e-13
+
+
+def _movers(moves: Array, length: int) -> list[Callable[..., Array]]:
+    """For each step, `MASS.move` as a function `move(mass, out=...)` with the least overhead."""
+    if moves.shape[3] > 1:
+        found = [functools.partial(_move_columns, table) for table in moves]
+    else:
+        product = np.dot if isinstance(moves, np.ndarray) else torch.mm
+        tables = empty(moves, *moves.shape[:3])
+        tables[...] = moves[..., 0].swapaxes(1, 2)
+        found = [functools.partial(product, table) for table in tables]
+    return found * (length // len(found))
+
+
+def _move_columns(table: Array, mass: Array, out: Array) -> None:
+    out[...] = MASS.move(mass, table)
 
 
 class ScaledPass:
@@ -44,22 +63,22 @@ class ScaledPass:
         self.layout, xp, length = layout, layout.library, layout.length
         self.state_peaks = xp.amax(layout.states, 1, keepdims=True)
         self.move_peaks = xp.amax(layout.moves, (1, 2), keepdims=True)
-        self.states, self.moves = layout.states - self.state_peaks, layout.moves - self.move_peaks
-        xp.exp(self.states, out=self.states)
-        xp.exp(self.moves, out=self.moves)
+        self.states = exponentiate(layout.states - self.state_peaks)
+        self.moves = exponentiate(layout.moves - self.move_peaks)
         self.predicted = empty(self.states, *self.states.shape)
         self.filtered = empty(self.states, length + 1, *self.states.shape[1:])
         self.scales = filled(self.states, 1.0, length, layout.columns)
         self.filtered[0], self.after = borders(layout, MASS, self.states, self.moves)
 
-        mass = self.filtered[0]
-        for t, (table, stays) in enumerate(zip(for_each_step(self.moves, length), layout.stays)):
-            self.predicted[t] = moved = MASS.move(mass, table)
+        mass, ones = self.filtered[0], filled(self.states, 1.0, layout.size)
+        rows = zip(_movers(self.moves, length), layout.stays, self.predicted, self.states)
+        for t, (move, stays, moved, states) in enumerate(rows):
+            move(mass, out=moved)
             if stays is not None:
-                overwrite(moved := self.predicted[t], stays, mass)
-            mass = xp.multiply(moved, self.states[t], out=self.filtered[t + 1])
+                overwrite(moved, stays, mass)
+            mass = xp.multiply(moved, states, out=self.filtered[t + 1])
             if t % RESCALE_EVERY == RESCALE_EVERY - 1 or t == length - 1:
-                self.scales[t] = scale = mass.sum(0)
+                self.scales[t] = scale = ones @ mass
                 mass /= scale
         self.is_dense = bool(self.predicted.min() >= SMALLEST_MASS)
 
@@ -92,8 +111,8 @@ class ScaledPass:
         possible = empty(self.moves, *self.moves.shape)
         possible[...] = layout.moves > -math.inf
         ways = empty(self.predicted, *self.predicted.shape)
-        for t, table in enumerate(for_each_step(possible, layout.length)):
-            ways[t] = MASS.move(reached[t], table)
+        for t, move in enumerate(_movers(possible, layout.length)):
+            move(reached[t], out=ways[t])
         return layout.library.where(layout.moving, ways, reached[:-1]) > 0
 
     def total(self) -> Tensor:
@@ -108,25 +127,35 @@ class ScaledPass:
     def gradients(
         self, weights: Tensor | None, shape: tuple[int, int]
     ) -> tuple[Tensor, Tensor] | None:
-        """As `LogPass.gradients`, or None if the blocks disagree about their borders."""
+        """As `LogPass.gradients`, or None if the blocks disagree about their borders.
+
+        It works in place, so nothing can be asked of the pass afterwards.
+        """
         layout = self.layout
         # Each becomes a state's posterior probability divided by its predicted mass.
-        ratios = self.states / self.scales[:, None]
+        ratios = self.states
+        rescaled = slice(RESCALE_EVERY - 1, -1, RESCALE_EVERY)
+        ratios[rescaled] /= self.scales[rescaled, None]
+        ratios[-1] /= self.scales[-1]
         if not self.is_dense:  # the future of a state that cannot be reached might overflow
             ratios *= self.predicted > 0
-        future = last = self.after / (self.after * self.filtered[-1]).sum(0)
-        tables = for_each_step(self.moves.swapaxes(1, 2), layout.length)
-        for ratio, table, stays in zip(list(ratios)[::-1], tables[::-1], layout.stays[::-1]):
+        future = self.after / (self.after * self.filtered[-1]).sum(0)
+        guess = (future * self.filtered[-1])[:, : -layout.chains]
+        rows = zip(_movers(self.moves.swapaxes(1, 2), layout.length), layout.stays, ratios)
+        for move, stays, ratio in reversed(list(rows)):
             ratio *= future
-            future = MASS.move(ratio, table)
-            overwrite(future, stays, ratio)
+            move(ratio, out=future)
+            if stays is not None:
+                overwrite(future, stays, ratio)
         found = (future * self.filtered[0])[:, layout.chains :]
-        guess = (last * self.filtered[-1])[:, : -layout.chains]
         if not (abs(found - guess) <= BORDER_TOLERANCE).all():
             return None
 
-        by_state = layout.unfold(self.predicted * ratios)
-        ratios *= layout.moving
+        self.predicted *= ratios
+        by_state = layout.unfold(self.predicted)
+        for t, stays in enumerate(layout.stays):
+            if stays is not None:
+                overwrite(ratios[t], stays, 0.0)
         by_move = self._move_gradients(layout.unfold(ratios), weights, shape)
         return by_state if weights is None else by_state * weights[:, None], by_move
 
@@ -141,8 +170,9 @@ class ScaledPass:
             pairs = out_of.mT @ into if shape[1] == 1 else out_of[..., None] * into[:, :, None]
         else:
             tables = as_tensor(self.moves)[..., : shape[1]].movedim(3, 1)
+            out_of, into = out_of.transpose(0, 1).contiguous(), into.transpose(0, 1).contiguous()
             if shape[1] == 1:
                 pairs = out_of.reshape(-1, size).T @ into.reshape(-1, size)
             else:
-                pairs = torch.bmm(out_of.permute(1, 2, 0), into.transpose(0, 1))
+                pairs = torch.bmm(out_of.mT, into)
         return pairs.reshape(*shape, size, size) * tables
