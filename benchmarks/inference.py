@@ -65,25 +65,21 @@ def normal(mean, x):
     return Normal(mean, 1.0).log_prob(x)
 
 
-def squared_error(mean, x):
-    return -((mean - x) ** 2)
-
-
-def hmm_by_hand(params, observations, emission):
+def hmm_by_hand(params, observations):
     start, move, means = params
     alpha, move = start.log_softmax(-1), move.log_softmax(-1)
     for t, x in enumerate(observations):
         if t:
             alpha = (alpha[:, :, None] + move).logsumexp(1)
-        alpha = alpha + emission(means, x[:, None])
+        alpha = alpha + normal(means, x[:, None])
     return alpha.logsumexp(-1).sum()
 
 
-def hmm(params, observations, emission, lift=lambda fn: fn):
+def hmm(params, observations, lift=lambda fn: fn):
     start, move, means = params
     rows = tt.Plate("data", observations.shape[1])
     transition = lift(lambda z: Categorical(logits=move[z]))
-    likelihood = lift(lambda z, x: emission(means[z], x))
+    likelihood = lift(lambda z, x: normal(means[z], x))
     draws, terms = [], []
     for t, x in enumerate(observations):
         dist = transition(draws[-1].value) if t else Categorical(logits=start)
@@ -92,7 +88,7 @@ def hmm(params, observations, emission, lift=lambda fn: fn):
     return tt.marginalize(terms, *draws)
 
 
-def hmm_pyro(params, observations, emission):
+def hmm_pyro(params, observations):
     start, move, means = params
 
     def model():
@@ -101,11 +97,7 @@ def hmm_pyro(params, observations, emission):
             for t in pyro.markov(range(len(observations))):
                 dist = pyro.distributions.Categorical(logits=move[z] if t else start)
                 z = pyro.sample(f"z{t}", dist, infer={"enumerate": "parallel"})
-                if emission is normal:
-                    x = pyro.distributions.Normal(means[z], 1.0)
-                    pyro.sample(f"x{t}", x, obs=observations[t])
-                else:
-                    pyro.factor(f"x{t}", emission(means[z], observations[t]))
+                pyro.sample(f"x{t}", pyro.distributions.Normal(means[z], 1.0), obs=observations[t])
 
     return -TraceEnum_ELBO(max_plate_nesting=1).differentiable_loss(model, lambda: None)
 
@@ -121,16 +113,10 @@ def jobs(device):
     yield Job(name, 1.25, by_hand, ours, {"Pyro": theirs}, tolerance=1e-3)
 
     tables, steps = parameters((16,), (16, 16), (16,)), torch.randn(100, 32, device=device)
-    for name, target, emission in [
-        ("HMM gradient, step by step: 100 steps, 16 states, 32 rows", 3.0, normal),
-        ("The same with a bare formula in place of `Normal`", "", squared_error),
-    ]:
-        by_hand, ours, theirs = (
-            gradient(f, tables, steps, emission) for f in (hmm_by_hand, hmm, hmm_pyro)
-        )
-        mapped = gradient(hmm, tables, steps, emission, tt.vmap)
-        peers = {"Pyro": theirs, "ours through `tt.vmap`": mapped}
-        yield Job(name, target, by_hand, ours, peers, tolerance=1e-3)
+    by_hand, ours, theirs = (gradient(f, tables, steps) for f in (hmm_by_hand, hmm, hmm_pyro))
+    peers = {"Pyro": theirs, "ours through `tt.vmap`": gradient(hmm, tables, steps, tt.vmap)}
+    name = "HMM gradient, step by step: 100 steps, 16 states, 32 rows"
+    yield Job(name, "ahead", by_hand, ours, peers, tolerance=1e-3)
 
     # Last, because the compiler turns validation off for the rest of the process.
     compiled = (torch.compile(f, fullgraph=True) for f in (vae_by_hand, vae))

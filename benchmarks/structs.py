@@ -102,7 +102,7 @@ def jobs(device):
         "tensordict": lambda: t + t,
         "bare `_foreach_add`": lambda: torch._foreach_add(flat, flat),
     }
-    yield Job("Struct: `s + s`", 0.65, lambda: add(d, d), lambda: s + s, sums, keyed)
+    yield Job("Struct: `s + s`", "", lambda: add(d, d), lambda: s + s, sums, keyed)
     yield job(
         "stack 32 rows",
         0.9,

@@ -4,12 +4,9 @@ import multiprocessing
 from pathlib import Path
 
 import pytest
-import torch
 
-import treetensor as tt
 from tests.compat import without_name
 from treetensor._compat import fast_paths
-from treetensor._distributions import families
 
 TESTS = Path(__file__).parent.parent
 # The tests that run the code which uses a name, by a part of that name.
@@ -36,13 +33,3 @@ def test_the_affected_tests_pass_without_a_name(path):
     process.start()
     process.join()
     assert process.exitcode == 0
-
-
-@pytest.mark.parametrize("known", [True, False])
-def test_a_rebuilt_categorical_is_the_same_with_and_without_the_shortcut(monkeypatch, known):
-    assert fast_paths.KNOWS_CATEGORICAL
-    monkeypatch.setattr(families, "KNOWS_CATEGORICAL", known)
-    dist = torch.distributions.Categorical(logits=torch.randn(2, 3))
-    rebuilt = tt.tree_map(torch.clone, dist)
-    torch.testing.assert_close(rebuilt.entropy(), dist.entropy())
-    assert (rebuilt.batch_shape, rebuilt.event_shape, rebuilt.sample().shape) == ((2,), (), (2,))

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Categorical
 
 OPTIONAL_NAMES: list[str] = []  # a test removes each of these from torch in turn
 
@@ -44,14 +43,3 @@ split_like = optional("_C._nn.unflatten_dense_tensors", _split_like)
 any_requires_grad = optional("_C._any_requires_grad", lambda xs: any(x.requires_grad for x in xs))
 below_autograd = optional("_C._AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)
 current_function_mode = optional("overrides._get_current_function_mode", lambda: None)
-
-
-def categorical_state(logits: Tensor) -> dict[str, Any]:
-    """The attributes of `Categorical(logits=logits)`, whose constructor is several times slower."""
-    logits, shape = logits.log_softmax(-1), logits.shape
-    state = {"logits": logits, "_param": logits, "_num_events": shape[-1]}
-    return {**state, "_batch_shape": shape[:-1], "_event_shape": shape[:0]}
-
-
-_ONE = torch.zeros(1, device="cpu")
-KNOWS_CATEGORICAL = {*vars(Categorical(logits=_ONE))} == {*categorical_state(_ONE)}

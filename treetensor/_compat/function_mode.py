@@ -3,7 +3,7 @@
 torch's samplers fill an unmapped buffer in place, its densities write through boolean masks, and
 its checks branch on values. A `TorchFunctionMode` sees those calls without replacing anything in
 torch, and lasts only as long as the transform that opened it. It also applies `vmap_rules`,
-`vmap_autocast` and `recurrent`.
+`shared_operands`, `vmap_autocast` and `recurrent`.
 
 A rewrite gives what the call would give for each element, whoever makes it. The exceptions change
 a call's meaning, and so serve only the functions of torch that `callers` lists.
@@ -28,6 +28,7 @@ from treetensor._compat.names import RANDOM_CALLS, all_true, is_write
 from treetensor._compat.nested_vmap import beneath_vmaps
 from treetensor._compat.recurrent import RECURRENT
 from treetensor._compat.scalar_operands import device_for_scalars
+from treetensor._compat.shared_operands import SHARING_RULES, broadcast_cross_entropy
 from treetensor._compat.vmap_autocast import (
     AUTOCAST_FUNCTIONS,
     any_autocast,
@@ -35,7 +36,7 @@ from treetensor._compat.vmap_autocast import (
     replace_tensors,
     tensors_in,
 )
-from treetensor._compat.vmap_rules import RULES, apply_rule, mapped_like
+from treetensor._compat.vmap_rules import RULES, apply_rule, apply_sharing_rule, mapped_like
 
 _NOTHING = contextlib.nullcontext()
 _UNFLATTEN = Tensor.unflatten
@@ -82,9 +83,11 @@ class _Batchable(TorchFunctionMode):
     def _allocate(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is Tensor.new and len(args) == 2 and isinstance(args[1], torch.Size):
             func = Tensor.new_empty  # Tensor.new would drop the mapped axes
-        tensor = func(*args, **kwargs)
+        tensor = func(*args, **kwargs)  # an outer mode records it first
         if not is_compiling():
-            self._made = self._made or {}
+            if self._made is None:  # nested modes share one record, as a swap allows no other
+                outer = torch.overrides._get_current_function_mode_stack()
+                self._made = next((x._made for x in outer if type(x) is _Batchable), {})
             self._made[id(tensor)] = weakref.ref(tensor), levels.current_level()
         elif func in (torch.empty, Tensor.new_empty) and levels.draws_differ():
             # Compiled code cannot swap a tensor later, so there a buffer gets its axes at once.
@@ -182,6 +185,12 @@ def _reduce(func: Any, args: Any, kwargs: Any) -> Any:
     return func(levels.physical(args[0])) if over_all else NotImplemented
 
 
+def _truth_value(func: Any, args: Any, kwargs: Any) -> Any:
+    """An attention mask that differs between elements is kept, even if it masks nothing."""
+    keep = levels.is_mapped(args[0]) and called_from(callers.DROP_FULL_MASK)
+    return False if keep else NotImplemented
+
+
 def _clamp(func: Any, args: Any, kwargs: Any) -> Any:
     """`clamp_` has no batching rule, so vmap would loop and warn."""
     if len(args) > 1 or list(kwargs) != ["min"]:
@@ -236,7 +245,7 @@ def _cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
         return NotImplemented
     if is_compiling():
         return (1 - args[1]) * args[0] + F.softplus(-args[0], threshold=40)
-    return beneath_vmaps(functools.partial(func, reduction="none"), *args)
+    return beneath_vmaps(functools.partial(broadcast_cross_entropy, func), *args)
 
 
 def _linear_cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
@@ -297,10 +306,12 @@ def _format(func: Any, args: Any, kwargs: Any) -> Any:
 
 _REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
     **dict.fromkeys(RULES, apply_rule),
+    **dict.fromkeys(SHARING_RULES, apply_sharing_rule),
     **dict.fromkeys([Tensor.all, Tensor.any, Tensor.max, Tensor.min], _reduce),
     **RECURRENT,
     Tensor.__getitem__: _read_masked,
     Tensor.__setitem__: _write_masked,
+    Tensor.__bool__: _truth_value,
     Tensor.clamp_: _clamp,
     F.one_hot: _one_hot,
     torch.binomial: _binomial,
@@ -316,6 +327,6 @@ if hasattr(F, "linear_cross_entropy"):  # from torch 2.13
 _SPECIAL = {*_REWRITES, *_ALLOCATORS, *AUTOCAST_FUNCTIONS, _UNFLATTEN}
 # The functions that a lifted call must run under this mode.
 MENDED = frozenset(
-    [func.__name__ for func in (*RULES, *RECURRENT)]
-    + ["linear_cross_entropy", "_nested_tensor_from_mask_left_aligned"]
+    [func.__name__ for func in (*RULES, *SHARING_RULES, *RECURRENT)]
+    + ["__matmul__", "linear_cross_entropy", "_nested_tensor_from_mask_left_aligned"]
 )

@@ -107,14 +107,35 @@ def _one_by_one(fn: Body, inputs: Sequence[Labelled], levels: Levels, randomness
     return [(moved[i], [name, *x[1]]) if i in moved else x for i, x in enumerate(found)]
 
 
-def beneath_vmaps(fn: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """Call an elementwise `fn` with the innermost mapped axes as ordinary ones."""
+def mapped_alike(tensor: Tensor, other: Tensor) -> bool:
+    """Whether each of the innermost vmaps that maps `other` maps `tensor` too."""
+    return _vmaps_of(other) <= _vmaps_of(tensor)
+
+
+def _vmaps_of(tensor: Tensor) -> set[int]:
+    found = set()
+    while _functorch.is_batchedtensor(tensor):
+        found.add(_functorch.maybe_get_level(tensor))
+        tensor = _functorch.get_unwrapped(tensor)
+    return found
+
+
+def only_vmaps() -> bool:
+    """Whether `beneath_vmaps` would get beneath all running transforms."""
+    return _DIRECT and all([x.key() == VMAP for x in _functorch.get_interpreter_stack() or ()])
+
+
+def beneath_vmaps(fn: Callable[..., Any], *tensors: Tensor) -> Any:
+    """Call `fn` with the innermost mapped axes as leading axes, of size 1 where a tensor lacks one.
+
+    `fn` returns a tensor or a tuple of them, and keeps those axes.
+    """
     top = _functorch.peek_interpreter_stack()
     if top is None or top.key() != VMAP or not _DIRECT:
-        return fn(*torch.broadcast_tensors(*tensors))
+        return fn(*tensors)
     pairs = [_unwrap(tensor, top.level()) for tensor in tensors]
     mapped = any([dim is not None for _, dim in pairs])
-    layer = _functorch.pop_dynamic_layer_stack()
+    level, layer = top.level(), _functorch.pop_dynamic_layer_stack()
     try:
         if mapped:
             tensors = tuple(
@@ -122,5 +143,8 @@ def beneath_vmaps(fn: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
             )
         result = beneath_vmaps(fn, *tensors)
     finally:
-        _functorch.push_dynamic_layer_stack(layer)
-    return _wrap(result, 0, top.level()) if mapped else result
+        if _functorch.get_dynamic_layer_stack_depth() == level - 1:  # Ctrl-C may have lost one
+            _functorch.push_dynamic_layer_stack(layer)
+    if mapped and isinstance(result, tuple):
+        return tuple([_wrap(x, 0, level) for x in result])
+    return _wrap(result, 0, level) if mapped else result

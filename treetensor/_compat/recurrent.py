@@ -1,17 +1,22 @@
 """Recurrent layers and their cells, written in calls that vmap can batch.
 
 torch's fused kernels have no batching rule, and the others add in place to a state that may not be
-mapped. These take the arguments of `torch.lstm` and its kin, and loop over time alone.
+mapped. These take the arguments of `torch.lstm` and its kin. Where all elements share the weights,
+they become more sequences of one fused call. Otherwise there is a loop, over time alone.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import functional as F
 
-from treetensor._compat.levels import is_mapped
+from treetensor._compat.levels import in_dual_level, is_mapped, physical
+from treetensor._compat.nested_vmap import beneath_vmaps, only_vmaps
 from treetensor._compat.vmap_autocast import any_autocast, call_with_casts, tensors_in
 
 State = Sequence[Tensor]  # the hidden state, and for an LSTM the cell state too
@@ -119,12 +124,68 @@ def _sequence(step: Step, input: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     return output.transpose(0, 1) if batch_first else output, *state
 
 
+def _as_one_batch(run: Callable[..., Any], axes: list[int], *tensors: Tensor) -> Any:
+    """Call `run` with the mapped axes merged into the batch, which is axis `axes[i]` of tensor i.
+
+    They go behind it, so that packed sequences stay in the order of their lengths. `run` gets the
+    number of elements first, and its results have their batch where its arguments do.
+    """
+
+    def merged(*plain: Tensor) -> tuple[Tensor, ...]:
+        count = plain[0].ndim - tensors[0].ndim
+        sizes = torch.broadcast_shapes(*[x.shape[:count] for x in plain])
+        front, inputs = list(range(count)), []
+        places = [list(range(axis + 1, axis + 1 + count)) for axis in axes]
+        for x, axis, place in zip(plain, axes, places):
+            x = x.expand(*sizes, *x.shape[count:]).movedim(front, place)
+            inputs.append(x.flatten(axis, axis + count).contiguous())
+        outputs = zip(run(math.prod(sizes), *inputs), axes, places)
+        return tuple([x.unflatten(i, (-1, *sizes)).movedim(at, front) for x, i, at in outputs])
+
+    return beneath_vmaps(merged, *tensors)
+
+
+def _fused(func: Any, input: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """Run torch's own kernel once. Dropout is left to vmap, so with it each layer has a call."""
+    is_packed = isinstance(rest[2], (list, tuple))
+    hx, params, has_biases, layers, dropout, train, bidirectional = rest[is_packed:][:7]
+    first = [hx] if isinstance(hx, Tensor) else list(hx)
+    axes = [0 if is_packed or rest[-1] else 1, *[1] * len(first)]
+    calls = layers if dropout and train else 1
+    # cuDNN has a backward pass only in training mode, which changes nothing without dropout.
+    options = has_biases, layers // calls, 0.0, train or torch.is_grad_enabled(), bidirectional
+
+    def run(weights: Any, elements: int, x: Tensor, *state: Tensor) -> Any:
+        given = state[0] if isinstance(hx, Tensor) else state
+        if is_packed:
+            return func(x, rest[0] * elements, given, weights, *options)
+        return func(x, given, weights, *options, rest[-1])
+
+    count, last = len(params) // calls, []
+    for i, state in enumerate(zip(*[x.chunk(calls) for x in first])):
+        input = F.dropout(input, dropout) if i else input
+        layer = functools.partial(run, params[i * count : (i + 1) * count])
+        input, *ends = _as_one_batch(layer, axes, input, *state)
+        last.append(ends)
+    return input, *[torch.cat(parts) for parts in zip(*last)]
+
+
+def _can_fuse(args: Any) -> bool:
+    """The fused kernels take one set of weights, and lack some of the rules of torch.func."""
+    if is_compiling() or in_dual_level() or not only_vmaps() or not physical(args[0]).numel():
+        return False
+    params = args[3] if isinstance(args[3], (list, tuple)) else args[2]
+    return not any([is_mapped(x) for x in params])
+
+
 def _rewrite(run: Callable[..., Any], step: Step) -> Callable[[Any, Any, Any], Any]:
     def rewrite(func: Any, args: Any, kwargs: Any) -> Any:
         tensors = tensors_in(args)
         if kwargs or not all([isinstance(x, Tensor) for x in tensors]):
             return NotImplemented  # a Plated comes back here once it has been mapped
-        return run(step, *args) if any([is_mapped(x) for x in tensors]) else NotImplemented
+        if not any([is_mapped(x) for x in tensors]):
+            return NotImplemented
+        return _fused(func, *args) if run is _sequence and _can_fuse(args) else run(step, *args)
 
     return rewrite
 

@@ -6,6 +6,7 @@ it, and `tests/compat/test_workarounds.py` fails once torch has mended that.
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -19,18 +20,28 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from treetensor._compat.levels import is_differentiated, is_mapped
 from treetensor._compat.names import all_true
 from treetensor._compat.scalar_operands import promoted
+from treetensor._compat.shared_operands import (
+    SHARING_RULES,
+    gather_shared,
+    lu_solve_shared,
+    solve_shared,
+)
 from treetensor._compat.vmap_autocast import replace_tensors, tensors_in
 
 # torch's parser also takes NumPy's names.
 _KEYWORDS = {"a": "input", "axis": "dim", "keepdims": "keepdim", "x": "input", "x1": "input"}
 
 
-def apply_rule(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def apply_rule(func: Any, args: Any, kwargs: dict[str, Any], rule: Any = None) -> Any:
     """Apply the rule of `func`. A `Plated` operand comes back here once it has been mapped."""
     if kwargs.get("out") is not None or any([_is_node(x) for x in (*args, *kwargs.values())]):
         return NotImplemented
     named = {_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "out"}
-    return RULES[func](func, *args, **named)
+    return (rule or RULES[func])(func, *args, **named)
+
+
+def apply_sharing_rule(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return NotImplemented if is_compiling() else apply_rule(func, args, kwargs, SHARING_RULES[func])
 
 
 def _is_node(value: Any) -> bool:
@@ -57,7 +68,14 @@ def _cross_entropy(func: Any, input: Tensor, target: Tensor, **kwargs: Any) -> A
 
 
 def _index_select(func: Any, input: Tensor, dim: int, index: Tensor) -> Any:
-    """A 0-D index would be expanded to the size of the axis."""
+    """A 0-D index would be expanded to the size of the axis, and a shared table to each index."""
+    if index.ndim > 1 or type(dim) is not int or not -input.ndim <= dim < input.ndim:
+        return NotImplemented if index.ndim else func(input, dim, index[None])
+    if not is_compiling() and is_mapped(index) and index.dtype in (torch.int32, torch.int64):
+        places = index.long().reshape(-1).expand(*input.movedim(dim, -1).shape[:-1], -1)
+        result = gather_shared(func, input, dim, places.movedim(-1, dim))
+        if result is not NotImplemented:
+            return result
     return NotImplemented if index.ndim else func(input, dim, index[None])
 
 
@@ -91,6 +109,11 @@ def _lu_solve(func: Any, LU: Tensor, pivots: Tensor, B: Tensor, **kwargs: Any) -
     """The pivots would be broadcast along other axes than the factors."""
     if min(LU.ndim, B.ndim) < 2 or pivots.shape != LU.shape[:-1]:
         return NotImplemented
+    result = lu_solve_shared(
+        functools.partial(func, **kwargs), LU, pivots, B, kwargs.get("left", True)
+    )
+    if result is not NotImplemented:
+        return result
     batch = torch.broadcast_tensors(LU[..., :0, :0], B[..., :0, :0])[0].shape[:-2]
     return func(
         mapped_like(LU, pivots, B).expand(*batch, -1, -1),
@@ -101,8 +124,15 @@ def _lu_solve(func: Any, LU: Tensor, pivots: Tensor, B: Tensor, **kwargs: Any) -
 
 
 def _solve(func: Any, A: Tensor, B: Tensor, **kwargs: Any) -> Any:
-    """Where the ranks differ, a mapped axis would meet a batch axis."""
-    if A.ndim == B.ndim or min(A.ndim, B.ndim) < 2 or A.shape[:-1] == B.shape:
+    """Where the ranks differ, a mapped axis would meet a batch axis. Also see `solve_shared`."""
+    is_vector, left = B.ndim == 1 or A.shape[:-1] == B.shape, kwargs.get("left", True)
+    if left or not is_vector:
+        result = solve_shared(
+            functools.partial(func, **kwargs), A, B[..., None] if is_vector else B, left
+        )
+        if result is not NotImplemented:
+            return result.squeeze(-1) if is_vector else result
+    if A.ndim == B.ndim or min(A.ndim, B.ndim) < 2 or is_vector:
         return NotImplemented
     rank = max(A.ndim, B.ndim)
     return func(A[(None,) * (rank - A.ndim)], B[(None,) * (rank - B.ndim)], **kwargs)
@@ -181,7 +211,8 @@ def _attention(
 ) -> Any:
     """A mapped mask denies `requires_grad`, so torch would pick a kernel with no gradient for it.
 
-    Also, dropout would fail on weights that are not mapped, as where only `value` is.
+    Also, dropout would fail on weights that are not mapped, as where only `value` is. And the
+    fused kernel of the CPU has no batching rule, so vmap would loop and warn.
     """
     masks = [kwargs.get("attn_mask"), kwargs.get("key_padding_mask")]
     if func is F.scaled_dot_product_attention:
@@ -189,7 +220,10 @@ def _attention(
         dropout = args[1] if len(args) > 1 else kwargs.get("dropout_p")
         query = mapped_like(query, value) if dropout and is_mapped(value) else query
     learned = [x for x in masks if x is not None and is_differentiated(x) and not x.requires_grad]
-    with sdpa_kernel(SDPBackend.MATH) if learned else contextlib.nullcontext():
+    would_loop = query.is_cpu and any(
+        [x is not None and is_mapped(x) for x in (query, key, value, *masks)]
+    )
+    with sdpa_kernel(SDPBackend.MATH) if learned or would_loop else contextlib.nullcontext():
         return func(query, key, value, *args, **kwargs)
 
 

@@ -20,7 +20,6 @@ from torch.distributions.utils import lazy_property
 
 from treetensor import _compat
 from treetensor._compat.broadcast_duals import is_broadcast
-from treetensor._compat.fast_paths import KNOWS_CATEGORICAL, categorical_state
 from treetensor._compat.function_mode import batchable
 from treetensor._compat.names import GIVEN, LIMITS, VALIDATE
 from treetensor._distributions.batch_expansion import TransformExpander
@@ -115,16 +114,6 @@ def _construct_transformed(obj: Any, arguments: Arguments) -> None:
     obj.__init__(base, TransformExpander(None, base).expand(arguments["transforms"]), False)
 
 
-def _construct_categorical(obj: Any, arguments: Arguments) -> None:
-    """For ordinary logits, set the attributes directly: that is quicker than the constructor."""
-    logits = arguments.get("logits")
-    is_usual = isinstance(logits, torch.Tensor) and logits.ndim and logits.is_floating_point()
-    if not (is_usual and KNOWS_CATEGORICAL):
-        return _construct(obj, arguments)
-    for name, value in categorical_state(arguments["logits"]).items():
-        obj.__dict__[name] = value
-
-
 def _construct_continuous_bernoulli(obj: Any, arguments: Arguments) -> None:
     """Turn validation off by its attribute: torch checks probs unless `validate_args` is None."""
     setattr(obj, VALIDATE, False)
@@ -180,7 +169,6 @@ _RELAXED_CATEGORICAL = {
     "construct": _construct_relaxed_categorical,
 }
 _CORRECTIONS: dict[type, dict[str, Any]] = {
-    D.Categorical: {"construct": _construct_categorical},
     D.ContinuousBernoulli: {
         "names": ("probs", "logits", LIMITS),
         "construct": _construct_continuous_bernoulli,

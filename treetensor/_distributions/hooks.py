@@ -100,7 +100,10 @@ def _per_element(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     """Map `original` over any plates, as it checks for real tensors or writes through a view."""
     for value in (*args, *kwargs.values()):
         if isinstance(value, Lifted):
-            return value._call_per_element(original, *args, **kwargs)
+            if args and isinstance(args[0], Distribution) and TWIN not in args[0].__dict__:
+                # As an argument, it would be taken apart and its constructor run again.
+                original, args = functools.partial(original, args[0]), args[1:]
+            return plated.call_without_expanding([value], original, True, *args, **kwargs)
     return original(*args, **kwargs)
 
 
@@ -109,13 +112,11 @@ def _check_sample(original: Callable[..., Any], self: Any, value: Any) -> None:
 
     Any other goes to torch's own check, so that torch words the error.
     """
-    is_pointwise = isinstance(value, Lifted) and type(self) in plated.POINTWISE
-    if (
-        is_pointwise
-        and value.shape == self.batch_shape
-        and _compat.all_true(self.support.check(value))
-    ):
-        return
+    if isinstance(value, Lifted) and type(self) in plated.POINTWISE:
+        sizes = zip(reversed(value.shape), reversed(self.batch_shape))  # type: ignore[attr-defined]
+        fits = all([a == b or a == 1 or b == 1 for a, b in sizes])
+        if fits and _compat.all_true(self.support.check(value)):
+            return
     _per_element(original, self, value)
 
 

@@ -78,8 +78,9 @@ class PerElement:
     def _score(self, method: Any, args: Any, kwargs: Any) -> Any:
         """Call a method that draws nothing. If it is given the last draw, fill the caches first."""
         leaves = _leaves_to_map([self.twin])
+        known = _never_draws(self.twin)
         if not _inner_parts(self.twin):
-            return _call_on_elements(leaves, method, self.twin, *args, **kwargs)
+            return call_without_expanding(leaves, method, known, self.twin, *args, **kwargs)
         value, start, route, with_gradients = self.twin.__dict__.get(_LAST_DRAW, (None,) * 4)
         given = [*args, *kwargs.values()]
         is_last_draw = len(given) == 1 and value is not None and given[0] is value
@@ -93,7 +94,7 @@ class PerElement:
             return result
 
         start = start if is_last_draw else None
-        return _call_on_elements(leaves, score, self.twin, start, args, kwargs)
+        return call_without_expanding(leaves, score, known, self.twin, start, args, kwargs)
 
 
 def _inner_parts(dist: Any) -> list[Any]:
@@ -108,6 +109,13 @@ def _has_foreign_part(dist: Any) -> bool:
     inner = [x for x in _inner_parts(dist) if isinstance(x, Distribution)]
     is_foreign = type(dist) not in FAMILIES or FAMILIES[type(dist)].checked
     return is_foreign or any([_has_foreign_part(x) for x in inner])
+
+
+def _never_draws(dist: Any) -> bool:
+    """Whether a density is all torch's own code. That of a flow, for one, may have dropout."""
+    if type(dist) not in FAMILIES or FAMILIES[type(dist)].checked:
+        return False
+    return all([isinstance(x, Distribution) and _never_draws(x) for x in _inner_parts(dist)])
 
 
 def _leaves_to_map(owners: list[Any]) -> list[Any]:
@@ -132,9 +140,23 @@ def _call_on_elements(leaves: list[Any], fn: Any, /, *args: Any, **kwargs: Any) 
     return fn(*args, **kwargs)  # the plated parameter was replaced after construction
 
 
+def call_without_expanding(
+    leaves: Iterable[Any], fn: Any, known: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call `fn` for each element, but only once along a plate on which `leaves` are constant.
+
+    `known` says that `fn` never draws. If it does draw, each element gets its own noise.
+    """
+    plated: list[Any] = [leaf for leaf in leaves if isinstance(leaf, Lifted)]
+    if plated:
+        return plated[0]._call_without_expanding(fn, known, *args, **kwargs)
+    return fn(*args, **kwargs)
+
+
 def map_over_plates(fn: Callable[..., Any], owners: list[Any]) -> Any:
     """Call `fn(*owners)` for each element of the distributions `owners`."""
-    return _call_on_elements(_leaves_to_map(owners), fn, *owners)
+    known = all([_never_draws(owner) for owner in owners])
+    return call_without_expanding(_leaves_to_map(owners), fn, known, *owners)
 
 
 def holds_lifted(values: Iterable[Any]) -> bool:

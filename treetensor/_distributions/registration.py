@@ -112,7 +112,7 @@ def _allowing_checks(cls: type, constructor: Any) -> Any:
             if not plated or type(self) is not cls or _REBUILDING in vars(self):
                 raise
         # It treats a plated value as one tensor, so it has to see one element at a time.
-        made = plated[0]._call_per_element(cls, *args, **kwargs)
+        made = plated[0]._call_without_expanding(cls, False, *args, **kwargs)
         vars(self).clear()
         vars(self).update(vars(made))
 

@@ -63,8 +63,10 @@ class Plated(_UntypedLifted):
     @property
     def shape(self) -> torch.Size:
         """The shape of one element."""
-        data, axes = data_and_axes(self)
-        return data.shape[: data.ndim - len(axes)]
+        data, axes = self._data, self._axes
+        if axes is None:
+            data, axes = data_and_axes(self)
+        return data.shape[: -len(axes)] if axes else data.shape  # type: ignore[no-any-return]
 
     @property
     def ndim(self) -> int:

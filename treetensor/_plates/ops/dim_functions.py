@@ -46,35 +46,12 @@ def names_plates(dim: Any) -> bool:
     return any([isinstance(entry, (str, Plate)) for entry in _dim_entries(dim)])
 
 
-def _along_one_axis(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """A shortcut for one positional axis, as in `f(x, 0)` or `f(x, dim=0, keepdim=True)`.
-
-    The result is None for any other call.
-    """
-    value, dim = args[0], args[1] if len(args) == 2 else kwargs.get("dim")
-    data, axes = data_and_axes(value)
-    rank = data.ndim - len(axes)
-    if len(args) > 2 or type(dim) is not int or not -rank <= dim < rank:
-        return None
-    if not kwargs.keys() <= {"dim", "keepdim"}:
-        return None
-    if len(args) == 2:
-        result = fn(data, dim % rank, **kwargs)
-    else:
-        result = fn(data, **{**kwargs, "dim": dim % rank})
-    return _map_outputs(result, lambda output: Plated(output, value._frame, axes))
-
-
 def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a function of `REDUCTIONS` or `SCANS`, with `dim` translated to the stored axes.
 
     The result is None if the call has to be mapped over the elements instead.
     """
     position = REDUCTIONS.get(name) or SCANS[name]
-    if position == 1 and isinstance(args[0] if args else None, Plated):
-        result = _along_one_axis(fn, args, kwargs)
-        if result is not None:
-            return result
     if name == "flip" and len(args) > 1 and not isinstance(args[1], (tuple, list)):
         args = (args[0], args[1:])  # x.flip(0, -1)
     keywords = [key for key in DIM_KEYWORDS if key in kwargs]
@@ -97,6 +74,17 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
         if named:
             raise IndexError(f"dim={dim!r} is out of range for elements of shape {value.shape}.")
         return None
+
+    def call(data: Tensor, raw_axes: list[int]) -> Any:
+        raw_dim = tuple(raw_axes) if isinstance(dim, (tuple, list)) else raw_axes[0]
+        if keywords:
+            return fn(data, *args[1:], **{**kwargs, keywords[0]: raw_dim})
+        return fn(data, *args[1:position], raw_dim, *args[position + 1 :], **kwargs)
+
+    if not named:
+        data, have = data_and_axes(value)
+        result = call(data, [axis % rank for axis in axes])
+        return _map_outputs(result, lambda output: Plated(output, value._frame, have))
     names = [name_of(plate) for plate in named]
     check_mixable(value._frame, names, name)
     plates = [value._frame.find(plate) for plate in named]
@@ -109,11 +97,7 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
         for entry in entries
         if isinstance(entry, int) or name_of(entry) not in axisless
     ]
-    raw_dim = tuple(raw_axes) if isinstance(dim, (tuple, list)) else raw_axes[0]
-    if keywords:
-        result = fn(data, *args[1:], **{**kwargs, keywords[0]: raw_dim})
-    else:
-        result = fn(data, *args[1:position], raw_dim, *args[position + 1 :], **kwargs)
+    result = call(data, raw_axes)
 
     def relabel(output: Tensor) -> Any:
         # A plate that was reduced, or has size 1, takes no axis.
@@ -121,7 +105,7 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
         gone = [n for n in have if n in names and n not in kept]
         if gone and output.ndim == data.ndim:
             output = output.squeeze([rank + have.index(n) for n in gone])
-        frame = value._frame.without(names) if names and name in REDUCTIONS else value._frame
+        frame = value._frame.without(names) if name in REDUCTIONS else value._frame
         return make_plated(output, frame, tuple([n for n in have if n not in gone]))
 
     return _map_outputs(result, relabel)

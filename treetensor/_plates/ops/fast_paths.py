@@ -4,12 +4,16 @@ Each returns None if its result could differ from that of a loop over the elemen
 raises. The caller then maps the function, so that any error speaks of the shapes of one element.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from treetensor._compat import in_transform, is_mapped
+from treetensor._compat.shared_operands import broadcast_cross_entropy
+from treetensor._compat.vmap_autocast import any_autocast
 from treetensor._plates.core.frame import EMPTY, Frame
 from treetensor._plates.core.plated import (
     Names,
@@ -18,6 +22,7 @@ from treetensor._plates.core.plated import (
     data_and_axes,
     from_labels,
     merge_names,
+    merged_frame,
 )
 
 TorchFunction = Callable[..., Any]
@@ -103,23 +108,104 @@ def binary(name: str, left: Plated, right: Any) -> Plated | None:
 def _broadcast_tensors(
     fn: TorchFunction, args: Any, kwargs: dict[str, Any]
 ) -> tuple[Plated, ...] | None:
-    found = _aligned(args, promoting=False)
-    if found is None:
+    """Each result gets all the plates, but stays constant along those that its operand lacks."""
+    if not all([isinstance(arg, (Tensor, Plated)) for arg in args]):
         return None
-    operands, frame, axes = found
+    frame, shapes = merged_frame(args), [arg.shape for arg in args]
+    rank = max([len(shape) for shape in shapes])
+    target = [1] * rank
+    for shape in shapes:
+        for i, size in enumerate(shape, rank - len(shape)):
+            if size != 1 and target[i] != 1 and size != target[i]:
+                return None
+            target[i] = target[i] if size == 1 else size
+    results = []
+    for arg, shape in zip(args, shapes):
+        data, axes = data_and_axes(arg)
+        if list(shape) != target:
+            data = data.expand([*target, *data.shape[len(shape) :]])
+        results.append(Plated(data, frame, axes))
+    return tuple(results)
+
+
+def _where(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | None:
+    """Pointwise, if the two choices have one dtype and so need no promotion."""
+    tensors = [arg for arg in args if isinstance(arg, (Tensor, Plated))]
+    dtypes = [x.dtype for x in tensors if x.dtype != torch.bool]
+    if kwargs or len(args) != 3 or any([dtype != dtypes[0] for dtype in dtypes]):
+        return None
+    found = _aligned(args, promoting=False)
     try:
-        return tuple([Plated(tensor, frame, axes) for tensor in fn(*operands)])
+        return None if found is None else Plated(fn(*found[0]), found[1], found[2])
     except RuntimeError:
         return None
+
+
+def _times_plain_matrix(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`x @ matrix` or `linear(x, matrix, bias)`, where only `x` is plated: its plates are rows."""
+    if kwargs or len(args) < 2 or not isinstance(args[0], Plated) or not args[0].ndim:
+        return None
+    for operand, rank in zip(args[1:], (2, 1)):
+        if operand is not None and not (isinstance(operand, Tensor) and operand.ndim == rank):
+            return None
+    if in_transform() and (
+        any_autocast() or any([is_mapped(x) for x in args[1:] if x is not None])
+    ):
+        return None  # an enclosing vmap needs its mended rules
+    data, axes = data_and_axes(args[0])
+    try:
+        result = fn(_plates_first(data, len(axes)), *args[1:])
+    except RuntimeError:
+        return None
+    return Plated(_plates_last(result, len(axes)), args[0]._frame, axes)
+
+
+def _cut(position: int, fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A function that cuts one axis of the element into views. `dim` is argument `position`."""
+    if not args or not isinstance(args[0], Plated) or kwargs.keys() - {"dim"}:
+        return None
+    if len(args) < position or len(args) + len(kwargs) > position + 1:
+        return None
+    data, axes = data_and_axes(args[0])
+    rank = data.ndim - len(axes)
+    dim = args[position] if len(args) > position else kwargs.get("dim", 0)
+    if any([type(x) is not int for x in (*args[1:], dim)]) or not -rank <= dim < rank:
+        return None
+    try:
+        pieces = fn(data, *args[1:position], dim % rank)
+    except RuntimeError:
+        return None
+    return tuple([Plated(piece, args[0]._frame, axes) for piece in pieces])
 
 
 def _binary_cross_entropy(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | None:
     """Without a reduction this loss is pointwise, except that it does not broadcast by itself."""
     if kwargs.get("reduction") != "none" or len(args) != 2 or args[0].shape != args[1].shape:
         return None
-    if kwargs.get("size_average") is not None or kwargs.get("reduce") is not None:
+    if any([value is not None for key, value in kwargs.items() if key != "reduction"]):
         return None
-    return pointwise(lambda *xs, **kw: fn(*torch.broadcast_tensors(*xs), **kw), args, kwargs)
+    found = _aligned(args, promoting=True)
+    if found is None:
+        return None
+    operands, frame, axes = found
+    # Its kernels copy what is not contiguous, and in memory the plates usually come first.
+    count, rank = len(axes), args[0].ndim
+    if count and rank:
+        operands = [_plates_first(x, count) for x in operands]
+    try:
+        result = broadcast_cross_entropy(fn, *operands)
+    except RuntimeError:
+        return None
+    return Plated(_plates_last(result, count) if count and rank else result, frame, axes)
+
+
+def _plates_first(data: Tensor, count: int) -> Tensor:
+    """Move the last `count` axes to the front."""
+    return data.permute(*range(-count, 0), *range(data.ndim - count)) if count else data
+
+
+def _plates_last(data: Tensor, count: int) -> Tensor:
+    return data.permute(*range(count, data.ndim), *range(count)) if count else data
 
 
 def _clamp(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | None:
@@ -149,24 +235,16 @@ def _index_plain_table(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> 
     return from_labels(rows, labels, frame)
 
 
-def _reshape(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | None:
-    """Reshape the element's axes, and leave the plate axes after them as they are."""
-    shape = args[1] if len(args) == 2 and isinstance(args[1], (tuple, list)) else args[1:]
-    if kwargs or len(args) < 2 or not isinstance(args[0], Plated):
-        return None
-    data, axes = data_and_axes(args[0])
-    try:
-        result = data.reshape([*shape, *data.shape[data.ndim - len(axes) :]])
-    except (RuntimeError, TypeError):
-        return None
-    return Plated(result, args[0]._frame, axes) if data.numel() else None
-
-
 FAST_PATHS = {
     "__getitem__": _index_plain_table,
+    "__matmul__": _times_plain_matrix,
     "binary_cross_entropy_with_logits": _binary_cross_entropy,
     "broadcast_tensors": _broadcast_tensors,
+    "chunk": functools.partial(_cut, 2),
     "clamp": _clamp,
     "clip": _clamp,
-    "reshape": _reshape,
+    "linear": _times_plain_matrix,
+    "matmul": _times_plain_matrix,
+    "unbind": functools.partial(_cut, 1),
+    "where": _where,
 }

@@ -4,7 +4,6 @@ Pointwise functions, those with a `dim`, and a few that torch.distributions uses
 once on the stored tensors. The rest are mapped with vmap.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,19 +14,35 @@ from torch.compiler import is_compiling
 from treetensor import _compat
 from treetensor._compat import is_write
 from treetensor._compat.callers import CONVERT_NUMBERS, called_from
-from treetensor._compat.function_mode import MENDED, batchable
+from treetensor._compat.function_mode import MENDED
 from treetensor._compat.names import ARITHMETIC
 from treetensor._compat.operators import in_written_order, traced_assignment
 from treetensor._compat.tensor_checks import ALIASES_ESCAPE
 from treetensor._compat.vmap_autocast import AUTOCAST_NAMES, any_autocast
 from treetensor._errors import PlateError
+from treetensor._plates.core.frame import Frame
 from treetensor._plates.core.gradient_guards import check_operands
-from treetensor._plates.core.plated import Plated, data_and_axes, move_scalars
+from treetensor._plates.core.plated import (
+    Plated,
+    data_and_axes,
+    is_plated,
+    make_plated,
+    merged_frame,
+    move_scalars,
+)
 from treetensor._plates.core.writes import refuse_write
 from treetensor._plates.ops import dim_functions
 from treetensor._plates.ops.fast_paths import FAST_PATHS, pointwise
+from treetensor._plates.ops.random_calls import may_draw
 from treetensor._plates.transforms.loop import loop_leaves
-from treetensor._plates.transforms.vmap import LeafCall, flatten_call, map_leaves, plates_to_map
+from treetensor._plates.transforms.vmap import (
+    LeafCall,
+    flatten_call,
+    map_batchable,
+    map_leaves,
+    plates_to_map,
+)
+from treetensor._tree.walk import tree_flatten
 
 POINTWISE_OPERATORS = [
     *[f"__{side}{name}__" for name in ARITHMETIC for side in ("", "r")],
@@ -82,22 +97,45 @@ def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
     mapped = plates_to_map(leaves, None)
     leaves = move_scalars(name, leaves)
     is_mended = name in MENDED or (name in AUTOCAST_NAMES and any_autocast())
+    draws = may_draw(name, args, kwargs)
+    randomness = "different" if draws or not mapped.axes else "error"  # one element needs no vmap
     try:
-        randomness = "error" if name == "__getitem__" else "different"
-        mended = functools.partial(_call_batchable, call) if is_mended else call
-        return map_leaves(mended, leaves, mapped, randomness, whole=True)
+        if is_mended:
+            return map_batchable(call, leaves, mapped, randomness)
+        return map_leaves(call, leaves, mapped, randomness, whole=True)
     except (RuntimeError, IndexError) as error:
         writes = any([text in str(error) for text in ("inplace", "in-place", "in place")])
         writes = writes and "inplace randomness" not in str(error)  # dropout's own new tensor
         empty = any([plate.size == 0 for plate in mapped.axes])
         if writes or empty or "as_strided" in name or isinstance(error, torch.OutOfMemoryError):
             raise
-    return loop_leaves(call, leaves, mapped)
+        met_noise = "random" in str(error)
+    if draws or met_noise:
+        return loop_leaves(call, leaves, mapped)
+    return _loop_where_varying(call, leaves, mapped)
 
 
-def _call_batchable(call: LeafCall, leaves: list[Any]) -> Any:
-    with batchable():
-        return call(leaves)
+def _loop_where_varying(call: LeafCall, leaves: list[Any], mapped: Frame) -> Any:
+    """`loop_leaves`, with one element for each plate along which all leaves are constant."""
+    varying = {name for x in leaves if isinstance(x, Plated) for name in data_and_axes(x)[1]}
+    constant = Frame.of([plate for plate in mapped.axes if plate.name not in varying])
+    if constant.is_empty:
+        return loop_leaves(call, leaves, mapped)
+
+    def run(leaves: list[Any]) -> Any:
+        frame = merged_frame(leaves)
+        return call(leaves) if frame.is_empty else loop_leaves(call, leaves, frame)
+
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, Plated):
+            data, axes = data_and_axes(leaf)
+            leaves[i] = make_plated(data, leaf._frame.without(constant.names), axes)
+    outputs, treedef = tree_flatten(run(leaves), is_plated)
+    for i, output in enumerate(outputs):
+        if isinstance(output, (Tensor, Plated)):
+            data, axes = data_and_axes(output)
+            outputs[i] = Plated(data, mapped, axes)
+    return treedef.unflatten(outputs)
 
 
 def _check_liftable(name: str, args: Any, kwargs: dict[str, Any]) -> None:

@@ -22,6 +22,7 @@ from treetensor._plates.core.writes import refuse_write
 from treetensor._plates.ops import lifted_calls
 from treetensor._plates.ops.fast_paths import binary
 from treetensor._plates.ops.lifted_calls import lifted_call
+from treetensor._plates.ops.random_calls import call_without_expanding
 from treetensor._plates.transforms.vmap import stochastic
 
 
@@ -183,6 +184,7 @@ def _install_all() -> None:
     install("is_floating_point", lambda self: self.dtype.is_floating_point)
     install("is_complex", lambda self: self.dtype.is_complex)
     install("_call_per_element", lambda _, fn, *args, **kwargs: stochastic(fn)(*args, **kwargs))
+    install("_call_without_expanding", lambda _, /, *a, **kw: call_without_expanding(*a, **kw))
 
 
 _install_all()

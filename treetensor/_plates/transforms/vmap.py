@@ -163,6 +163,16 @@ def map_leaves(
     return rebuild(outputs)
 
 
+def map_batchable(call: LeafCall, leaves: list[Any], mapped: Frame, randomness: str) -> Any:
+    """`map_leaves` over all plates, with the rules that mend torch's own."""
+    return map_leaves(functools.partial(_call_batchable, call), leaves, mapped, randomness, True)
+
+
+def _call_batchable(call: LeafCall, leaves: list[Any]) -> Any:
+    with batchable():
+        return call(leaves)
+
+
 def _with_stand_ins(call: LeafCall, leaves: list[Any]) -> Any:
     with StandIns():
         return call(leaves)
@@ -290,11 +300,7 @@ def vmap(
     def lifted(*args: Any, **kwargs: Any) -> Any:
         leaves, call = flatten_call(fn, args, kwargs)
         mapped = plates_to_map(leaves, names)
-
-        def run(leaves: list[Any]) -> Any:
-            with batchable():
-                return call(leaves)
-
+        run = functools.partial(_call_batchable, call)
         if chunk_size is None:
             return map_leaves(run, leaves, mapped, randomness, whole=names is None)
         return _map_chunks(run, leaves, mapped, randomness, chunk_size)
