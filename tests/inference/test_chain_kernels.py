@@ -23,6 +23,7 @@ from treetensor._inference.chain_kernels import (
     methods,
     paths,
     sample_paths,
+    scaled,
 )
 from treetensor._inference.chain_kernels.log_space import LogPass
 from treetensor._inference.chain_kernels.scaled import ScaledPass
@@ -34,7 +35,8 @@ METHODS = list(itertools.product(["scaled", "log"], ["loop", "blocks"], ["numpy"
 def force(patch, space, shape, library):
     in_blocks = shape == "blocks"
     patch.setattr(layout, "block_length", lambda steps, *_: 2 + steps // 6 if in_blocks else steps)
-    patch.setattr(layout, "suits_numpy", lambda *_: library == "numpy")
+    for module in layout, scaled:
+        patch.setattr(module, "suits_numpy", lambda *_: library == "numpy")
     patch.setattr(paths, "suits_pointers", lambda *_: in_blocks)
     patch.setattr(higher_order, "suits_pairs", lambda *_: in_blocks)
     if space == "log":

@@ -73,7 +73,7 @@ def define_derivatives(
             found = tangents(arguments(ctx, primals), given)
         return *found, *[None] * (ctx.result_count - differentiable)
 
-    methods = {"forward": forward, "backward": vjp, "jvp": jvp}
+    methods: dict[str, Any] = {"forward": forward, "backward": vjp, "jvp": jvp}
     function: Any = type(
         operator._opname, (_SingleLevelFunction,), {k: staticmethod(f) for k, f in methods.items()}
     )

@@ -29,9 +29,9 @@ def block_length(steps: int, chains: int, size: int, on_cpu: bool) -> int:
     return min(range(shortest, shortest * 3 // 2), key=lambda length: -steps % length)
 
 
-def suits_numpy(chains: int, size: int, on_cpu: bool) -> bool:
-    """Whether a step is so small that the overhead of a call matters more than torch's threads."""
-    return on_cpu and chains * size**2 <= 2**16
+def suits_numpy(rows: int, size: int, on_cpu: bool) -> bool:
+    """Whether a product with a (K, K) matrix is so small that a call's overhead is most of it."""
+    return on_cpu and rows * size**2 <= 2**16
 
 
 def without_unused(moves: Tensor, moving: Tensor | None) -> Tensor:

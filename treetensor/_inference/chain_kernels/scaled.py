@@ -11,6 +11,7 @@ The borders of blocks count as guesses, which must agree with what the neighbour
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ from treetensor._inference.chain_kernels.arrays import (
     overwrite,
 )
 from treetensor._inference.chain_kernels.blocks import RESCALE_EVERY, borders
-from treetensor._inference.chain_kernels.layout import ChainLayout
+from treetensor._inference.chain_kernels.layout import ChainLayout, suits_numpy
 
 SMALLEST_SCALE = 1e-100
 SMALLEST_MASS = 1e-170
@@ -37,9 +38,9 @@ BORDER_TOLERANCE = 1e-13
 def _movers(moves: Array, length: int) -> list[Callable[..., Array]]:
     """For each step, `MASS.move` as a function `move(mass, out=...)` with the least overhead."""
     if moves.shape[3] > 1:
-        found = [functools.partial(_move_columns, table) for table in moves]
+        found: list[Any] = [functools.partial(_move_columns, table) for table in moves]
     else:
-        product = np.dot if isinstance(moves, np.ndarray) else torch.mm
+        product: Any = np.dot if isinstance(moves, np.ndarray) else torch.mm
         tables = empty(moves, *moves.shape[:3])
         tables[...] = moves[..., 0].swapaxes(1, 2)
         found = [functools.partial(product, table) for table in tables]
@@ -48,6 +49,15 @@ def _movers(moves: Array, length: int) -> list[Callable[..., Array]]:
 
 def _move_columns(table: Array, mass: Array, out: Array) -> None:
     out[...] = MASS.move(mass, table)
+
+
+def _summed_outer_products(left: Tensor, right: Tensor) -> Tensor:
+    """Turn two tensors of shape (T, B, K) into one of shape (B, K, K)."""
+    steps, _, size = left.shape
+    if suits_numpy(steps, size, left.is_cpu):  # it is quicker at small products too
+        first, second = np.ascontiguousarray(left.numpy()), np.ascontiguousarray(right.numpy())
+        return torch.from_numpy(first.transpose(1, 2, 0) @ second.transpose(1, 0, 2))
+    return left.transpose(0, 1).contiguous().mT @ right.transpose(0, 1).contiguous()
 
 
 class ScaledPass:
@@ -170,9 +180,7 @@ class ScaledPass:
             pairs = out_of.mT @ into if shape[1] == 1 else out_of[..., None] * into[:, :, None]
         else:
             tables = as_tensor(self.moves)[..., : shape[1]].movedim(3, 1)
-            out_of, into = out_of.transpose(0, 1).contiguous(), into.transpose(0, 1).contiguous()
             if shape[1] == 1:
-                pairs = out_of.reshape(-1, size).T @ into.reshape(-1, size)
-            else:
-                pairs = torch.bmm(out_of.mT, into)
+                out_of, into = out_of.reshape(-1, 1, size), into.reshape(-1, 1, size)
+            pairs = _summed_outer_products(out_of, into)
         return pairs.reshape(*shape, size, size) * tables
