@@ -1,4 +1,4 @@
-"""The peak memory and the time of the gradient of a 1,000-step ODE, with and without checkpoints."""
+"""Peak memory and time of the gradient of a 1,000-step ODE, with and without checkpoints."""
 
 import statistics
 
@@ -24,7 +24,7 @@ ROUTES = {"`.backward()`": backward, "`func.grad`": func.grad, "`torch.func.grad
 
 
 def ode_gradient(route, wrap, blocks=BLOCKS, steps=STEPS_PER_BLOCK):
-    """Euler steps of a two-layer field, for 256 states of width 64. `wrap` gets a block of steps."""
+    """Euler steps of a two-layer field, for 256 states of width 64. `wrap` gets a block."""
     generator = torch.Generator().manual_seed(0)
     start = torch.randn(256, 64, generator=generator)
     params = [torch.randn(64, 64, generator=generator) / 8 for _ in range(2)]
@@ -50,9 +50,8 @@ def main():
         torch.testing.assert_close(with_it(), without())
         time = statistics.median(seconds(with_it) / seconds(without) for _ in range(5))
         large, small = peak_bytes(without) / 1e6, peak_bytes(with_it) / 1e6
-        print(
-            f"| {route} | {large:.0f} MB | {small:.1f} MB | {small / large:.3f} | 0.1 | {time:.2f} |"
-        )
+        peaks = f"{large:.0f} MB | {small:.1f} MB | {small / large:.3f}"
+        print(f"| {route} | {peaks} | 0.1 | {time:.2f} |")
 
 
 if __name__ == "__main__":

@@ -52,10 +52,11 @@ def test_the_streams_never_change():
     assert random.bernoulli(KEY, 0.5, (8,)).int().tolist() == [0, 0, 1, 1, 1, 0, 1, 0]
 
     def draws():
-        kept = torch.dropout(torch.ones(12), 0.5, True).nonzero()[:, 0]
-        return (torch.rand(2) * 2**24).tolist(), kept.tolist(), torch.randperm(5).tolist()
+        kept = [torch.dropout(torch.ones(n), 0.5, True).nonzero()[:5, 0] for n in (12, 2**14)]
+        return [x.tolist() for x in (*kept, torch.rand(2) * 2**24, torch.randperm(5))]
 
-    assert random.seeded(draws)(KEY) == ([4732979, 9207088], [4, 6, 9, 11], [3, 2, 0, 4, 1])
+    expected = [[2, 5, 6, 7, 9], [1, 2, 3, 4, 5], [12458180, 13751550], [1, 0, 4, 3, 2]]
+    assert random.seeded(draws)(KEY) == expected
 
 
 def assert_independent(a, b):
@@ -107,7 +108,7 @@ def test_every_bit_of_a_key_matters():
 def test_other_dtypes(dtype):
     u, z = [draw(KEY, 50_000, dtype=dtype) for draw in (random.uniform, random.normal)]
     assert u.dtype == z.dtype == dtype
-    assert 0 <= u.real.min() and u.real.max() < 1
+    assert u.real.min() >= 0 and u.real.max() < 1
     assert u.real.double().mean() == pytest.approx(0.5, abs=0.01)
     assert z.abs().double().square().mean() == pytest.approx(1, abs=0.03)
 

@@ -154,8 +154,12 @@ def test_layers_in_eval_mode_are_untouched():
 
 
 @pytest.mark.parametrize("p", [0.001, 0.1, 0.5, 0.9999])
-def test_dropout_drops_at_its_rate(p):
-    dropped = random.seeded(F.dropout)(KEY, torch.ones(2_000_000), p) == 0
+@pytest.mark.parametrize("length", [10_000, 1_000_000])  # short and long masks are made differently
+def test_dropout_drops_at_its_rate(p, length):
+    run, keys = random.seeded(F.dropout), random.split(KEY, 2_000_000 // length)
+    rows = func.vmap(run, (0, None, None))(keys, torch.ones(length), p)
+    assert torch.equal(rows[1], run(keys[1], torch.ones(length), p))
+    dropped = rows.flatten() == 0
     assert stats.binomtest(int(dropped.sum()), len(dropped), p).pvalue > 1e-3
     assert stats.binomtest(int(dropped.view(-1, 2).all(1).sum()), 10**6, p * p).pvalue > 1e-3
 

@@ -89,7 +89,12 @@ def _kernel(operator: Any, name: str) -> Callable[..., Any]:
             return tuple([given[key].resize_(x.shape).copy_(x) for key, x in zip(outs, result)])
         return result
 
-    return kernel
+    def dropout_kernel(input: Tensor, p: float, train: bool) -> Any:
+        """The commonest call, without the cost of naming its arguments."""
+        stream = current_stream()
+        return LAYERS[name](stream, input, p) if train and stream else kernel(input, p, train)
+
+    return dropout_kernel if name == "dropout" else kernel
 
 
 def _write(name: str, target: Tensor, values: Tensor) -> Tensor:

@@ -55,12 +55,12 @@ def checked_scalar(value: Any, name: str, limit: float | None = math.inf) -> Sca
 
 def checked_rate(rate: Rate, name: str, wait: bool = True) -> Rate:
     """`rate` with its numbers as floats. A schedule is checked at each step, by what it returns."""
-    if callable(rate):
+    if _is_schedule(rate):
         return rate
     entries, treedef = tree_flatten(rate, _is_entry)
     entries = [unwrap_hollow(entry) for entry in entries]  # as tree_map leaves them
     for i, entry in enumerate(entries):
-        if callable(entry) or (entry is None and rate is not None):
+        if _is_schedule(entry) or (entry is None and rate is not None):
             continue
         problem = _problem(entry, math.inf, wait)
         if problem is not None:
@@ -71,16 +71,21 @@ def checked_rate(rate: Rate, name: str, wait: bool = True) -> Rate:
     return treedef.unflatten(entries)
 
 
+def _is_schedule(value: Any) -> bool:
+    # The compiler cannot ask whether a symbolic number is callable.
+    return not isinstance(value, (float, int, Tensor)) and callable(value)
+
+
 def _is_entry(value: Any) -> bool:
-    return value is None or isinstance(value, Plated) or callable(value)
+    return value is None or isinstance(value, Plated) or _is_schedule(value)
 
 
 def _at_count(rate: Rate, count: Any) -> Rate:
     """`rate` with the value of each schedule in its place."""
-    if callable(rate):
+    if _is_schedule(rate):
         return _at_count(rate(count), count)
     entries, treedef = tree_flatten(rate, _is_entry)
-    return treedef.unflatten([_at_count(x, count) if callable(x) else x for x in entries])
+    return treedef.unflatten([_at_count(x, count) if _is_schedule(x) else x for x in entries])
 
 
 class LeafRates:

@@ -19,6 +19,7 @@ DIRECT, FOLD_IN, SEEDED = range(3)  # the purposes
 Keys = Sequence[Sequence[int]]  # two words for each key
 _WORD = 2**64 - 1
 _FRACTION_BITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24, torch.float64: 53}
+_LONG_MASK = 2**14
 _per_thread = threading.local()
 
 
@@ -48,16 +49,26 @@ def _words(keys: Keys, run: int, purpose: int, count: int) -> np.ndarray:
     return words
 
 
+def _half_words(keys: Keys, run: int, purpose: int, count: int) -> np.ndarray:
+    halves = _words(keys, run, purpose, (count + 1) // 2).view(np.uint32)
+    return halves[:, :count] if count % 2 else halves
+
+
 def _fractions(keys: Keys, run: int, purpose: int, count: int, bits: int) -> np.ndarray:
     """Whole numbers below `2**bits`, as floats. Up to 24 bits take half a word each."""
     if bits > 24:
         return (_words(keys, run, purpose, count) >> (64 - bits)).view(np.int64).astype(np.float64)
-    halves = _words(keys, run, purpose, (count + 1) // 2).view(np.uint32)[:, :count]
-    return (halves >> (32 - bits)).view(np.int32).astype(np.float32)
+    return (_half_words(keys, run, purpose, count) >> (32 - bits)).view(np.int32).astype(np.float32)
 
 
 def _mask(keys: Keys, run: int, purpose: int, count: int, p: float) -> np.ndarray:
-    """True with probability `p`. One byte decides all but 1 in 256, and those take a word more."""
+    """True with probability `p`.
+
+    An entry of a short mask takes half a word. In a long one, where that would cost more than the
+    further steps do, one byte decides all entries but 1 in 256, and those take a word more.
+    """
+    if count < _LONG_MASK and p < 1:
+        return _half_words(keys, run, purpose, count) < int(p * 2**32)
     byte = min(int(p * 256), 255)
     rest = min(int((p * 256 - byte) * 2**64), _WORD)
     mask = np.empty((len(keys), count), np.bool_)
