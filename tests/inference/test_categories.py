@@ -1,4 +1,4 @@
-"""One enumerated Categorical takes a shortcut, which must give what the general code does."""
+"""One enumerated Categorical, as each step of a chain or a mixture has."""
 
 import math
 
@@ -13,10 +13,6 @@ from treetensor.estimators import Enumerate
 close = torch.testing.assert_close
 
 
-class General(Enumerate):
-    """A subclass may override anything, so it never takes the shortcut."""
-
-
 def direct(logits):
     return Categorical(logits=logits)
 
@@ -24,13 +20,12 @@ def direct(logits):
 @pytest.mark.parametrize("name", ["a", "m", "z"])  # before, between and after the plates
 @pytest.mark.parametrize("make", [direct, tt.vmap(direct)], ids=["direct", "vmap"])
 @pytest.mark.parametrize("shape", [(3, 3, 3), (2, 1, 4), (1, 1, 2), (3, 2, 1)])
-def test_the_draw_is_that_of_the_general_code_and_of_softmax(name, make, shape):
+def test_the_draw_is_that_of_softmax(name, make, shape):
     logits, extra = torch.randn(shape), tt.Plate("rows", 2)
     dist = make(tt.tag(logits, "q", "data"))
-    found, general = (tt.sample(name, dist, e(), plates=[extra]) for e in (Enumerate, General))
-    assert tt.tree_structure(found.value) == tt.tree_structure(general.value)
-    assert tt.tree_structure(found.log_prob) == tt.tree_structure(general.log_prob)
-    close(tt.tree_leaves(found), tt.tree_leaves(general))
+    found = tt.sample(name, dist, Enumerate(), plates=[extra])
+    values = tt.untag(found.value, "rows", "q", "data", name)
+    close(values, torch.arange(shape[-1]).expand(2, *shape))
     table = tt.untag(found.log_prob, "rows", "q", "data", name)
     close(table, logits.log_softmax(-1).expand(2, *shape))
 
@@ -54,7 +49,7 @@ def test_positional_batch_axes_stay_one_joint_variable():
     close(tt.untag(z.log_prob).exp(), torch.full((9,), 1 / 9))
 
 
-def test_the_general_refusals_hold():
+def test_refusals():
     with pytest.raises(tt.PlateError, match="max_outcomes is 2"):
         tt.sample("z", direct(torch.zeros(3)), Enumerate(max_outcomes=2))
     with pytest.raises(tt.PlateError, match="has the plate 'z' already"):

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from treetensor._errors import PlateError
 from treetensor._inference.chains import Chain, check_time
-from treetensor._inference.draw import ENUMERATED
 from treetensor._inference.draw_graph import DrawGraph, Factor, common_device
 from treetensor._plates.core.plated import Names, Plated, data_and_axes, merge_names
 from treetensor._plates.core.size_one_plates import set_bits
+from treetensor.estimators._kinds import ENUMERATED
 
 
 class Moves(Factor):

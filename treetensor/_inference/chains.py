@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from treetensor._errors import PlateError
-from treetensor._inference.draw import ENUMERATED, Draw, DrawInfo, make_draw
+from treetensor._inference.draw import Draw, DrawInfo, make_draw
 from treetensor._inference.observations import checked_mask
 from treetensor._inference.sampling import sample
 from treetensor._plates.core.frame import Frame
@@ -23,6 +23,7 @@ from treetensor._plates.core.tagging import tag
 from treetensor._tree.describe import describe
 from treetensor._tree.registry import Node, register
 from treetensor.estimators import Enumerate
+from treetensor.estimators._kinds import ENUMERATED
 
 _CHILDREN = ("value", "previous", "_first", "_moves", "_mask")
 _ENUMERATE = Enumerate()

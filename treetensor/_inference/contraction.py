@@ -22,13 +22,13 @@ from treetensor._compat.recomputation import without_saved_tensor_hooks
 from treetensor._errors import PlateError
 from treetensor._inference.chain_factors import JointChain, chain_priors, connected
 from treetensor._inference.chains import Chain
-from treetensor._inference.draw import ENUMERATED, PATHWISE
 from treetensor._inference.draw_graph import DrawGraph, Factor
 from treetensor._inference.elimination_order import elimination_order
 from treetensor._inference.semirings import SUM, Semiring
 from treetensor._plates.core.plate import Plate
 from treetensor._plates.core.plated import Names, merge_names
 from treetensor._plates.core.size_one_plates import set_bits
+from treetensor.estimators._kinds import ENUMERATED, PATHWISE
 
 # What was removed, in order: a `JointChain`, or a draw's name with the table that held it.
 Record = list[Any] | None

@@ -18,7 +18,7 @@ from treetensor._errors import PlateError
 from treetensor._inference import chain_kernels
 from treetensor._inference.chain_factors import JointChain, Moves, arranged, previous_of
 from treetensor._inference.contraction import contract, priors
-from treetensor._inference.draw import ENUMERATED, Draw
+from treetensor._inference.draw import Draw
 from treetensor._inference.draw_graph import DrawGraph, Factor
 from treetensor._inference.sampling import check_generator
 from treetensor._inference.semirings import MAX, SUM
@@ -31,6 +31,7 @@ from treetensor._plates.core.plated import (
     merge_names,
     plates_to_axes,
 )
+from treetensor.estimators._kinds import ENUMERATED
 from treetensor.estimators._variables import gumbel
 
 

@@ -8,13 +8,8 @@ from treetensor._plates.core.plate import Plate, dump_plate, load_plate
 from treetensor._plates.core.plated import Plated, Unmappable
 from treetensor._tree.describe import describe
 from treetensor._tree.registry import Node, register
+from treetensor.estimators._kinds import KINDS
 
-ENUMERATED = "enumerated"  # every outcome, weighted by its probability
-PATHWISE = "pathwise"  # reparameterised samples, equally weighted
-WEIGHTED = "weighted"  # samples with any other plain weights
-SUBSET = "subset"  # distinct outcomes, some of which may have probability 0
-CORRECTED = "corrected"  # samples whose weights include a baseline or a pairing
-_METHODS = (ENUMERATED, PATHWISE, WEIGHTED, SUBSET, CORRECTED)
 _CHILDREN = ("value", "log_prob", "_weight", "_offset")
 
 
@@ -23,11 +18,10 @@ class DrawInfo(NamedTuple):
 
     Attributes:
         plate: The sample plate.
-        method: How the plate may be reduced: one of `_METHODS`.
+        method: How the plate may be reduced: the estimator's `outcome_kind`.
         estimator: The name of the estimator's class, for messages.
         over: The data plate that a leave-one-out baseline averages over, if any.
-        has_offset: Whether there is a fourth child: the term that a given baseline adds to the
-            cost.
+        has_offset: Whether there is a fourth child: the estimator's control variate.
     """
 
     plate: Plate
@@ -113,7 +107,7 @@ def _dump(aux: DrawInfo) -> tuple[Any, ...]:
 def _load(state: Any) -> DrawInfo:
     """The inverse of `_dump`. It checks its input, which may come from a file."""
     plate, method, estimator, over, has_offset = state
-    if method not in _METHODS or not (over is None or isinstance(over, str)):
+    if method not in KINDS or not (over is None or isinstance(over, str)):
         raise ValueError(f"The record of a Draw is malformed: {method!r}, {over!r}.")
     return DrawInfo(load_plate(plate), method, str(estimator), over, bool(has_offset))
 

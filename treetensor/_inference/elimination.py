@@ -8,11 +8,12 @@ from torch import Tensor
 
 from treetensor._errors import PlateError
 from treetensor._inference.contraction import contract, gradient_of, priors
-from treetensor._inference.draw import PATHWISE, Draw
+from treetensor._inference.draw import Draw
 from treetensor._inference.draw_graph import DrawGraph, Factor, common_device
 from treetensor._plates.core.plate import Plate, Plates, name_of, plate_list, unify
 from treetensor._plates.core.plated import Names
 from treetensor._plates.core.size_one_plates import set_bits
+from treetensor.estimators._kinds import PATHWISE
 
 
 def marginalize(log_weight: Any, *draws: Draw, keep: Plates = ()) -> Any:

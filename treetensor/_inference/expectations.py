@@ -13,12 +13,13 @@ from torch import Tensor
 from treetensor._errors import PlateError
 from treetensor._inference.chain_weights import ChainWeights
 from treetensor._inference.contraction import outside_kept_plate
-from treetensor._inference.draw import CORRECTED, ENUMERATED, PATHWISE, SUBSET, Draw
+from treetensor._inference.draw import Draw
 from treetensor._inference.draw_graph import DrawGraph, Factor, common_device
 from treetensor._inference.elimination import kept_plates
 from treetensor._plates.core.frame import Frame
 from treetensor._plates.core.plate import Plate, Plates, plate_list
 from treetensor._plates.core.plated import Names, make_plated
+from treetensor.estimators._kinds import CORRECTED, ENUMERATED, PATHWISE, SUBSET
 
 
 def expectation(cost: Any, *draws: Draw, keep: Plates = ()) -> Any:

@@ -19,28 +19,23 @@ from treetensor._compat.generator_mode import DrawFrom
 from treetensor._distributions.nodes import batch_rank, independent
 from treetensor._distributions.plated import holds_lifted
 from treetensor._errors import PlateError, StructureError
-from treetensor._inference import draw as methods
 from treetensor._inference.draw import Draw, DrawInfo, make_draw
 from treetensor._inference.precision import in_model_dtype, outside_autocast, wide_leaves
-from treetensor._inference.single_categorical import list_categories, listable_logits
 from treetensor._plates.core import plated
 from treetensor._plates.core.frame import Frame, check_size
-from treetensor._plates.core.plate import Plate, Plates, name_of, plate_list
+from treetensor._plates.core.plate import Plate, Plates, plate_list
 from treetensor._plates.core.plated import Plated
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import unregistered_error
+from treetensor._tree.pairing import tree_map
 from treetensor._tree.walk import tree_flatten
-from treetensor.estimators._disarm import DisARM
-from treetensor.estimators._enumerate import Enumerate
-from treetensor.estimators._gumbel_softmax import GumbelSoftmax
+from treetensor.estimators._kinds import ENUMERATED, KINDS, SUBSET, WEIGHTED
 from treetensor.estimators._pathwise import Pathwise, is_reparameterised
-from treetensor.estimators._protocol import Estimator, widened
-from treetensor.estimators._score_function import LeaveOneOut, ScoreFunction
-from treetensor.estimators._unordered_set import UnorderedSet
+from treetensor.estimators._protocol import Estimator, Outcomes, widened
+from treetensor.estimators._score_function import ScoreFunction
 
 _NO_CONTEXT = contextlib.nullcontext()
 _ARRAYS = (Tensor, Plated)
-_SAMPLERS = (DisARM, GumbelSoftmax, Pathwise, ScoreFunction)
 
 
 def sample(
@@ -82,28 +77,21 @@ def sample(
     Plated(float32[], plates={'data': 3, 'z': 1})
     """
     _check_arguments(name, dist, estimator, generator)
-    logits = listable_logits(dist, estimator)
-    if logits is not None:
-        frame = _add_plates(plated.frame_of(logits), plates)
-        return list_categories(name, logits, frame, _data_plates_of_draw(name, frame))
-
     leaves, rebuild = plated.flatten_parameters(dist) or _flatten(dist)
     frame = _add_plates(plated.merged_frame(leaves), plates)
     lives_in = _data_plates_of_draw(name, frame)
-    enumerated = isinstance(estimator, Enumerate)
-    # Enumeration has no noise, so it needs only the plates along which a parameter varies.
-    plated_leaves = [leaf for leaf in leaves if isinstance(leaf, Plated)]
-    varying = [axis for leaf in plated_leaves for axis in plated.data_and_axes(leaf)[1]]
-    axes = [plate for plate in frame.axes if not enumerated or plate.name in varying]
+    kind = _kind_of(estimator)
+    enumerated = kind == ENUMERATED
+    axes = _varying_plates(frame, leaves) if enumerated else list(frame.axes)
     wide = wide_leaves(leaves)
     with outside_autocast(leaves):
         plain = _plain_distribution(rebuild(wide) if wide else dist, wide or leaves, rebuild, axes)
         if estimator is None:
             estimator = Pathwise() if is_reparameterised(plain) else ScoreFunction()
+            kind = _kind_of(estimator)
 
-    if isinstance(estimator, _SAMPLERS) and any([plate._sample for plate in axes]):
-        count = estimator.n * (2 if isinstance(estimator, DisARM) else 1)
-        check_size([*axes, Plate(name, count)])  # before the samples are allocated
+    if any([plate._sample for plate in axes]) and hasattr(estimator, "sample_count"):
+        check_size([*axes, Plate(name, estimator.sample_count)])  # before they are allocated
 
     try:
         with (
@@ -111,17 +99,16 @@ def sample(
             outside_autocast(leaves),
             batchable() if not enumerated and _compat.in_transform() else _NO_CONTEXT,
         ):
-            value, log_prob = estimator.draw(plain)
+            value, log_prob, *noise = estimator.draw(plain)
             log_prob = widened(log_prob)
-            weight = estimator.weights(plain, value, log_prob)
+            weight = estimator.weights(plain, value, log_prob, *noise)
     except PlateError as error:
         raise PlateError(f"The draw {name!r}, in the plates {frame}: {error}") from None
     if not isinstance(log_prob, Tensor):
         raise unregistered_error(dist, ())
     _check_shapes(estimator, value, log_prob, weight, axes)
-    method = _method(estimator)
     if wide:
-        value = in_model_dtype(value, dist, plain, method in (methods.ENUMERATED, methods.SUBSET))
+        value = in_model_dtype(value, dist, plain, kind in (ENUMERATED, SUBSET))
 
     plate = Plate(name, log_prob.shape[0], _sample=True, _links=tuple([p.name for p in lives_in]))
     full, leading = frame.merge(Frame.of_one(plate)), [plate, *axes]
@@ -130,15 +117,26 @@ def sample(
         _with_plates(log_prob, leading, full),
         _with_plates(weight, leading[len(leading) - weight.ndim :], full),
     ]
-    baseline = estimator.baseline if isinstance(estimator, ScoreFunction) else None
     over = None
-    if isinstance(baseline, LeaveOneOut):
-        over = _leave_one_out_plate(baseline, name, frame)
-    elif baseline is not None:
-        _check_baseline(baseline, name, frame)
-        children.append((1 / plate.size - children[2]) * widened(baseline))
-    info = DrawInfo(plate, method, type(estimator).__name__, over, len(children) == 4)
+    if hasattr(estimator, "control_variate") or hasattr(estimator, "leave_one_out_plate"):
+        plated_noise = _noise_with_plates(estimator, noise[0], leading, full) if noise else None
+        outcomes = Outcomes(plate, children[0], children[1], children[2], plated_noise)
+        if hasattr(estimator, "leave_one_out_plate"):
+            over = estimator.leave_one_out_plate(outcomes)
+        if hasattr(estimator, "control_variate"):
+            children += _checked_variate(estimator, estimator.control_variate(outcomes), name)
+    info = DrawInfo(plate, kind, type(estimator).__name__, over, len(children) == 4)
     return make_draw(info, children)
+
+
+def _kind_of(estimator: Any) -> str:
+    """How the outcomes of this estimator may be reduced."""
+    kind: str = getattr(estimator, "outcome_kind", WEIGHTED)
+    if kind not in KINDS:
+        raise ValueError(
+            f"The outcome_kind of {type(estimator).__name__} is {kind!r}. Use one of {KINDS}."
+        )
+    return kind
 
 
 def _check_arguments(name: Any, dist: Any, estimator: Any, generator: Any) -> None:
@@ -179,6 +177,13 @@ def _data_plates_of_draw(name: str, frame: Frame) -> list[Plate]:
         )
     plates = [*frame.axes, *frame.units.data_plates()]
     return sorted([plate for plate in plates if not plate._sample], key=lambda plate: plate.name)
+
+
+def _varying_plates(frame: Frame, leaves: list[Any]) -> list[Plate]:
+    """The plates along which a parameter varies. Enumeration has no noise, and needs no others."""
+    plated_leaves = [leaf for leaf in leaves if isinstance(leaf, Plated)]
+    varying = [axis for leaf in plated_leaves for axis in plated.data_and_axes(leaf)[1]]
+    return [plate for plate in frame.axes if plate.name in varying]
 
 
 def _flatten(dist: Any) -> tuple[list[Any], Any]:
@@ -256,53 +261,30 @@ def _with_plates(tensor: Tensor, leading: Sequence[Plate], frame: Frame) -> Any:
     return plated.from_labels(tensor.squeeze(size_one) if size_one else tensor, labels, frame)
 
 
-def _method(estimator: Any) -> str:
-    """How the outcomes of this estimator may be reduced: one of the methods that `draw` lists."""
-    if isinstance(estimator, Enumerate):
-        return methods.ENUMERATED
-    if isinstance(estimator, Pathwise):
-        return methods.PATHWISE
-    if isinstance(estimator, UnorderedSet):
-        return methods.SUBSET
-    has_baseline = isinstance(estimator, ScoreFunction) and estimator.baseline is not None
-    corrected = has_baseline or isinstance(estimator, DisARM)
-    return methods.CORRECTED if corrected else methods.WEIGHTED
+def _noise_with_plates(estimator: Any, noise: Any, leading: Sequence[Plate], frame: Frame) -> Any:
+    """The noise that an estimator drew, with the first axes of each tensor as plates."""
+    sizes = [plate.size for plate in leading]
+
+    def with_plates(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if list(leaf.shape[: len(sizes)]) != sizes:
+            raise PlateError(
+                f"{type(estimator).__name__} gave noise of shape {tuple(leaf.shape)}. To get the "
+                f"draw's plates, it must begin with (n, *batch), which is {tuple(sizes)}."
+            )
+        return _with_plates(leaf, leading, frame)
+
+    return tree_map(with_plates, noise)
 
 
-def _leave_one_out_plate(baseline: LeaveOneOut, name: str, frame: Frame) -> str | None:
-    """The checked name of the data plate that `baseline` averages over, if it has one."""
-    if baseline.over is None:
-        return None
-    over = name_of(baseline.over)
-    plate = frame.get(over)
-    if plate is None or plate._sample:
+def _checked_variate(estimator: Any, term: Any, name: str) -> list[Plated]:
+    """The children that a control variate adds to the draw `name`."""
+    if term is None:
+        return []
+    if plated.frame_of(term).get(name) is None or term.ndim:
         raise PlateError(
-            f"LeaveOneOut(over={over!r}) needs a data plate that the draw {name!r} lives in, but "
-            f"its plates are {frame}. Elements that share the draw cannot be its baseline: pass "
-            "plates=[...] to draw for each, or use LeaveOneOut() with 2 or more samples."
+            f"The control variate of {type(estimator).__name__} is {describe(term)}. Return a "
+            f"scalar for each outcome of {name!r}, computed from the plated outcomes, or None."
         )
-    if plate.size < 2:
-        raise PlateError(
-            f"LeaveOneOut(over={over!r}) needs 2 or more elements, but the plate has {plate.size}. "
-            "Use a larger batch, or another baseline."
-        )
-    return over
-
-
-def _check_baseline(baseline: Any, name: str, frame: Frame) -> None:
-    """Refuse a baseline that is not a scalar, or has a plate that it may not depend on."""
-    if not isinstance(baseline, _ARRAYS):
-        return
-    if baseline.ndim:
-        raise PlateError(
-            f"The baseline of {name!r} must be a scalar for each element, but has shape "
-            f"{tuple(baseline.shape)}. Tag its batch axis, as in tt.tag(baseline, 'data')."
-        )
-    extra = plated.frame_of(baseline).beyond(frame)
-    if any([plate._sample for plate in extra]) and any([plate._sample for plate in frame.plates]):
-        extra = [plate for plate in extra if not plate._sample]  # `expectation` checks the draws
-    if extra:
-        raise PlateError(
-            f"The baseline of {name!r} carries the plate {extra[0].name!r}, but may depend only on "
-            f"the draw's data and ancestors, {frame}. Sum that plate out, or leave it out."
-        )
+    return [term]

@@ -1,11 +1,12 @@
 """Ways to draw from a distribution so that an expected cost can be differentiated."""
 
+from treetensor.estimators._baselines import LeaveOneOut
 from treetensor.estimators._disarm import DisARM
 from treetensor.estimators._enumerate import Enumerate
 from treetensor.estimators._gumbel_softmax import GumbelSoftmax
 from treetensor.estimators._pathwise import Pathwise
 from treetensor.estimators._protocol import Estimator
-from treetensor.estimators._score_function import LeaveOneOut, ScoreFunction
+from treetensor.estimators._score_function import ScoreFunction
 from treetensor.estimators._unordered_set import UnorderedSet
 
 __all__ = [

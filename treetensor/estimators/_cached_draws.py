@@ -15,9 +15,8 @@ from treetensor.estimators._support import single_transforms
 from treetensor.estimators._variables import coordinates
 
 
-def sample_through_caches(dist: Any, count: int) -> Tensor:
-    """`dist.sample((count,))`, with no derivative in it or in what the transforms have cached."""
-    value: Any = dist.sample((count,))
+def detach_through_caches(dist: Any, value: Any) -> Tensor:
+    """The latest sample of `dist`, with no derivative in it or in what the transforms cache."""
     transforms: list[Any] = []
     while isinstance(base := coordinates(dist)[0], TransformedDistribution):
         dist, transforms = base.base_dist, single_transforms(base.transforms) + transforms

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Distribution
 
+from treetensor.estimators import _kinds as kinds
+from treetensor.estimators._nodes import estimator_node
 from treetensor.estimators._protocol import check_count
 from treetensor.estimators._variables import coordinates, log_prob_of, sum_last
 
 
+@estimator_node
 @dataclasses.dataclass(frozen=True)
 class DisARM:
     """Draw Bernoulli variables in antithetic pairs. First derivatives are unbiased.
@@ -32,11 +35,17 @@ class DisARM:
     """
 
     __module__ = "treetensor.estimators"
+    outcome_kind = kinds.CORRECTED
 
     n: int = 1
 
     def __post_init__(self) -> None:
         check_count(self, "n")
+
+    @property
+    def sample_count(self) -> int:
+        """The number of samples: two for each pair."""
+        return 2 * self.n
 
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
         """Draw `n` pairs. Outcome `i + n` is the partner of outcome `i`.

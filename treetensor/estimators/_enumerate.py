@@ -10,10 +10,13 @@ from torch.distributions import Binomial, Distribution
 
 from treetensor._errors import PlateError
 from treetensor._plates.core.frame import MAX_ELEMENTS
+from treetensor.estimators import _kinds as kinds
+from treetensor.estimators._nodes import estimator_node
 from treetensor.estimators._protocol import check_count
 from treetensor.estimators._variables import coordinates, log_probabilities, outcomes, probabilities
 
 
+@estimator_node
 @dataclasses.dataclass(frozen=True)
 class Enumerate:
     """List every outcome with its probability, which makes the expectation exact.
@@ -34,6 +37,7 @@ class Enumerate:
     """
 
     __module__ = "treetensor.estimators"
+    outcome_kind = kinds.ENUMERATED
 
     max_outcomes: int = 65536
 

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Distribution, OneHotCategorical
 
-from treetensor.estimators._protocol import check_count
+from treetensor.estimators import _kinds as kinds
+from treetensor.estimators._nodes import estimator_node
+from treetensor.estimators._protocol import check_count, check_scalar
 from treetensor.estimators._variables import coordinates, gumbel, log_probabilities, sum_last
 
 
+@estimator_node
 @dataclasses.dataclass(frozen=True, eq=False)
 class GumbelSoftmax:
     """Take relaxed draws of a `Bernoulli` or `OneHotCategorical`. The gradient is biased.
@@ -35,6 +38,7 @@ class GumbelSoftmax:
     """
 
     __module__ = "treetensor.estimators"
+    outcome_kind = kinds.WEIGHTED
 
     n: int = 1
     temperature: float | Tensor = 1.0
@@ -42,10 +46,12 @@ class GumbelSoftmax:
 
     def __post_init__(self) -> None:
         check_count(self, "n")
-        tau = self.temperature
-        scalar = isinstance(tau, Tensor) and tau.ndim == 0
-        if not (scalar or (isinstance(tau, (int, float)) and 0 < tau < math.inf)):
-            raise ValueError(f"temperature must be a positive number or 0-D tensor, not {tau!r}.")
+        check_scalar(self, "temperature", positive=True)
+
+    @property
+    def sample_count(self) -> int:
+        """The number of samples."""
+        return self.n
 
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
         """Take `n` relaxed samples.
@@ -59,6 +65,7 @@ class GumbelSoftmax:
         Raises:
             ValueError: If `dist` is not a `Bernoulli` or a `OneHotCategorical`.
         """
+        check_scalar(self, "temperature", positive=True)  # rebuilding a node skips the check
         base, joint = coordinates(dist)
         if not isinstance(base, (Bernoulli, OneHotCategorical)):
             raise ValueError(

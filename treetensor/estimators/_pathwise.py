@@ -6,10 +6,13 @@ from torch import Tensor
 from torch.distributions import ContinuousBernoulli, Distribution, TransformedDistribution
 
 from treetensor._compat.samplers import correct_continuous_bernoulli
+from treetensor.estimators import _kinds as kinds
+from treetensor.estimators._nodes import estimator_node
 from treetensor.estimators._protocol import check_count
 from treetensor.estimators._variables import coordinates, is_discrete
 
 
+@estimator_node
 @dataclasses.dataclass(frozen=True)
 class Pathwise:
     """Average over `n` reparameterised samples. Unbiased where the cost is smooth in the draw.
@@ -29,11 +32,17 @@ class Pathwise:
     """
 
     __module__ = "treetensor.estimators"
+    outcome_kind = kinds.PATHWISE
 
     n: int = 1
 
     def __post_init__(self) -> None:
         check_count(self, "n")
+
+    @property
+    def sample_count(self) -> int:
+        """The number of samples."""
+        return self.n
 
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
         """Take `n` samples through which gradients flow.

@@ -1,12 +1,15 @@
 """What an estimator is: outcomes, and differentiable weights that reduce them."""
 
-from typing import Any, Protocol, TypeVar, cast, runtime_checkable
+import math
+from typing import Any, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from treetensor._plates.core.plate import Plate
 from treetensor._plates.core.plated import Plated
+from treetensor._tree.describe import describe
 
 T = TypeVar("T", bound=Any)
 NARROW_FLOATS = (torch.bfloat16, torch.float16)
@@ -23,6 +26,19 @@ class Estimator(Protocol):
     of a joint variable are event axes: `dist` is then an `Independent`. Its parameters are float32
     at least, and `sample` rounds the outcomes back to the dtype of the model.
 
+    `draw` may return its noise as a third item, which `weights` then gets as a fourth argument.
+
+    `sample` never looks at an estimator's class. It asks for these members, all of them optional:
+
+    - `outcome_kind`: a string that says which calls may reduce the outcomes. The default is
+      `"weighted"`, and the manual's page on expectations lists the others.
+    - `sample_count`: how many samples `draw` takes, so that too large a draw is refused early.
+    - `control_variate(outcomes)`: a plated term of mean 0 that is summed over the outcomes and
+      added to the cost, or None. `outcomes` has the draw's `plate`, and its `value`, `log_prob`,
+      `weight` and `noise` as plated values.
+    - `leave_one_out_plate(outcomes)`: the name of a data plate whose other elements' mean cost is
+      each element's baseline, or None.
+
     >>> class Reinforce:
     ...     def draw(self, dist):
     ...         value = dist.sample((4,))
@@ -33,7 +49,7 @@ class Estimator(Protocol):
     4
     """
 
-    def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
+    def draw(self, dist: Distribution) -> tuple[Any, ...]:
         """Choose the outcomes at which the cost is evaluated.
 
         Args:
@@ -41,6 +57,7 @@ class Estimator(Protocol):
 
         Returns:
             The outcomes, shaped `(n, *batch, *event)`, and their log-probabilities, `(n, *batch)`.
+                Any noise follows as a third item.
         """
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
@@ -56,12 +73,39 @@ class Estimator(Protocol):
         """
 
 
+class Outcomes(NamedTuple):
+    """The results of `draw` and `weights` with their plates, for an estimator's optional methods.
+
+    Attributes:
+        plate: The draw's sample plate.
+        noise: The third result of `draw`, or None. Each tensor in it began with `(n, *batch)`.
+    """
+
+    plate: Plate
+    value: Plated
+    log_prob: Plated
+    weight: Plated
+    noise: Any
+
+
 def check_count(estimator: Any, name: str) -> None:
     """Refuse an estimator whose attribute `name` is not a positive int."""
     count = getattr(estimator, name)
     if isinstance(count, bool) or not isinstance(count, int) or count < 1:
         raise ValueError(
             f"{type(estimator).__name__} needs an int of 1 or more as {name}, not {count!r}."
+        )
+
+
+def check_scalar(estimator: Any, name: str, positive: bool) -> None:
+    """Refuse an estimator whose attribute `name` is neither a finite number nor a 0-D tensor."""
+    value, lowest = getattr(estimator, name), 0 if positive else -math.inf
+    if isinstance(value, Tensor) and value.ndim == 0:
+        return
+    if not (isinstance(value, (int, float)) and lowest < value < math.inf):
+        raise ValueError(
+            f"{name} must be a {'positive' if positive else 'finite'} number or 0-D tensor, not "
+            f"{describe(value)}. To try several at once, map the whole loss with func.vmap."
         )
 
 

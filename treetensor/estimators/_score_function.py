@@ -1,52 +1,22 @@
-"""The score function estimator in DiCE's form (Foerster et al., 2018), and its baselines."""
+"""The score function estimator in DiCE's form (Foerster et al., 2018)."""
 
 import dataclasses
 
 from torch import Tensor
 from torch.distributions import Distribution, TransformedDistribution
 
-from treetensor._errors import PlateError
-from treetensor._plates.core.plate import Plate
 from treetensor._plates.core.plated import Plated
-from treetensor.estimators._cached_draws import sample_through_caches
-from treetensor.estimators._protocol import check_count, magic_box
+from treetensor.estimators import _baselines as baselines
+from treetensor.estimators import _kinds as kinds
+from treetensor.estimators._baselines import LeaveOneOut
+from treetensor.estimators._cached_draws import detach_through_caches
+from treetensor.estimators._nodes import estimator_node
+from treetensor.estimators._protocol import Outcomes, check_count, magic_box
 from treetensor.estimators._support import support_moves
 from treetensor.estimators._variables import coordinates, log_prob_of, sample_of
 
 
-@dataclasses.dataclass(frozen=True)
-class LeaveOneOut:
-    """A baseline for `ScoreFunction`: the mean cost of the other samples or elements.
-
-    Args:
-        over: A data plate that the draw lives in, such as episodes, or its name. The baseline is
-            then the mean over that plate's other elements. By default it is the mean over the
-            draw's other samples.
-
-    Raises:
-        PlateError: If `over` is not one plate or name.
-
-    >>> from treetensor.estimators import LeaveOneOut, ScoreFunction
-    >>> def loss(logit):
-    ...     coin = torch.distributions.Bernoulli(logits=logit)
-    ...     z = tt.sample("z", coin, ScoreFunction(4, baseline=LeaveOneOut()))
-    ...     return tt.expectation(0 * z.value + 100, z)
-    >>> bool(func.grad(loss)(torch.tensor(0.0)).abs() < 1e-4)
-    True
-    """
-
-    __module__ = "treetensor.estimators"
-
-    over: str | Plate | None = None
-
-    def __post_init__(self) -> None:
-        if not (self.over is None or isinstance(self.over, (str, Plate))):
-            raise PlateError(f"LeaveOneOut takes one plate or its name, not {self.over!r}.")
-
-
-_BASELINES = (int, float, Tensor, Plated, LeaveOneOut)
-
-
+@estimator_node
 @dataclasses.dataclass(frozen=True, eq=False)
 class ScoreFunction:
     """Average over `n` samples, weighted so that derivatives of every order are unbiased.
@@ -75,20 +45,17 @@ class ScoreFunction:
 
     def __post_init__(self) -> None:
         check_count(self, "n")
-        baseline = self.baseline
-        if baseline is not None and not isinstance(baseline, _BASELINES):
-            raise TypeError(
-                f"A baseline is a number, a tensor, a Plated or LeaveOneOut(), not {baseline!r}."
-            )
-        if self._uses_other_samples and self.n < 2:
-            raise PlateError(
-                "LeaveOneOut() needs 2 or more samples, but n is 1. Raise n, or name a data plate "
-                "of independent episodes, as in LeaveOneOut(over='episode')."
-            )
+        baselines.check_baseline(self.baseline, self.n)
 
     @property
-    def _uses_other_samples(self) -> bool:
-        return isinstance(self.baseline, LeaveOneOut) and self.baseline.over is None
+    def outcome_kind(self) -> str:
+        """`"corrected"` with a baseline, and otherwise `"weighted"`."""
+        return kinds.WEIGHTED if self.baseline is None else kinds.CORRECTED
+
+    @property
+    def sample_count(self) -> int:
+        """The number of samples."""
+        return self.n
 
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
         """Take `n` independent samples, through which no gradient flows.
@@ -102,20 +69,10 @@ class ScoreFunction:
         Raises:
             ValueError: If the support can move with a differentiated parameter.
         """
-        if support_moves(dist):
-            raise ValueError(
-                f"The support of this {type(coordinates(dist)[0]).__name__} can move with a "
-                "differentiated parameter, so ScoreFunction would give a biased gradient. Use "
-                "Pathwise, or draw from a fixed support and transform the value in the cost."
-            )
-        is_transformed = isinstance(coordinates(dist)[0], TransformedDistribution)
-        value = (sample_through_caches if is_transformed else sample_of)(dist, self.n)
-        return value, log_prob_of(dist, value)
+        return detached_samples(dist, self.n, "ScoreFunction")
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
         """Weight each sample by `magic_box(log_prob) / n`, adjusted for `LeaveOneOut()`.
-
-        The other baselines need plates, so `expectation` applies them.
 
         Args:
             dist: The distribution that was passed to `draw`.
@@ -125,8 +82,49 @@ class ScoreFunction:
         Returns:
             A tensor that broadcasts to `(n, *batch)`.
         """
-        if not self._uses_other_samples:
-            return magic_box(log_prob) / self.n
-        # Each cost's coefficient in the mean of box * cost + (1 - box) * (mean of the other costs).
-        excess = (log_prob - log_prob.detach()).expm1()
-        return (excess - excess.mean(0)) / (self.n - 1) + 1 / self.n
+        if baselines.uses_other_samples(self.baseline):
+            return baselines.leave_one_out_weights(log_prob, self.n)
+        return magic_box(log_prob) / self.n
+
+    def control_variate(self, outcomes: Outcomes) -> Plated | None:
+        """Compute the term of a baseline that is a number, a tensor or a `Plated`.
+
+        Args:
+            outcomes: The draw's outcomes and weights, with their plates.
+
+        Returns:
+            `(1 / n - weight) * baseline`, or None for the other baselines.
+
+        Raises:
+            PlateError: If the baseline is not a scalar, or has a plate that the draw lacks.
+        """
+        return baselines.baseline_term(self.baseline, outcomes)
+
+    def leave_one_out_plate(self, outcomes: Outcomes) -> str | None:
+        """Name the plate of `LeaveOneOut(over=...)`.
+
+        Args:
+            outcomes: The draw's outcomes and weights, with their plates.
+
+        Returns:
+            The plate's name, or None for the other baselines.
+
+        Raises:
+            PlateError: If the draw does not live in that plate, or it has fewer than 2 elements.
+        """
+        return baselines.averaged_plate(self.baseline, outcomes)
+
+
+def detached_samples(dist: Distribution, count: int, estimator: str) -> tuple[Tensor, Tensor]:
+    """Independent samples with no gradient, and their log-probabilities, which have the score."""
+    if support_moves(dist):
+        raise ValueError(
+            f"The support of this {type(coordinates(dist)[0]).__name__} can move with a "
+            f"differentiated parameter, so {estimator} would give a biased gradient. Use "
+            "Pathwise, or draw from a fixed support and transform the value in the cost."
+        )
+    if isinstance(coordinates(dist)[0], TransformedDistribution):
+        value = detach_through_caches(dist, dist.sample((count,)))
+    else:
+        value = sample_of(dist, count)
+    return value, log_prob_of(dist, value)

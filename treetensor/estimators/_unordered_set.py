@@ -14,10 +14,13 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Binomial, Categorical, Distribution, OneHotCategorical
 
 from treetensor._compat.widest_float import widest_float
+from treetensor.estimators import _kinds as kinds
 from treetensor.estimators import _variables as variables
+from treetensor.estimators._nodes import estimator_node
 from treetensor.estimators._protocol import check_count, magic_box
 
 
+@estimator_node
 @dataclasses.dataclass(frozen=True)
 class UnorderedSet:
     """Draw outcomes of one categorical variable without replacement.
@@ -38,6 +41,7 @@ class UnorderedSet:
     """
 
     __module__ = "treetensor.estimators"
+    outcome_kind = kinds.SUBSET
 
     k: int
 

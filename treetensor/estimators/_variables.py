@@ -12,9 +12,7 @@ from torch import Tensor, distributions
 from torch.distributions import Bernoulli, Binomial, Categorical, Independent, MixtureSameFamily
 from torch.nn.functional import logsigmoid
 
-from treetensor._compat.names import GIVEN
 from treetensor._distributions.nodes import flatten
-from treetensor._distributions.rebuilt import RECIPE, stored_arguments
 
 _ONE_HOT = (distributions.OneHotCategorical, distributions.OneHotCategoricalStraightThrough)
 
@@ -29,11 +27,6 @@ def coordinates(dist: Any) -> tuple[Any, int]:
 
 def given_parameters(dist: Any) -> dict[str, Any]:
     """The parameters as the user gave them. A rebuilt distribution need not be built for this."""
-    state = dist.__dict__
-    if RECIPE in state:
-        return stored_arguments(dist)
-    if type(dist) is Categorical and "logits" in state and state["logits"] is state.get(GIVEN):
-        return {"logits": state["logits"]}  # the same as below, but faster
     children, (form, _) = flatten(dist)
     return dict(zip(form[0], children))
 
