@@ -295,8 +295,9 @@ def test_an_element_does_not_depend_on_its_batch():
 
 
 def test_a_map_inside_keeps_its_meaning():
-    def inner(randomness, **options):
-        return func.vmap(lambda x: x + noise()[1], randomness=randomness, **options)(torch.zeros(4))
+    def inner(randomness, buffer=torch.empty, **options):
+        mapped = func.vmap(lambda x: x + buffer(2).uniform_(), randomness=randomness, **options)
+        return mapped(torch.zeros(4))
 
     run = random.seeded(inner)
     assert len(run(KEY, "different").unique()) == 8
@@ -305,6 +306,8 @@ def test_a_map_inside_keeps_its_meaning():
     assert torch.equal(func.vmap(run, (0, None))(KEYS, "different")[1], run(KEYS[1], "different"))
     with pytest.raises(RuntimeError, match="randomness='different'"):
         run(KEY, "error")
+    with pytest.raises(RuntimeError, match=r"Fill a new torch\.empty"):  # vmap alone refuses it too
+        run(KEY, "different", torch.zeros)
     with pytest.raises(RuntimeError, match="Leave chunk_size out"):
         run(KEY, "same", chunk_size=2)
     rows = tt.tag(torch.ones(4, 50), "data")
