@@ -62,6 +62,8 @@ class _Batchable(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._made and args and id(args[0]) in self._made:
             self._prepare_write(getattr(func, "__name__", ""), args)
+        if func is _UNFLATTEN:  # under a mode, the compiler cannot trace its call to super()
+            func = torch.unflatten
         try:
             if func not in _SPECIAL:
                 return func(*args, **kwargs) if kwargs else func(*args)
@@ -69,8 +71,6 @@ class _Batchable(TorchFunctionMode):
                 return self._allocate(func, args, kwargs or {})
             if func in AUTOCAST_FUNCTIONS:
                 return _call(func, args, kwargs or {})
-            if func is _UNFLATTEN:  # under a mode, the compiler cannot trace its call to super()
-                return torch.unflatten(*args, **(kwargs or {}))
             # No helper may stand between this method and a rewrite that asks who called.
             result = _REWRITES[func](func, args, kwargs or {})
             return func(*args, **(kwargs or {})) if result is NotImplemented else result
@@ -324,7 +324,7 @@ _REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
 }
 if hasattr(F, "linear_cross_entropy"):  # from torch 2.13
     _REWRITES[F.linear_cross_entropy] = _linear_cross_entropy
-_SPECIAL = {*_REWRITES, *_ALLOCATORS, *AUTOCAST_FUNCTIONS, _UNFLATTEN}
+_SPECIAL = {*_REWRITES, *_ALLOCATORS, *AUTOCAST_FUNCTIONS}
 # The functions that a lifted call must run under this mode.
 MENDED = frozenset(
     [func.__name__ for func in (*RULES, *SHARING_RULES, *RECURRENT)]

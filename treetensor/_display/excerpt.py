@@ -41,7 +41,8 @@ class Excerpt:
 
 def excerpt(leaf: Any) -> Excerpt | None:
     """What to show of a leaf's numbers, or None if it has none that are cheap and safe to read."""
-    if not _compat.is_eager():  # inside a transform, even a slice of a plain tensor is unreadable
+    # Inside most transforms, even a slice of a plain tensor is unreadable.
+    if not _compat.is_eager() or _compat.in_plain_gradient():
         return None
     array, plates = leaf, []
     if isinstance(leaf, Plated):

@@ -62,7 +62,7 @@ def check_array(array: Any, path: Path, error: type[Exception] = FormatError) ->
         kind, fix = "quantized tensor", "Use tensor.dequantize(), or its int_repr() and scale"
     elif array.is_meta:
         kind, fix = "meta tensor", "It holds no data, so give it a real device"
-    elif _compat.physical(array) is not array:
+    elif _compat.is_wrapped(array) or (array.requires_grad and _compat.in_plain_gradient()):
         kind, fix = "tensor of a torch.func transform", "Return it from the transform first"
     else:
         return

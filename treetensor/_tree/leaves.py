@@ -35,6 +35,10 @@ class Lifted:
         """Call `fn` for each element of the hidden axes, with independent randomness."""
         raise NotImplementedError
 
+    def _call_without_expanding(self, fn: Any, known: bool, /, *args: Any, **kwargs: Any) -> Any:
+        """The same, but only once along constant plates. `known` says that `fn` never draws."""
+        raise NotImplementedError
+
     def _jacobian(self, block: Tensor, argument: Any) -> Any:
         """Put the plates on `block`, the Jacobian of this raw tensor by that of `argument`."""
         raise NotImplementedError

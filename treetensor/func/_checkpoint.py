@@ -170,7 +170,7 @@ class _Recomputed(torch.autograd.Function):
         tensors = [*inputs, *[x for x in cotangents if x is not None]]
         with without_function_modes():
             with torch.no_grad():
-                gradients = pull_back([x.detach() for x in tensors]) if used else []
+                gradients = pull_back.first_run([x.detach() for x in tensors]) if used else []
             if torch.is_grad_enabled():
                 gradients = _tie(pull_back, tensors, gradients)
         found = dict(zip(pull_back.reached, gradients))
@@ -183,13 +183,23 @@ class _PullBack:
     Attributes:
         wanted: The positions of the inputs that need a gradient.
         used: The positions of the outputs that have a cotangent.
-        reached: Those of `wanted` that the last call returned a gradient for.
+        reached: Those of `wanted` that the first run found a gradient for.
     """
 
     def __init__(self, fn: FlatFunction, wanted: list[int], used: list[int]) -> None:
         self.fn, self.wanted, self.used, self.reached = fn, wanted, used, wanted
 
+    def first_run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        found = self._gradients(tensors)
+        self.reached = list(found)
+        return list(found.values())
+
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The same outputs as in the first run, which may have had other transforms around it."""
+        found = self._gradients(tensors)
+        return [found[i] if i in found else torch.zeros_like(tensors[i]) for i in self.reached]
+
+    def _gradients(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
         inputs, cotangents = tensors[: -len(self.used)], list(tensors[-len(self.used) :])
 
         def run(*variables: Tensor) -> list[Tensor]:
@@ -199,12 +209,14 @@ class _PullBack:
 
         variables, again = [inputs[i] for i in self.wanted], torch.is_grad_enabled()
         if _compat.in_transform():
-            return list(torch.func.vjp(run, *variables)[1](cotangents, retain_graph=again))
+            _, pull = torch.func.vjp(run, *variables)
+            return dict(zip(self.wanted, pull(cotangents, retain_graph=again)))
         # Plain autograd also takes hooks and old-style functions, and tells of unused inputs.
         variables = [x if x.requires_grad else x.detach().requires_grad_() for x in variables]
         with torch.enable_grad():
             pairs = [(x, v) for x, v in zip(run(*variables), cotangents) if x.requires_grad]
+        if not pairs:
+            return {}
         outputs, vectors = [x for x, _ in pairs], [v for _, v in pairs]
         found = torch.autograd.grad(outputs, variables, vectors, None, again, allow_unused=True)
-        self.reached = [i for i, x in zip(self.wanted, found) if x is not None]
-        return [x for x in found if x is not None]
+        return {i: x for i, x in zip(self.wanted, found) if x is not None}
