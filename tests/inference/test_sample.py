@@ -77,6 +77,13 @@ def test_a_transform_that_splits_a_batch_axis_draws_without_plates_only():
         tt.sample("z", dist, plates=[ROWS])
 
 
+def test_a_wishart_draw_has_a_backward_pass():
+    scale = torch.tensor(2.0, requires_grad=True)
+    z = tt.sample("z", D.Wishart(torch.tensor(4.0), scale * torch.eye(2)), plates=[ROWS])
+    trace = tt.expectation(z.value[0, 0] + z.value[1, 1], z)
+    close(torch.autograd.grad(trace, scale)[0], trace / scale)
+
+
 def test_an_unplated_distribution_is_drawn_for_each_row():
     z = tt.sample("z", COIN, plates=[tt.Plate("data", 1000)])
     assert 400 < tt.untag(z.value).sum() < 600

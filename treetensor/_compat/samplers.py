@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Independent, TransformedDistribution, Wishart
 
 from treetensor._compat.levels import differentiating
 
@@ -69,6 +70,17 @@ def dirichlet(dist: Any, sample_shape: Any) -> Tensor:
     draw = logs.softmax(-1)
     # Off the boundary, as torch's draws are, so that log_prob stays finite.
     return draw.clamp(info.tiny, 1 - info.eps / 2)
+
+
+def redraws_in_place(dist: Any) -> bool:
+    """Whether `dist` draws from a Wishart, whose `rsample` has no backward pass.
+
+    It takes every sound sample for singular, replaces it through a mask, and then overwrites that
+    mask. Under `batchable()` it redraws nothing.
+    """
+    while isinstance(dist, (Independent, TransformedDistribution)):
+        dist = dist.base_dist
+    return isinstance(dist, Wishart)
 
 
 def correct_continuous_bernoulli(dist: Any, draw: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from torch.distributions import Distribution, Transform
 from treetensor import _compat
 from treetensor._compat.function_mode import batchable
 from treetensor._compat.generator_mode import DrawFrom
+from treetensor._compat.samplers import redraws_in_place
 from treetensor._distributions.nodes import batch_rank, independent
 from treetensor._distributions.plated import holds_lifted
 from treetensor._errors import PlateError, StructureError
@@ -93,11 +94,12 @@ def sample(
     if any([plate._sample for plate in axes]) and hasattr(estimator, "sample_count"):
         check_size([*axes, Plate(name, estimator.sample_count)])  # before they are allocated
 
+    needs_mending = not enumerated and (_compat.in_transform() or redraws_in_place(plain))
     try:
         with (
             _NO_CONTEXT if generator is None else DrawFrom(generator, name),
             outside_autocast(leaves),
-            batchable() if not enumerated and _compat.in_transform() else _NO_CONTEXT,
+            batchable() if needs_mending else _NO_CONTEXT,
         ):
             value, log_prob, *noise = estimator.draw(plain)
             log_prob = widened(log_prob)
@@ -204,9 +206,7 @@ def _plain_distribution(dist: Any, leaves: list[Any], rebuild: Any, axes: list[P
         leaves = [plated.plates_first(x, axes)[0] if isinstance(x, _ARRAYS) else x for x in leaves]
         dist = rebuild(leaves)
     elif axes:
-        joint = len(dist.batch_shape)
         dist = dist.expand([*[plate.size for plate in axes], *dist.batch_shape])
-        return independent(dist, joint) if joint else dist
     joint = (len(dist.batch_shape) if unregistered or not axes else batch_rank(dist)) - len(axes)
     return independent(dist, joint) if joint else dist
 
