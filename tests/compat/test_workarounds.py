@@ -111,3 +111,14 @@ def test_a_chunked_loss_still_has_no_gradient_under_stock_vmap():
         warnings.simplefilter("ignore")
         losses = vmap(lambda x: F.linear_cross_entropy(x, X, torch.tensor(0), options=options))(x)
     assert not torch.autograd.grad(losses.sum(), x, materialize_grads=True)[0].any()
+
+
+def test_the_compiler_still_overlooks_overrides_in_tuples(compiled):
+    class Index:
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return args[0]
+
+    assert X[0, Index()] is X
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        compiled(lambda index: X[0, index])(Index())

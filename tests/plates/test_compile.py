@@ -142,3 +142,21 @@ def test_a_plate_size_may_be_dynamic(compiled):
 def test_a_refusal_is_still_raised(compiled):
     with pytest.raises(Exception, match="two plates"):
         compiled(operator.add)(tt.tag(torch.ones(2), "a"), tt.tag(torch.ones(3), "a"))
+
+
+def test_plated_values_are_found_inside_tuples(compiled):
+    table, rows, columns = torch.randn(3, 4, 2), torch.tensor([2, 0]), torch.tensor([1, 3, 3])
+
+    def look_up(table, row, columns):
+        column = tt.tag(columns, "column")
+        picked = table[row, column], table[0, column], table[:, column, 1]
+        joined = torch.cat((table[0, 0], picked[1]))
+        return [tt.untag(x) for x in (*picked, joined)]
+
+    expected = [
+        table[rows[None], columns[:, None]],
+        table[0, columns],
+        table[:, columns, 1].T,
+        torch.cat([table[0, 0].expand(3, 2), table[0, columns]], 1),
+    ]
+    torch.testing.assert_close(compiled(look_up)(table, tt.tag(rows, "row"), columns), expected)

@@ -23,7 +23,7 @@ from treetensor._compat.fast_paths import current_function_mode
 _FIRST_ORDER = {**derivative_formulas.FIRST_ORDER, **matrix_formulas.FIRST_ORDER}
 _SECOND_ORDER = {**derivative_formulas.SECOND_ORDER, **matrix_formulas.SECOND_ORDER}
 _NOTHING = contextlib.nullcontext()
-_UNFLATTEN = Tensor.unflatten
+_UNFLATTEN, _POWER = Tensor.unflatten, Tensor.__pow__
 
 
 def mended_derivatives() -> contextlib.AbstractContextManager[Any]:
@@ -50,6 +50,8 @@ def mended_if_tracked(inputs: Sequence[Tensor]) -> contextlib.AbstractContextMan
 
 class _MendedDerivatives(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _POWER and is_compiling():  # the compiler cannot find this one in a dict
+            func = Tensor.pow
         if func in _HANDLERS and not (kwargs and kwargs.get("out") is not None):
             if any([not issubclass(cls, Tensor) for cls in types]):
                 return NotImplemented  # a struct or a `Plated` will make the call with tensors
