@@ -33,6 +33,15 @@ def tracer() -> Any:
     return sys.modules["torch._dynamo"].symbolic_convert.InstructionTranslator.current_tx()
 
 
+def resume_record(output: Any, record: Any) -> None:
+    """Go on with the `record` of writes from before the body of a loop or branch was traced.
+
+    The compiler has swapped it for a copy, but each object's `__dict__` still reads the old one.
+    """
+    vars(record).update(vars(output.side_effects))
+    output.side_effects = record
+
+
 @run_while_tracing
 def name_of(fn: Callable[..., Any]) -> str:
     """`fn.__name__`, which the compiler would not treat as a constant for a torch function."""

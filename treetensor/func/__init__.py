@@ -4,6 +4,7 @@ Each transform gives torch.func flat lists of tensors, and puts the other leaves
 """
 
 from treetensor.func._checkpoint import checkpoint
+from treetensor.func._control_flow import cond, while_loop
 from treetensor.func._derivatives import grad, grad_and_value, jvp, vjp
 from treetensor.func._jacobians import hessian, jacfwd, jacrev
 from treetensor.func._pure import pure
@@ -12,6 +13,7 @@ from treetensor.func._vmap import vmap
 
 __all__ = [
     "checkpoint",
+    "cond",
     "grad",
     "grad_and_value",
     "hessian",
@@ -22,4 +24,5 @@ __all__ = [
     "scan",
     "vjp",
     "vmap",
+    "while_loop",
 ]

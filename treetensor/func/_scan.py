@@ -1,25 +1,28 @@
 """`scan`, written as a Python loop because torch's own fails under grad and vmap.
 
 The inputs are taken apart once and the outputs stacked once, so that the time of the backward pass
-grows linearly with the number of steps.
+grows linearly with the number of steps. `_compiled_scan` keeps torch.compile from unrolling it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from treetensor._axes.indexing import unstack
 from treetensor._axes.joining import stack
 from treetensor._axes.slots import has_own_rules, leaf_columns
+from treetensor._compat.loop_tracing import can_trace_loops
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import ARRAYS, NUMBERS, has_roles, is_lifted, show_path
-from treetensor._tree.pairing import flatten_like
-from treetensor._tree.walk import Path, is_node, one_level, paths_of, tree_flatten, tree_leaves
+from treetensor._tree.leaves import NUMBERS, is_lifted, show_path
+from treetensor._tree.walk import tree_leaves
+from treetensor.func._carries import Snapshot, first_misfit, keeps_shape_and_dtype, snapshot
+from treetensor.func._compiled_scan import CompiledScan, ScanInputs
 
 Carry = TypeVar("Carry")
-Snapshot = tuple[list[Any], Any, list[Any]]
 
 
 def scan(
@@ -30,6 +33,9 @@ def scan(
     reverse: bool = False,
 ) -> tuple[Carry, Any]:
     """Loop over the leading axis of `xs`, and carry a state from each step to the next.
+
+    `torch.compile` compiles the step once for all rows. It unrolls a short scan, and one whose step
+    has side effects or draws from torch's generator.
 
     Args:
         fn: One step, as `fn(carry, x) -> (carry, y)`. It must keep the carry's structure, shapes
@@ -50,28 +56,41 @@ def scan(
     >>> func.scan(lambda total, x: (total + x, total), torch.tensor(0), torch.tensor([1, 2, 3]))
     (tensor(6), tensor([0, 1, 3]))
     """
-    rows = _inputs_per_step(xs, length)
     carry, ys = init, []
-    for step in reversed(range(len(rows))) if reverse else range(len(rows)):
-        before = _snapshot(carry)  # taken before the call, since fn may change its carry
-        result = fn(carry, rows[step])
-        if not (isinstance(result, (tuple, list)) and len(result) == 2):
-            raise StructureError(
-                f"scan's function must return (carry, y), but it returned {describe(result)}. "
-                "Return (carry, None) if there is no y."
-            )
-        carry, y = result
-        _check_carry(before, carry, step)
+    if is_dynamo_compiling() and can_trace_loops():
+        inputs = ScanInputs(xs, length, reverse)
+        if inputs.length > 0:
+            loop = CompiledScan(functools.partial(_take_step, fn), _with_tensors, inputs)
+            carry, ys = loop.try_steps(init)
+            result = loop.finish(ys)
+            if result is not None:
+                return result
+    rows = _inputs_per_step(xs, length)
+    for done in range(len(ys), len(rows)):
+        step = len(rows) - 1 - done if reverse else done
+        carry, y = _take_step(fn, carry, rows[step], step)
         ys.append(y)
-    return carry, _stack_outputs(ys[::-1] if reverse else ys) if ys else None
+    return carry, stack(_with_tensors(ys[::-1] if reverse else ys)) if ys else None
 
 
-def _stack_outputs(ys: list[Any]) -> Any:
-    """Stack the `y` of all steps. Python numbers become tensors first."""
+def _take_step(fn: Any, carry: Any, x: Any, step: int) -> tuple[Any, Any]:
+    before = snapshot(carry)  # taken before the call, since fn may change its carry
+    result = fn(carry, x)
+    if not (isinstance(result, (tuple, list)) and len(result) == 2):
+        raise StructureError(
+            f"scan's function must return (carry, y), but it returned {describe(result)}. "
+            "Return (carry, None) if there is no y."
+        )
+    _check_carry(before, result[0], step)
+    return result[0], result[1]
+
+
+def _with_tensors(ys: list[Any]) -> list[Any]:
+    """The `y` of several steps, with tensors in place of Python numbers."""
     if not any(isinstance(leaf, NUMBERS) for leaf in tree_leaves(ys, has_own_rules)):
-        return stack(ys)
+        return ys
     found, _, treedef = leaf_columns(ys, has_own_rules, ())
-    return stack([treedef.unflatten(row) for row in zip(*[_as_tensors(c) for c in found])])
+    return [treedef.unflatten(row) for row in zip(*[_as_tensors(c) for c in found])]
 
 
 def _as_tensors(column: Any) -> list[Any]:
@@ -100,49 +119,12 @@ def _inputs_per_step(xs: Any, length: int | None) -> list[Any]:
     return rows
 
 
-def _snapshot(tree: Any) -> Snapshot:
-    """Record the leaves and the structure of a carry, to compare it after a step.
-
-    Each wrapper gets a snapshot of its own fields, because its lists are allowed to change.
-    """
-    leaves, treedef = tree_flatten(tree, _is_plated_or_wrapper)
-    inner = [_snapshot(one_level(leaf)[0]) if has_roles(leaf) else None for leaf in leaves]
-    return leaves, treedef, inner
-
-
-def _is_plated_or_wrapper(value: Any) -> bool:
-    return is_lifted(value) or has_roles(value)
-
-
-def _check_carry(before: Snapshot, carry: Any, step: int, path: Path = ()) -> None:
+def _check_carry(before: Snapshot, carry: Any, step: int) -> None:
     """Raise an error if a step changed the structure, a shape or a dtype of the carry."""
-    leaves, treedef, inner = before
-    found, structure = tree_flatten(carry, _is_plated_or_wrapper)
-    if structure != treedef:
-        try:
-            old_carry = treedef.unflatten(leaves)
-            found = flatten_like(old_carry, treedef, carry, _is_plated_or_wrapper, path)
-        except StructureError as error:
-            raise StructureError(f"Step {step} of scan changed the carry. {error}") from None
-    paths = paths_of(treedef) if any(inner) else []
-    for i, (old, new, fields) in enumerate(zip(leaves, found, inner)):
-        if fields is not None and type(new) is type(old):
-            _check_carry(fields, one_level(new)[0], step, path + paths[i])
-        elif fields is not None or not _keeps_shape_and_dtype(old, new):
-            raise StructureError(
-                f"Step {step} of scan changed the carry at "
-                f"{show_path(path + paths_of(treedef)[i])} from {describe(old)} to "
-                f"{describe(new)}. Give init the shapes and dtypes that the function returns."
-            )
-
-
-def _keeps_shape_and_dtype(old: Any, new: Any) -> bool:
-    """Whether a leaf of the carry kept its form.
-
-    It may gain or lose plates, and a Python number may turn into a 0-D tensor.
-    """
-    if not isinstance(new, ARRAYS):
-        return not isinstance(old, ARRAYS) and not is_node(new)
-    if not isinstance(old, ARRAYS):
-        return isinstance(old, NUMBERS) and new.ndim == 0
-    return bool(old.shape == new.shape and old.dtype == new.dtype)  # type: ignore[union-attr]
+    problem = f"Step {step} of scan changed the carry"
+    misfit = first_misfit(before, carry, keeps_shape_and_dtype, problem)
+    if misfit is not None:
+        raise StructureError(
+            f"{problem} at {show_path(misfit[0])} from {describe(misfit[1])} to "
+            f"{describe(misfit[2])}. Give init the shapes and dtypes that the function returns."
+        )

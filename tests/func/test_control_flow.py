@@ -1,0 +1,239 @@
+"""`cond` and `while_loop` against Python's `if` and `while`, one element at a time."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.distributions import Normal
+from torch.testing import assert_close
+
+import treetensor as tt
+from tests.wrappers import Pair, text
+from treetensor import func, random
+
+XS = torch.tensor([0.3, -2.0, 9.0, 40.0], dtype=torch.float64)
+
+
+def python_if(pred, if_true, if_false, *operands):
+    return if_true(*operands) if pred else if_false(*operands)
+
+
+def python_while(keep_going, body, carry, max_steps=None):
+    while keep_going(carry):
+        carry = body(carry)
+    return carry
+
+
+def branching(x, cond=func.cond):
+    """Each branch has a NaN derivative where it is not taken."""
+
+    def positive(p):
+        return {"y": p["x"].sqrt(), "sign": 1, "mode": p["mode"]}
+
+    def negative(p):
+        return {"mode": p["mode"], "sign": -1, "y": (-p["x"]).log() * p["x"]}
+
+    result = cond(x > 0, positive, negative, {"x": x, "mode": "train"})
+    assert result["mode"] == "train"
+    return result["y"] * result["sign"]
+
+
+def looping(x, while_loop=func.while_loop, max_steps=None):
+    """One step too many gives NaN."""
+
+    def body(carry):
+        return {"x": (carry["x"] - 2).sqrt() * 1.5, "steps": carry["steps"] + 1}
+
+    last = while_loop(lambda carry: carry["x"] > 2, body, {"x": x, "steps": 0}, max_steps)
+    return last["x"] ** 2 * (last["steps"] + 1)
+
+
+PROGRAMS = {
+    "cond": (branching, lambda x: branching(x, python_if)),
+    "while_loop": (lambda x: looping(x, max_steps=12), lambda x: looping(x, python_while)),
+}
+programs = pytest.mark.parametrize(("ours", "python"), PROGRAMS.values(), ids=PROGRAMS)
+
+
+def each(fn, xs=XS):
+    return torch.stack([fn(x) for x in xs])
+
+
+def by_backward(fn, xs=XS):
+    xs = xs.clone().requires_grad_()
+    return torch.autograd.grad(fn(xs).sum(), xs)[0]
+
+
+def plated(fn):
+    return lambda xs: tt.untag(fn(tt.tag(xs, "data")))
+
+
+@programs
+@pytest.mark.parametrize(
+    "mapped",
+    [
+        lambda fn: lambda xs: each(fn, xs),
+        func.vmap,
+        torch.vmap,
+        plated,
+        lambda fn: plated(tt.vmap(fn)),
+        lambda fn: lambda xs: func.vmap(plated(fn))(xs.view(2, 2)).flatten(),
+    ],
+)
+def test_each_element_gets_its_own_value_and_gradient(ours, python, mapped):
+    slopes = each(torch.func.grad(python))
+    assert_close(mapped(ours)(XS), each(python))
+    assert_close(by_backward(mapped(ours)), slopes)
+    assert_close(func.grad(lambda xs: mapped(ours)(xs).sum())(XS), slopes)
+
+
+@programs
+@pytest.mark.parametrize("derive", [func.grad, func.jacfwd, func.hessian])
+def test_mapped_derivatives(ours, python, derive):
+    assert_close(func.vmap(derive(ours))(XS), each(derive(python)))
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=5))
+def test_a_branch_inside_a_loop_counts_collatz_steps(starts):
+    def steps(n, cond=func.cond, while_loop=func.while_loop):
+        def body(c):
+            return cond(c[0] % 2 == 0, lambda n: n // 2, lambda n: 3 * n + 1, c[0]), c[1] + 1
+
+        return while_loop(lambda c: c[0] != 1, body, (n, torch.tensor(0)))[1]
+
+    expected = [int(steps(n, python_if, python_while)) for n in starts]
+    assert func.vmap(steps)(torch.tensor(starts)).tolist() == expected
+
+
+def test_a_predicate_that_python_can_read_runs_one_branch():
+    assert func.cond(torch.tensor([2.0]), lambda: "yes", lambda: 1 / 0) == "yes"
+    assert func.cond(0, lambda: 1 / 0, lambda: "no") == "no"
+
+
+def test_nodes_and_ties_pass_through():
+    def choose(x):
+        def build(y):
+            return Pair(tt.TensorStruct({"y": y}), Normal(y, 1.0)), y
+
+        return func.cond(x > 0, lambda: build(2 * x), lambda: build(-x))
+
+    pair, y = func.vmap(choose)(XS)
+    assert_close([pair.a["y"], pair.b.loc, y], [torch.where(XS > 0, 2 * XS, -XS)] * 3)
+    a, b = func.cond(tt.tag(XS, "data") > 0, lambda p: p, lambda p: [p[0] + 1] * 2, [XS, XS])
+    assert a is b
+
+
+def test_writes_to_the_carry_do_not_reach_elements_that_are_done():
+    def body(carry):
+        carry["x"] *= 2
+        return carry
+
+    def double(x):
+        return func.while_loop(lambda carry: carry["x"] < 10, body, {"x": x})["x"]
+
+    assert func.vmap(double)(torch.tensor([1, 3, 20])).tolist() == [16, 12, 20]
+
+
+def test_seeded_draws_do_not_depend_on_the_other_elements():
+    @random.seeded
+    def walk(x):
+        x = func.cond(
+            x > 0, lambda: x + torch.rand(3).sum(), lambda: torch.rand(()) + torch.rand(())
+        )
+        return func.while_loop(lambda x: x < 5, lambda x: x + torch.rand(()), x) + torch.rand(())
+
+    keys, xs = random.split(random.key(0), 4), XS.float()
+    assert_close(func.vmap(walk)(keys, xs), torch.stack([walk(*row) for row in zip(keys, xs)]))
+
+
+@programs
+def test_meta_device(ours, python):
+    found = func.vmap(func.grad(ours))(XS.to("meta"))
+    assert found.is_meta and found.shape == XS.shape
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"b": torch.ones(2)}, "branches of cond return different trees.*'a'"),
+        ({"a": torch.ones(3)}, r"at path \('a',\).*Make both return the same shapes and dtypes"),
+        ({"a": torch.ones(2).long()}, r"at path \('a',\).*int64"),
+        ({"a": None}, r"different trees.*path \('a',\)"),
+    ],
+)
+def test_branches_of_different_form(other, message):
+    with pytest.raises(tt.StructureError, match=message):
+        func.cond(tt.tag(XS, "data") > 0, lambda: {"a": torch.ones(2)}, lambda: other)
+
+
+def test_constants_cannot_depend_on_a_mapped_predicate():
+    pred = tt.tag(XS, "data") > 0
+    with pytest.raises(tt.StructureError, match=r"path \('mode',\).*Make them equal"):
+        func.cond(pred, lambda: {"mode": "a"}, lambda: {"mode": "b"})
+    with pytest.raises(tt.StructureError, match=r"Text at path \(0,\)"):
+        func.cond(pred, lambda: [text(2, 2)], lambda: [text(2, 2, start=5)])
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: func.cond(XS > 0, abs, abs, 1), tt.StructureError, r"one bool.*\.any\(\)"),
+        (lambda: func.cond(True, XS, abs), TypeError, "Expected a function"),
+        (lambda: func.while_loop(lambda x: None, abs, 1), tt.StructureError, "keep_going must"),
+        (lambda: func.while_loop(bool, abs, 1, -1), tt.StructureError, "0 or more"),
+        (lambda: func.while_loop(bool, abs, 1, 2.0), TypeError, "an int or None"),
+        (
+            lambda: func.while_loop(len, lambda c: {"x": c["x"][1:]}, {"x": XS}),
+            tt.StructureError,
+            r"changed the carry at path \('x',\).*Give init",
+        ),
+    ],
+)
+def test_wrong_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def count_to(n, max_steps):
+    return func.while_loop(lambda i: i < n, lambda i: i + 1, torch.tensor(0), max_steps)
+
+
+@pytest.mark.parametrize("way", ["plain", "mapped", "compiled", "compiled and mapped"])
+def test_max_steps_is_exact(way, compiled):
+    def run(n):
+        return count_to(n, 10)
+
+    run = func.vmap(run) if "mapped" in way else run
+    run = compiled(run) if "compiled" in way else run
+    assert [run(torch.tensor([n])).item() for n in (0, 1, 10)] == [0, 1, 10]
+    with pytest.raises(RuntimeError, match=r"not done after max_steps.*Raise max_steps"):
+        run(torch.tensor([11]))
+
+
+@programs
+def test_compiled_under_vmap_and_grad(ours, python, compiled):
+    assert_close(compiled(func.vmap(func.grad(ours)))(XS), each(torch.func.grad(python)))
+
+
+@programs
+def test_compiled_on_plates_with_backward(ours, python, compiled):
+    assert_close(by_backward(compiled(plated(ours))), each(torch.func.grad(python)))
+
+
+def test_compiled_loop_needs_no_bound_for_backward(compiled):
+    def grow(x, w, while_loop=func.while_loop):
+        return while_loop(lambda x: x.sum() < 50, lambda x: x * w + 1, x).sum()
+
+    run, w = compiled(grow), torch.tensor([1.1, 1.3], requires_grad=True)
+    for start in (0.0, 20.0, 99.0):
+        x = torch.full((2,), start, requires_grad=True)
+        found, expected = run(x, w), grow(x, w, python_while)
+        assert_close(found, expected)
+        assert_close(*[torch.autograd.grad(y + w.sum(), (x, w)) for y in (found, expected)])
+    assert len(compiled.graphs) == 1
+
+
+def test_compiled_loop_asks_for_a_bound_under_grad(compiled):
+    with pytest.raises(Exception, match="Pass max_steps"):
+        compiled(func.grad(looping))(XS[2])

@@ -1,0 +1,183 @@
+"""Have torch.compile trace the step of a loop once, and put one node for the loop in its graph.
+
+The compiler cannot undo a failed attempt. So the place of that loop is noted, the trace starts
+again, and this time the caller is told to do without. `loop_operator` is imported only then, since
+it loads parts of the compiler.
+"""
+
+import importlib
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.compiler import is_dynamo_compiling
+
+from treetensor._compat.compiler import resume_record, run_while_tracing, tracer
+from treetensor._compat.levels import in_dual_level, in_transform
+
+_LOG = logging.getLogger("treetensor.loops")
+# The position of the argument by which each of these names the level of its transform.
+_LEVEL_ARGUMENTS = {
+    "_add_batch_dim": 2,
+    "_remove_batch_dim": 1,
+    "_wrap_for_grad": 1,
+    "_unwrap_for_grad": 1,
+}
+# A step with one of these cannot be run again beneath other transforms.
+_BOUND_TO_LEVELS = {
+    "_jvp_increment_nesting",
+    "_enter_dual_level",
+    "pop_dynamic_layer_stack",
+    "push_dynamic_layer_stack",
+}
+
+
+@run_while_tracing
+def traces_transform() -> bool:
+    """Whether the code being compiled is inside a transform of torch.func, or in forward mode."""
+    return in_transform() or in_dual_level()
+
+
+@run_while_tracing
+def can_trace_loops() -> bool:
+    """The loops have no forward mode, and an exported program must hold torch's operators only."""
+    output = tracer().output
+    knows_insides = hasattr(tracer(), "speculation_log") and hasattr(output, "current_tx")
+    return knows_insides and not (in_dual_level() or output.export)
+
+
+def traced_loop(
+    step: Callable[..., list[Tensor]],
+    examples: list[Tensor],
+    carry: list[Tensor],
+    xs: list[Tensor],
+) -> list[Tensor] | None:
+    """Run `step(*carry, *row) -> [*carry, *outputs]` as one loop in the compiled graph.
+
+    The loop goes over the rows of `xs`. Without any, it goes on while `carry[0]` is true. The step
+    is traced on `examples`, which are distinct tensors, one for each of its arguments.
+
+    Returns:
+        The last carry and the stacked outputs, or None if this step cannot be run in that way.
+    """
+    results: list[Tensor] = []
+    if is_dynamo_compiling():
+        _trace_loop_of_caller()
+    return results if len(results) > 0 else None
+
+
+@run_while_tracing
+def _trace_loop_of_caller() -> None:
+    """Fill the `results` of `traced_loop`. Arguments would have to be constants."""
+    log, frame = tracer().speculation_log, tracer().output.current_tx
+    failed, place = vars(log).setdefault("treetensor_failed_loops", set()), _place_of(frame)
+    if place in failed:
+        return
+    restart = sys.modules["torch._dynamo.exc"].RestartAnalysis
+    given = {name: variable.realize() for name, variable in frame.symbolic_locals.items()}
+    try:
+        lists = [list(given[name].items) for name in ("examples", "carry", "xs")]
+        given["results"].items.extend(_add_loop(frame, given["step"], *lists))
+    except restart:
+        raise
+    except Exception as error:  # a fault of the user's own shows again in the next trace
+        _LOG.info("A loop's body cannot be compiled once for all steps: %s", error, exc_info=True)
+        failed.add(place)
+        log.clear()  # the new trace takes another path
+        raise restart(restart_reason="unroll a loop") from None
+
+
+def _place_of(frame: Any) -> tuple[Any, ...]:
+    """The chain of calls that is being traced."""
+    if frame is None:
+        return ()
+    return (frame.f_code, frame.instruction_pointer, *_place_of(getattr(frame, "parent", None)))
+
+
+def _add_loop(frame: Any, step: Any, examples: list[Any], carry: list[Any], xs: list[Any]) -> Any:
+    """Trace the step and add the loop to the graph. All values are the compiler's variables."""
+    loops = importlib.import_module("treetensor._compat.loop_operator")
+    variables = sys.modules["torch._dynamo.variables.higher_order_ops"]
+    with variables.discard_graph_changes(frame):
+        arguments = [x.realize().call_method(frame, "clone", [], {}) for x in examples]
+    record = frame.output.side_effects
+    _, graph, closed = variables.speculate_subgraph(
+        frame,
+        step,
+        arguments,
+        {},
+        "loop",
+        source_target=torch.ops.higher_order.scan,
+        set_subgraph_inputs="flatten_manual",
+        supports_input_mutation=False,
+    )
+    resume_record(frame.output, record)
+    _make_levels_relative(graph, loops)
+    module = torch.fx.GraphModule(dict(frame.output.nn_modules), graph)
+    name = variables.make_attr(frame, frame.output.install_subgraph("loop_step", module))
+    operands = [*[x.realize().as_proxy() for x in (*carry, *xs)], *closed]
+    modes = torch.is_grad_enabled(), _autocasts()
+    values = [x.node.meta["example_value"] for x in (*[x.as_proxy() for x in arguments], *closed)]
+    with frame.fake_mode, torch._dispatch.python.enable_python_dispatcher():
+        _rehearse(loops.in_modes(module, *modes), values, len(carry), bool(xs), loops)
+        # Running torch's while_loop here would make up a size that nothing in the graph defines.
+        example = None if xs else tuple([x.clone() for x in values[: len(carry)]])
+    if xs:
+        call = loops.run_scan, (name, modes, len(carry), len(xs), *operands)
+    else:
+        call = loops.run_while, (name, modes, len(carry), *operands)
+    proxy = frame.output.create_proxy("call_function", *call, {})
+    allowed = frame.fake_mode.allow_scalar_outputs
+    results = sys.modules["torch._dynamo.variables.builder"].wrap_fx_proxy(frame, proxy, example)
+    frame.fake_mode.allow_scalar_outputs = allowed  # `run_scan` sets this for the backend alone
+    return results.items
+
+
+def _autocasts() -> tuple[Any, ...]:
+    devices = ("cpu", "cuda", "xpu", "mps")
+    return tuple([(x, torch.get_autocast_dtype(x), torch.is_autocast_enabled(x)) for x in devices])
+
+
+def _make_levels_relative(graph: Any, loops: Any) -> None:
+    """Let the transforms inside a step run at any depth. The compiler writes levels as numbers."""
+    for node in list(graph.nodes):
+        name = getattr(node.target, "__name__", "")
+        if name in _BOUND_TO_LEVELS or isinstance(node.target, torch._ops.HigherOrderOperator):
+            raise loops.UnfitStep(f"it calls {name}")
+        if name in _LEVEL_ARGUMENTS:
+            with graph.inserting_before(node):
+                level = graph.call_function(_innermost_level)
+            node.update_arg(_LEVEL_ARGUMENTS[name], level)
+
+
+def _innermost_level() -> int:
+    return _functorch.current_level()
+
+
+def _rehearse(step: Any, values: list[Any], carried: int, is_scan: bool, loops: Any) -> None:
+    """Raise now what the backend would raise later, when no other way is left."""
+    tensors = [x for x in values if isinstance(x, Tensor)]
+    if any(x.layout is not torch.strided or _is_subclass(x) for x in tensors):
+        raise loops.UnfitStep("it takes sparse tensors, or a subclass of Tensor")
+    if not all(isinstance(x, (Tensor, int, torch.SymInt)) for x in values):
+        raise loops.UnfitStep("it closes over a value that is neither a tensor nor a size")
+    wanted = [i for i, x in enumerate(values) if loops.needs_gradient(x)]
+    differentiated = torch.is_grad_enabled() and bool(wanted)
+    if not is_scan:
+        loops.repeatable_graph(step, values, may_draw=not differentiated)
+    elif differentiated:
+        outputs = {i: x for i, x in enumerate(step(*values)) if _is_inexact(x)}
+        wanted += [i for i in range(carried) if _is_inexact(values[i]) and i not in wanted]
+        loops.pull_back(step, values, outputs, wanted)
+
+
+def _is_subclass(tensor: Tensor) -> bool:
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()

@@ -1,0 +1,239 @@
+"""`cond` and `while_loop`. Where Python cannot read the predicate, they select between results."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from treetensor import _compat
+from treetensor._compat.keyed_stream import on_side_stream
+from treetensor._compat.loop_tracing import can_trace_loops, traced_loop, traces_transform
+from treetensor._errors import StructureError
+from treetensor._tree.describe import describe
+from treetensor._tree.leaves import NUMBERS, is_lifted, show_path
+from treetensor.func._carries import FlatCarry, Snapshot, first_misfit, snapshot
+from treetensor.func._raw_tensors import raw_of
+from treetensor.func._scan import scan
+from treetensor.func._selection import can_be_selected, select, shield
+
+Result = TypeVar("Result")
+Carry = TypeVar("Carry")
+
+
+def cond(
+    pred: Any, if_true: Callable[..., Result], if_false: Callable[..., Result], *operands: Any
+) -> Result:
+    """Call one of two functions, as a predicate says, under any transform.
+
+    With a mapped or plated predicate, each element gets the result of its own branch. There, in
+    compiled code and on the meta device, both branches run. The branch that is not taken adds
+    nothing to the derivatives of the operands, not even NaN. Its closure has no such shield.
+
+    Args:
+        pred: A bool, or a tensor with one entry, which may be mapped or plated.
+        if_true: The function to call where `pred` is true, or not zero.
+        if_false: The function to call elsewhere. Its result must have the same structure, shapes
+            and dtypes.
+        *operands: Trees, which are the arguments of both functions.
+
+    Returns:
+        The result of the chosen function.
+
+    Raises:
+        StructureError: If `pred` is no single value, or both branches run and their results differ
+            in form.
+
+    >>> safe_sqrt = lambda x: func.cond(x > 0, torch.sqrt, torch.zeros_like, x)
+    >>> func.vmap(func.grad(safe_sqrt))(torch.tensor([4.0, -1.0]))
+    tensor([0.2500, 0.0000])
+    """
+    _check_callables("cond(pred, if_true, if_false, *operands)", if_true, if_false)
+    pred = _as_predicate(pred, "The predicate of cond")
+    if_true, if_false = on_side_stream(if_true, if_false)
+    if isinstance(pred, bool):
+        return if_true(*operands) if pred else if_false(*operands)
+    first = if_true(*shield(pred, operands))
+    form = snapshot(first)
+    second = if_false(*shield(torch.logical_not(pred), operands))
+    problem = "The branches of cond return different trees"
+    misfit = first_misfit(form, second, can_be_selected, problem)
+    if misfit is not None:
+        raise StructureError(
+            f"{problem}: at {show_path(misfit[0])}, if_true gives {describe(misfit[1])} and "
+            f"if_false gives {describe(misfit[2])}. Make both return the same shapes and dtypes."
+        )
+    return select(pred, first, second, problem)
+
+
+def while_loop(
+    keep_going: Callable[[Carry], Any],
+    body: Callable[[Carry], Carry],
+    init: Carry,
+    max_steps: int | None = None,
+) -> Carry:
+    """Apply a function to a carry for as long as a condition holds, under any transform.
+
+    With a mapped or plated condition, each element stops at its own step. The body goes on running
+    for all until the last is done, and the carry is shielded from those runs, as in `cond`.
+
+    Args:
+        keep_going: A function from the carry to a bool, or to a tensor with one entry.
+        body: A function from the carry to the next one. It must keep the carry's structure, shapes
+            and dtypes.
+        init: The first carry, which is any tree.
+        max_steps: The most steps that the loop may take. Compiled code needs it under `grad` and
+            `vmap`, where it runs that many.
+
+    Returns:
+        The first carry for which `keep_going` is false.
+
+    Raises:
+        RuntimeError: If the loop is not done after `max_steps` steps.
+        StructureError: If `keep_going` gives no single value, the body changes the form of the
+            carry, or `max_steps` is negative or is needed and missing.
+
+    >>> double = lambda x: func.while_loop(lambda x: x < 10, lambda x: 2 * x, x)
+    >>> func.vmap(double)(torch.tensor([1, 3, 20]))
+    tensor([16, 12, 20])
+    """
+    _check_callables("while_loop(keep_going, body, init)", keep_going, body)
+    if max_steps is not None and (type(max_steps) is bool or not isinstance(max_steps, _INTEGERS)):
+        raise TypeError(f"max_steps must be an int or None, not {describe(max_steps)}.")
+    if max_steps is not None and max_steps < 0:
+        raise StructureError(f"while_loop got max_steps={max_steps}. It must be 0 or more.")
+    (run,) = on_side_stream(_WhileLoop(keep_going, body, max_steps).run)
+    return run(init)  # type: ignore[no-any-return]
+
+
+_INTEGERS = (int, np.integer, torch.SymInt)
+_NOT_DONE = "Raise max_steps, or check that keep_going turns false for every element."
+
+
+class _WhileLoop:
+    """The steps of a loop. `active` tells for each element whether it takes the next one."""
+
+    def __init__(self, keep_going: Any, body: Any, max_steps: int | None) -> None:
+        self.keep_going, self.body, self.max_steps = keep_going, body, max_steps
+
+    def run(self, carry: Any) -> Any:
+        active, done = self.is_active(True, carry), 0
+        while active is not False:
+            if active is not True:
+                if active.device.type == "meta":
+                    return self.settle(active, carry, None)[1]
+                if is_compiling():
+                    return self.finish_compiled(active, carry, done)
+                if _compat.all_true(~raw_of(active)):
+                    break
+            if done == self.max_steps:
+                raise RuntimeError(f"while_loop is not done after max_steps={done}. {_NOT_DONE}")
+            active, carry = self.advance(active, carry)
+            done += 1
+        return carry
+
+    def is_active(self, was_active: Any, carry: Any) -> Any:
+        """An element that has stopped stays so, even if the condition is random."""
+        pred = _as_predicate(self.keep_going(carry), "The result of keep_going")
+        return pred if was_active is True else was_active & pred
+
+    def advance(self, active: Any, carry: Any) -> tuple[Any, Any]:
+        before = snapshot(carry)  # taken before the call, since the body may change its carry
+        after = self.body(carry if active is True else shield(active, carry))
+        problem = "The body of while_loop changed the carry"
+        _check_body(before, after, problem)
+        after = after if active is True else select(active, after, carry, problem)
+        return self.is_active(active, after), after
+
+    def settle(self, active: Any, carry: Any, limit: int | None) -> tuple[Any, Any, int]:
+        """Take steps until one keeps the carry's form, or `limit` many. Also gives their number.
+
+        Each step before that makes a number a tensor, or gives a tensor plates or a gradient.
+        """
+        form, done = FlatCarry((active, carry)), 0
+        most = len(form.leaves) + 2 if limit is None else min(len(form.leaves) + 2, limit)
+        while done < most:
+            active, carry = self.advance(active, carry)
+            before, form, done = form, FlatCarry((active, carry)), done + 1
+            if form.is_traced_like(before):
+                break
+        return active, carry, done
+
+    def finish_compiled(self, active: Any, carry: Any, done: int) -> Any:
+        """Take the remaining steps in a compiled graph, which cannot read `active`."""
+        left = None if self.max_steps is None else self.max_steps - done
+        state = None
+        if not traces_transform() and can_trace_loops():
+            active, carry, done = self.settle(active, carry, left)
+            left = None if left is None else left - done
+            if left is None or (left > 0 and not any(FlatCarry(carry).tracked)):
+                state = self._run_until_done(active, carry, left)
+        if state is None:
+            if left is None:
+                raise StructureError(
+                    "This while_loop needs a bound to be compiled: it is under grad or vmap, or "
+                    "its body has side effects or differentiates random draws. Pass max_steps."
+                )
+            state = scan(
+                lambda state, _: (self.advance(*state), None), (active, carry), None, left
+            )[0]
+        if self.max_steps is not None:
+            message = "while_loop is not done after max_steps. " + _NOT_DONE
+            _compat.assert_async(_compat.all_true(~raw_of(state[0])), message)
+        return state[1]
+
+    def _run_until_done(self, active: Any, carry: Any, left: int | None) -> Any:
+        """The last `(active, carry)` from a loop that ends early, or None if there can be none."""
+        form = FlatCarry((active, carry))
+
+        def step(going: Tensor, count: Tensor, *tensors: Tensor) -> list[Tensor]:
+            state = self.advance(*form.fill(list(tensors)))
+            after = FlatCarry(state)
+            if not after.is_traced_like(form):
+                raise StructureError("The body does not treat each carry alike.")
+            going = raw_of(state[0]).any()
+            return [
+                going if left is None else going & (count + 1 < left),
+                count + 1,
+                *after.tensors,
+            ]
+
+        # The gradient of torch's loop is wrong if it takes no step. An idle one changes nothing.
+        going = torch.ones((), dtype=torch.bool, device=active.device)
+        start = [going, going.long() - 1, *form.tensors]
+        results = traced_loop(step, start, start, [])
+        return None if results is None else form.fill(results[2:])
+
+
+def _check_callables(usage: str, *functions: Any) -> None:
+    for fn in functions:
+        if not callable(fn):
+            raise TypeError(f"Expected a function, found {describe(fn)}. Call it as {usage}.")
+
+
+def _check_body(before: Snapshot, carry: Any, problem: str) -> None:
+    misfit = first_misfit(before, carry, can_be_selected, problem)
+    if misfit is not None:
+        raise StructureError(
+            f"{problem} at {show_path(misfit[0])} from {describe(misfit[1])} to "
+            f"{describe(misfit[2])}. Give init the shapes and dtypes that the body returns."
+        )
+
+
+def _as_predicate(pred: Any, name: str) -> Any:
+    """A bool if Python can read the predicate, and otherwise a 0-D tensor or `Plated` of bools."""
+    if isinstance(pred, (*NUMBERS, np.generic, torch.SymBool)):
+        return True if pred else False  # noqa: SIM210 (the compiler keeps bool(pred) symbolic)
+    if isinstance(pred, np.ndarray):
+        pred = torch.as_tensor(pred)
+    if not (isinstance(pred, Tensor) or is_lifted(pred)) or any([n != 1 for n in pred.shape]):
+        raise StructureError(
+            f"{name} must be one bool, but it is {describe(pred)}. Reduce it with .any() or "
+            ".all(), or give each element its own with func.vmap or tt.tag."
+        )
+    if not (is_lifted(pred) or pred.device.type == "meta" or _compat.is_mapped(pred)):
+        return bool(pred)
+    pred = pred.reshape(()) if pred.ndim else pred
+    return pred if pred.dtype == torch.bool else pred != 0
