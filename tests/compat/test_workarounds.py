@@ -69,6 +69,9 @@ FAILURES = {
     ),
     "data": lambda: vmap(lambda x: x.data)(X),
     "format": lambda: vmap(lambda x: f"{x}" and x)(X[0]),
+    "wishart": lambda: (
+        D.Wishart(X[1, 0].clone().requires_grad_(), torch.eye(2)).rsample((1,)).sum().backward()
+    ),
     "dirichlet": lambda: grad(lambda x: D.Dirichlet.rsample.__wrapped__(D.Dirichlet(x))[0])(X[0]),
 }
 

@@ -22,6 +22,7 @@ KINDS = {
     "rows": "coin",
     "disarm": "coin",
     "unordered": "die",
+    "rao": "die",
     "pathwise": "normal",
     "gumbel": "coin",
 }
@@ -29,7 +30,7 @@ SCORES = ["score", "score2", "number", "tensor", "plated", "others", "others3", 
 SINGLES = [
     *itertools.product(["enumerate", *SCORES], ["coin", "die", "pair"]),
     *itertools.product(["disarm", "disarm2"], ["coin", "pair"]),
-    *itertools.product(["unordered", "unordered1"], ["coin", "die"]),
+    *itertools.product(["unordered", "unordered1", "rao", "rao2", "vimco"], ["coin", "die"]),
     ("pathwise2", "normal"),
 ]
 
@@ -67,6 +68,11 @@ def test_a_global_parent_of_local_draws(outer, inner):
         Variable("z", KINDS[inner], "a", "y", inner),
     ]
     check([ROWS], variables, [Term("y"), Term("z", "a")])
+
+
+@pytest.mark.parametrize(("outer", "inner"), [("rao", "others"), ("others", "rao"), ("rao", "rao")])
+def test_rao_blackwell_with_a_global_parent(outer, inner):
+    test_a_global_parent_of_local_draws(outer, inner)
 
 
 @pytest.mark.parametrize("method", ["rows", "plated"])

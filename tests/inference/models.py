@@ -8,7 +8,7 @@ import torch
 from torch import distributions as D
 
 import treetensor as tt
-from treetensor.estimators import Enumerate, LeaveOneOut
+from treetensor.estimators import Enumerate, LeaveOneOut, Rebar, Relax
 
 OUTCOMES = {
     "coin": [0.0, 1.0],
@@ -53,6 +53,10 @@ def mix(theta, offset, features):
     ).sin()
 
 
+def control(params, perturbed):
+    return (params["height"] * perturbed.sigmoid() + params["row"]).sum().cos()
+
+
 def estimator(method, tape, theta, context):
     """`context` has the plates of the distribution."""
     return {
@@ -73,6 +77,11 @@ def estimator(method, tape, theta, context):
         "pathwise": lambda: tape.pathwise(),
         "pathwise2": lambda: tape.pathwise(2),
         "gumbel": lambda: tape.gumbel(),
+        "rao": lambda: tape.rao_blackwell(1),
+        "rao2": lambda: tape.rao_blackwell(1, 2),
+        "vimco": lambda: tape.vimco(2),
+        "rebar": lambda: tape.integrated(Rebar, 1, 0.5, 0.8),
+        "relax": lambda: tape.integrated(Relax, control, {"height": theta.exp(), "row": context}),
     }[method]()
 
 
@@ -95,7 +104,7 @@ class Model:
 
     def order(self):
         """How many derivatives are unbiased."""
-        orders = {"gumbel": 0, "disarm": 1, "unordered": 1}
+        orders = {"gumbel": 0, "disarm": 1, "unordered": 1, "rao": 1, "rebar": 1, "relax": 1}
         return min(orders.get(v.method.rstrip("12"), 3) for v in self.variables.values())
 
     def run(self, theta, tape=None):

@@ -7,12 +7,19 @@ real `draw` has the law that is assumed here.
 
 import itertools
 import math
+from unittest import mock
 
+import numpy
 import torch
 from torch import distributions as D
 
 import treetensor as tt
 from treetensor import estimators, func
+from treetensor.estimators import _variables
+
+# Gauss and Legendre's rule on (0, 1).
+NODES, MASSES = (torch.tensor(x) / 2 for x in numpy.polynomial.legendre.leggauss(16))
+NODES += 0.5
 
 
 def base_of(dist):
@@ -96,6 +103,41 @@ class Tape:
 
         return Scripted(k)
 
+    def rao_blackwell(tape, k, n=1):
+        class Scripted(estimators.RaoBlackwell):
+            def draw(self, dist):
+                p = dist.log_prob(dist.enumerate_support(expand=False)).exp()
+                rest = p * (p.argsort(0, descending=True).argsort(0) >= k)
+                index = tape.choose((rest / rest.sum(0))[:, None].expand(-1, n, *p.shape[1:]))
+                noise = 1e3 * (index[..., None] == torch.arange(len(p))).movedim(-1, 1)
+                with mock.patch.object(_variables, "gumbel", lambda *_: noise):
+                    return super().draw(dist)
+
+        return Scripted(k, n)
+
+    def integrated(tape, kind, *settings):
+        """`Rebar` or `Relax` for a Bernoulli, with quadrature on each side of the jump at u = p."""
+
+        class Scripted(kind):
+            def draw(self, dist):
+                p = base_of(dist).probs.detach()
+                p = p.expand(self.n, *p.shape)
+                masses = MASSES.reshape(-1, *[1] * p.ndim)
+                index = tape.choose(torch.cat([masses * p, masses * (1 - p)]))
+                node = torch.cat([NODES, NODES])[index.flatten()].reshape(p.shape)
+                noise = torch.where(index < len(NODES), node * p, p + node * (1 - p))
+                with mock.patch.object(_variables, "uniform", lambda *_: noise):
+                    return super().draw(dist)
+
+        return Scripted(*settings)
+
+    def vimco(tape, n):
+        class Scripted(estimators.Vimco):
+            def draw(self, dist):
+                return tape.independent(dist, self.n)
+
+        return Scripted(n)
+
     def pathwise(tape, n=1):
         """A Normal whose noise is -1 or 1."""
 
@@ -138,6 +180,23 @@ def derivatives(fn, order, at=0.3):
     return torch.stack(found).detach()
 
 
-def assert_unbiased(model, truth, order):
+def assert_unbiased(model, truth, order, tolerance=1e-9):
     found = derivatives(lambda theta: average(lambda tape: model(tape, theta)), order)
-    torch.testing.assert_close(found, derivatives(truth, order), atol=1e-9, rtol=1e-9)
+    torch.testing.assert_close(found, derivatives(truth, order), atol=tolerance, rtol=tolerance)
+
+
+def assert_mean(estimates, exact, bias):
+    """Check independent estimates, with the power to find a bias of this size.
+
+    Their mean must lie within 4.5 standard errors of the truth, and `bias` must be 7.5 of those.
+    So each unbiased entry fails 7 times in a million, and a biased one passes 1.4 times in 1,000.
+    """
+    estimates = estimates.double()
+    error = estimates.std(0) / math.sqrt(len(estimates))
+    assert (7.5 * error <= bias).all(), f"too few estimates to find a bias below {7.5 * error}"
+    assert ((estimates.mean(0) - exact).abs() <= 4.5 * error + 1e-6).all(), "the mean is off"
+
+
+def repeated(fn, count):
+    """`count` independent results of `fn()`."""
+    return func.vmap(lambda _: fn(), randomness="different")(torch.arange(count))

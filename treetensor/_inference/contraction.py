@@ -5,7 +5,8 @@ that live in exactly those plates are summed out, cheapest first. What is left i
 the plates that no remaining draw lives in, and joins an outer group. All of this happens in log
 space, so a product is computed as a sum. A `Semiring` says whether to sum or to maximise.
 
-A chain goes after the other draws of its group, and takes its time plate with it.
+A chain goes after the other draws of its group, and takes its time plate with it. Importance
+samples also go last, because their score is multiplied by the finished bound.
 
 A set of draws is an int with one bit for each draw: see `draw_graph`.
 """
@@ -28,7 +29,8 @@ from treetensor._inference.semirings import SUM, Semiring
 from treetensor._plates.core.plate import Plate
 from treetensor._plates.core.plated import Names, merge_names
 from treetensor._plates.core.size_one_plates import set_bits
-from treetensor.estimators._kinds import ENUMERATED, PATHWISE
+from treetensor.estimators._kinds import ENUMERATED, IMPORTANCE, PATH_ONLY, PATHWISE
+from treetensor.estimators._vimco import learning_signals
 
 # What was removed, in order: a `JointChain`, or a draw's name with the table that held it.
 Record = list[Any] | None
@@ -36,24 +38,42 @@ Record = list[Any] | None
 
 def priors(graph: DrawGraph, best: bool = False) -> list[Factor]:
     """The log-weight of each draw's outcomes: their log-probability, or -log n for n samples."""
-    graph.check_taken(allowed=None)
+    graph.check_taken()
     factors = []
     for i, draw in enumerate(graph.draws):
         if graph.chain_bits >> i & 1:
             factors += chain_priors(graph, draw, best) if isinstance(draw, Chain) else []
             continue
         prior = graph.factor(draw.log_prob, "A draw")
-        if draw._aux.method == PATHWISE:
+        if draw._aux.method == IMPORTANCE:
+            _check_outermost(graph, i, prior)
+        if draw._aux.method in (PATHWISE, IMPORTANCE):
             uniform = prior.data.new_full((), -math.log(draw.plate.size))
             prior = Factor(uniform, (), prior.draws, prior.plates)
+        elif draw._aux.method == PATH_ONLY:
+            raise PlateError(
+                f"The draw {draw.plate.name!r} has path_only=True, which would bias the gradient "
+                "of an importance-weighted bound. Leave path_only out."
+            )
         elif draw._aux.method != ENUMERATED:
             raise PlateError(
                 f"The draw {draw.plate.name!r} uses {draw._aux.estimator}, which cannot be "
-                "marginalized. Use Enumerate or Pathwise, or leave the draw out here and pass it "
-                "to tt.expectation with the result."
+                "marginalized. Use Enumerate, Pathwise or Vimco, or leave the draw out here and "
+                "pass it to tt.expectation with the result."
             )
         factors.append(prior)
     return factors
+
+
+def _check_outermost(graph: DrawGraph, index: int, factor: Factor) -> None:
+    """Refuse importance samples if `factor` ties them to another draw that is yet to be summed."""
+    others = factor.draws & (1 << len(graph.draws)) - 1 & ~(1 << index)
+    if others:
+        raise PlateError(
+            f"The draw {graph.names[index]!r} uses {graph.draws[index]._aux.estimator} beneath "
+            f"{graph.last(others)!r}, and summing that out of its bound would bias the gradient. "
+            f"Leave {graph.last(others)!r} to tt.expectation, or draw both as one joint variable."
+        )
 
 
 def gradient_of(log_total: Callable[[list[Tensor]], Tensor], zeros: list[Tensor]) -> list[Tensor]:
@@ -85,6 +105,7 @@ def contract(
     groups: dict[Names, list[Factor]] = {}
     for factor in factors:
         groups.setdefault(factor.plates, []).append(factor)
+    scored = sum([1 << i for i, x in enumerate(graph.draws) if x._aux.method == IMPORTANCE])
     done = []
     while groups:
         plates = sorted(groups, key=len)[-1]
@@ -94,7 +115,9 @@ def contract(
         if any([name not in graph.residents for name in plates]):
             local = 0
         states = local & graph.chain_bits
-        left = eliminate(graph, groups.pop(plates), local & ~states, semiring, record)
+        left = eliminate(graph, groups.pop(plates), local & ~states & ~scored, semiring, record)
+        for index in set_bits(local & scored):
+            left = _eliminate_scored(graph, left, index)
         for members in connected([x for x in left if x.draws & states], states):
             factor = _eliminate_chains(JointChain(graph, members, states), semiring, record)
             groups.setdefault(factor.plates, []).append(factor)
@@ -105,6 +128,22 @@ def contract(
             else:
                 done.append(_share_among_rows(graph, factor, keep, kept))
     return _add_factors(graph, done) if done else Factor(torch.tensor(0.0), (), 0, ())
+
+
+def _eliminate_scored(graph: DrawGraph, factors: list[Factor], index: int) -> list[Factor]:
+    """Sum importance samples out of `factors`, and give the result the gradient of their score."""
+    members = [factor for factor in factors if factor.draws >> index & 1]
+    if len(members) == 0:
+        return factors
+    name, joint = graph.names[index], _add_factors(graph, members)
+    _check_outermost(graph, index, joint)
+    bound = _reduced(graph, joint, name, SUM)
+    if name in joint.axes:
+        signals = joint.like(learning_signals(joint.data, joint.axes.index(name)))
+        log_prob = graph.factor(graph.draws[index].log_prob, "A draw")
+        score = graph.combine(lambda a, b: a * (b - b.detach()), signals, log_prob)
+        bound = graph.combine(torch.add, bound, graph.sum(score, name))
+    return [*[factor for factor in factors if not factor.draws >> index & 1], bound]
 
 
 def _eliminate_chains(joint: JointChain, semiring: Semiring, record: Record) -> Factor:
@@ -205,9 +244,14 @@ def eliminate(
         joint = _add_factors(graph, [remaining.pop(member) for member in members])
         if record is not None:
             record.append((name, joint))
-        if name in joint.axes:
-            data = semiring.reduce(joint.data, joint.axes.index(name))
-        else:
-            data = joint.data + semiring.of_equals(graph.plates[name].size)
-        remaining[step] = graph.without(joint, name, data)
+        remaining[step] = _reduced(graph, joint, name, semiring)
     return list(remaining.values())
+
+
+def _reduced(graph: DrawGraph, joint: Factor, name: str, semiring: Semiring) -> Factor:
+    """Add up the outcomes of the draw `name`, along which `joint` may be constant."""
+    if name in joint.axes:
+        data = semiring.reduce(joint.data, joint.axes.index(name))
+    else:
+        data = joint.data + semiring.of_equals(graph.plates[name].size)
+    return graph.without(joint, name, data)

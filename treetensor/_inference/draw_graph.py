@@ -201,11 +201,11 @@ class DrawGraph:
         """The name of the last of `draws`, in the order that puts parents first."""
         return self.names[draws.bit_length() - 1]
 
-    def check_taken(self, allowed: str | None) -> None:
-        """Refuse the given draws that `take` has moved, unless their method is `allowed`."""
+    def check_taken(self, allowed: tuple[str, ...] = ()) -> None:
+        """Refuse the given draws that `take` has moved, unless their method is in `allowed`."""
         for index in set_bits(self.taken & (1 << len(self.draws)) - 1):
             info = self.draws[index]._aux
-            if info.method != allowed:
+            if info.method not in allowed:
                 raise PlateError(
                     f"tt.take has picked from a plate that the draw {info.plate.name!r} lives in, "
                     "so a term may depend on its variables in several elements, and this call "

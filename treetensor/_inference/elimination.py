@@ -13,19 +13,19 @@ from treetensor._inference.draw_graph import DrawGraph, Factor, common_device
 from treetensor._plates.core.plate import Plate, Plates, name_of, plate_list, unify
 from treetensor._plates.core.plated import Names
 from treetensor._plates.core.size_one_plates import set_bits
-from treetensor.estimators._kinds import PATHWISE
+from treetensor.estimators._kinds import ENUMERATED
 
 
 def marginalize(log_weight: Any, *draws: Draw, keep: Plates = ()) -> Any:
     """Compute log E[exp(sum of the terms)] over the given draws, by variable elimination.
 
-    It is exact for `Enumerate`. For `Pathwise`, with the terms log p - log q, it is the
+    It is exact for `Enumerate`. For `Pathwise` and `Vimco`, with the terms log p - log q, it is the
     importance-weighted bound.
 
     Args:
         log_weight: The terms: a scalar for each element, or a list or tree of them.
-        *draws: The draws to sum out, in any order. Each is a chain, or uses `Enumerate` or
-            `Pathwise`.
+        *draws: The draws to sum out, in any order. Each is a chain, or uses `Enumerate`,
+            `Pathwise` or `Vimco`.
         keep: Data plates to keep in the result instead of summing over them.
 
     Returns:
@@ -35,8 +35,8 @@ def marginalize(log_weight: Any, *draws: Draw, keep: Plates = ()) -> Any:
     Raises:
         TypeError: If one of `draws` is not a `Draw`.
         PlateError: If a term is not a scalar, a draw uses another estimator, the plates do not
-            nest, the elements of a kept or subsampled plate share a draw, or a table would be too
-            large.
+            nest, the elements of a kept or subsampled plate share a draw, a `Vimco` draw lies
+            beneath another of `draws`, or a table would be too large.
 
     >>> from treetensor.estimators import Enumerate
     >>> x = tt.tag(torch.tensor([-1.0, 1.0]), "data")
@@ -93,7 +93,7 @@ def marginals(log_weight: Any, *draws: Draw) -> dict[str, Any]:
 
 def _zero_factor(graph: DrawGraph, draw: Draw, device: torch.device) -> Factor:
     """Zeros over a draw, its data plates, and the draws that its posterior is conditioned on."""
-    plates, is_sampled = draw.plate._links, draw._aux.method == PATHWISE
+    plates, is_sampled = draw.plate._links, draw._aux.method != ENUMERATED
     draws = graph.read_frame(draw.log_prob._frame)[0] if is_sampled else graph.bits[draw.plate.name]
     for i in range(len(graph.draws), len(graph.names)):
         lives_in = () if graph.taken >> i & 1 else graph.plates[graph.names[i]]._links

@@ -19,7 +19,14 @@ from treetensor._inference.elimination import kept_plates
 from treetensor._plates.core.frame import Frame
 from treetensor._plates.core.plate import Plate, Plates, plate_list
 from treetensor._plates.core.plated import Names, make_plated
-from treetensor.estimators._kinds import CORRECTED, ENUMERATED, PATHWISE, SUBSET
+from treetensor.estimators._kinds import (
+    CORRECTED,
+    ENUMERATED,
+    IMPORTANCE,
+    PATH_ONLY,
+    PATHWISE,
+    SUBSET,
+)
 
 
 def expectation(cost: Any, *draws: Draw, keep: Plates = ()) -> Any:
@@ -57,7 +64,7 @@ def expectation(cost: Any, *draws: Draw, keep: Plates = ()) -> Any:
         for draw in graph.draws
     ]
     graph.check_given()
-    graph.check_taken(allowed=PATHWISE)
+    graph.check_taken(allowed=(PATHWISE, PATH_ONLY))
     kept = _checked_keep(graph, plate_list(keep), terms)
     chains = ChainWeights(graph)
     guard = any([draw._aux.method in (ENUMERATED, SUBSET) for draw in draws])
@@ -223,7 +230,7 @@ class Dice:
 
         Raises:
             PlateError: If a name is unknown, a draw is missing, or one of those draws uses a
-                baseline or `DisARM`.
+                baseline, a pairing or a control variate.
         """
         graph = DrawGraph(self._draws)
         if graph.chains:
@@ -233,13 +240,13 @@ class Dice:
             )
         weights = [graph.factor(draw._weight, "A draw") for draw in graph.draws]
         result = _unit_factor(graph, plate_list(plates), common_device(weights))
-        graph.check_taken(allowed=None)
+        graph.check_taken()
         wanted = result.draws
         for i in reversed(range(len(weights))):
             aux = graph.draws[i]._aux
             if not result.draws >> i & 1:
                 continue
-            if aux.method == CORRECTED:
+            if aux.method in (CORRECTED, IMPORTANCE):
                 raise PlateError(
                     f"The draw {aux.plate.name!r} uses {aux.estimator} with a baseline or pairing, "
                     "which is not a plain weight. Use tt.expectation, or drop the baseline."

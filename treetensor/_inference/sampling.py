@@ -30,6 +30,7 @@ from treetensor._tree.describe import describe
 from treetensor._tree.leaves import unregistered_error
 from treetensor._tree.pairing import tree_map
 from treetensor._tree.walk import tree_flatten
+from treetensor.estimators._baselines import check_averaged_plate
 from treetensor.estimators._kinds import ENUMERATED, KINDS, SUBSET, WEIGHTED
 from treetensor.estimators._pathwise import Pathwise, is_reparameterised
 from treetensor.estimators._protocol import Estimator, Outcomes, widened
@@ -125,6 +126,8 @@ def sample(
         outcomes = Outcomes(plate, children[0], children[1], children[2], plated_noise)
         if hasattr(estimator, "leave_one_out_plate"):
             over = estimator.leave_one_out_plate(outcomes)
+        if over is not None:
+            check_averaged_plate(over, outcomes)
         if hasattr(estimator, "control_variate"):
             children += _checked_variate(estimator, estimator.control_variate(outcomes), name)
     info = DrawInfo(plate, kind, type(estimator).__name__, over, len(children) == 4)

@@ -75,11 +75,16 @@ def baseline_term(baseline: Any, outcomes: Outcomes) -> Plated | None:
     return term
 
 
-def averaged_plate(baseline: Any, outcomes: Outcomes) -> str | None:
-    """The checked name of the data plate that `baseline` averages over, if it has one."""
+def averaged_plate(baseline: Any) -> str | None:
+    """The name of the data plate that `baseline` averages over, if it has one."""
     if not isinstance(baseline, LeaveOneOut) or baseline.over is None:
         return None
-    name, over, frame = outcomes.plate.name, name_of(baseline.over), frame_of(outcomes.log_prob)
+    return name_of(baseline.over)
+
+
+def check_averaged_plate(over: str, outcomes: Outcomes) -> None:
+    """Refuse a plate whose other elements cannot be the baseline of this draw."""
+    name, frame = outcomes.plate.name, frame_of(outcomes.log_prob)
     plate = frame.get(over)
     if plate is None or plate._sample:
         raise PlateError(
@@ -93,7 +98,6 @@ def averaged_plate(baseline: Any, outcomes: Outcomes) -> str | None:
             f"LeaveOneOut(over={over!r}) needs 2 or more elements, but the plate has {plate.size}. "
             "Use a larger batch, or another baseline."
         )
-    return over
 
 
 def check_plates(value: Any, outcomes: Outcomes, role: str, own_plate: bool) -> None:

@@ -6,10 +6,13 @@ from torch import Tensor
 from torch.distributions import ContinuousBernoulli, Distribution, TransformedDistribution
 
 from treetensor._compat.samplers import correct_continuous_bernoulli
+from treetensor._plates.core.plated import flatten_parameters
 from treetensor.estimators import _kinds as kinds
+from treetensor.estimators._cached_draws import detach_through_caches
 from treetensor.estimators._nodes import estimator_node
 from treetensor.estimators._protocol import check_count
-from treetensor.estimators._variables import coordinates, is_discrete
+from treetensor.estimators._support import support_moves
+from treetensor.estimators._variables import coordinates, is_discrete, sum_last
 
 
 @estimator_node
@@ -19,9 +22,13 @@ class Pathwise:
 
     Args:
         n: The number of samples.
+        path_only: If true, the draw's `log_prob` passes gradient through the value alone (Roeder
+            et al., 2017). That drops a term of mean 0 from the gradient of an ELBO, and with it
+            all the noise once the posterior is exact. First derivatives are unbiased where
+            `log_prob` enters the cost linearly, so `marginalize` refuses such a draw.
 
     Raises:
-        ValueError: If `n` is not an int of 1 or more.
+        ValueError: If `n` is not an int of 1 or more, or `path_only` is not a bool.
 
     >>> from treetensor.estimators import Pathwise
     >>> def loss(mean):
@@ -32,12 +39,19 @@ class Pathwise:
     """
 
     __module__ = "treetensor.estimators"
-    outcome_kind = kinds.PATHWISE
 
     n: int = 1
+    path_only: bool = False
 
     def __post_init__(self) -> None:
         check_count(self, "n")
+        if not isinstance(self.path_only, bool):
+            raise ValueError(f"Pathwise needs True or False as path_only, not {self.path_only!r}.")
+
+    @property
+    def outcome_kind(self) -> str:
+        """`"path_only"` or `"pathwise"`."""
+        return kinds.PATH_ONLY if self.path_only else kinds.PATHWISE
 
     @property
     def sample_count(self) -> int:
@@ -54,7 +68,8 @@ class Pathwise:
             The outcomes, shaped `(n, *batch, *event)`, and their log-probabilities, `(n, *batch)`.
 
         Raises:
-            ValueError: If `dist` is discrete or has no `rsample`.
+            ValueError: If `dist` is discrete or has no `rsample`, or if `path_only` is set and
+                the support can move with a differentiated parameter.
         """
         if not is_reparameterised(dist):
             raise ValueError(
@@ -66,7 +81,7 @@ class Pathwise:
         base = coordinates(dist)[0]
         if isinstance(base, ContinuousBernoulli):
             value = correct_continuous_bernoulli(base, value)
-        return value, dist.log_prob(value)
+        return value, _log_prob_along_path(dist, value) if self.path_only else dist.log_prob(value)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
         """Weight each sample by `1 / n`.
@@ -80,6 +95,25 @@ class Pathwise:
             A tensor that broadcasts to `(n, *batch)`.
         """
         return log_prob.new_full((), 1 / self.n)
+
+
+def _log_prob_along_path(dist: Distribution, value: Tensor) -> Tensor:
+    """`dist.log_prob(value)` without its derivative by the parameters, which is the score."""
+    base, joint = coordinates(dist)
+    if support_moves(dist):
+        raise ValueError(
+            f"The support of this {type(base).__name__} can move with a differentiated parameter, "
+            "so its score does not have mean 0, and path_only=True would bias the gradient. Leave "
+            "path_only out."
+        )
+    flat = flatten_parameters(base)
+    if flat is not None:
+        parameters, rebuild = flat
+        return sum_last(rebuild([x.detach() for x in parameters]).log_prob(value), joint)
+    # The parameters of a flow are out of reach, so compute the score and subtract it.
+    log_prob: Tensor = dist.log_prob(value)
+    score: Tensor = dist.log_prob(detach_through_caches(dist, value))
+    return log_prob - (score - score.detach())
 
 
 def is_reparameterised(dist: Distribution) -> bool:

@@ -31,7 +31,7 @@ class Estimator(Protocol):
     `sample` never looks at an estimator's class. It asks for these members, all of them optional:
 
     - `outcome_kind`: a string that says which calls may reduce the outcomes. The default is
-      `"weighted"`, and the manual's page on expectations lists the others.
+      `"weighted"`, and the manual's page on estimators lists the others.
     - `sample_count`: how many samples `draw` takes, so that too large a draw is refused early.
     - `control_variate(outcomes)`: a plated term of mean 0 that is summed over the outcomes and
       added to the cost, or None. `outcomes` has the draw's `plate`, and its `value`, `log_prob`,
@@ -88,12 +88,12 @@ class Outcomes(NamedTuple):
     noise: Any
 
 
-def check_count(estimator: Any, name: str) -> None:
-    """Refuse an estimator whose attribute `name` is not a positive int."""
+def check_count(estimator: Any, name: str, least: int = 1) -> None:
+    """Refuse an estimator whose attribute `name` is not an int of `least` or more."""
     count = getattr(estimator, name)
-    if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+    if isinstance(count, bool) or not isinstance(count, int) or count < least:
         raise ValueError(
-            f"{type(estimator).__name__} needs an int of 1 or more as {name}, not {count!r}."
+            f"{type(estimator).__name__} needs an int of {least} or more as {name}, not {count!r}."
         )
 
 

@@ -108,11 +108,8 @@ class ScoreFunction:
 
         Returns:
             The plate's name, or None for the other baselines.
-
-        Raises:
-            PlateError: If the draw does not live in that plate, or it has fewer than 2 elements.
         """
-        return baselines.averaged_plate(self.baseline, outcomes)
+        return baselines.averaged_plate(self.baseline)
 
 
 def detached_samples(dist: Distribution, count: int, estimator: str) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ import math
 
 import torch
 from torch import Tensor
-from torch.distributions import Bernoulli, Binomial, Categorical, Distribution, OneHotCategorical
+from torch.distributions import Distribution, OneHotCategorical
 
 from treetensor._compat.widest_float import widest_float
 from treetensor.estimators import _kinds as kinds
@@ -63,8 +63,7 @@ class UnorderedSet:
         table = self._log_probs(dist)
         scores = table.detach() + variables.gumbel(list(table.shape), table)
         chosen = scores.topk(self.k, 0).indices
-        value = variables.outcomes(variables.coordinates(dist)[0])[chosen]
-        return value.reshape([*chosen.shape, *dist.event_shape]), table.gather(0, chosen)
+        return variables.outcomes_at(dist, chosen), table.gather(0, chosen)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
         """Weight each outcome by its share of the set, with the estimator's built-in baseline.
@@ -106,18 +105,10 @@ class UnorderedSet:
 
     def _log_probs(self, dist: Distribution) -> Tensor:
         """The log-probabilities of all `m` outcomes, `(m, *batch)`, if `dist` is suitable."""
-        base = variables.coordinates(dist)[0]
-        single = base.batch_shape[len(dist.batch_shape) :].numel() == 1
-        if not (single and isinstance(base, (Bernoulli, Binomial, Categorical, OneHotCategorical))):
-            raise ValueError(
-                f"UnorderedSet needs one categorical variable, not a {type(base).__name__} of "
-                f"batch shape {tuple(base.batch_shape[len(dist.batch_shape) :])}. Tag positional "
-                "batch axes as a plate, or use ScoreFunction."
-            )
-        table = variables.log_probabilities(base)
+        table = variables.single_variable_table(dist, "UnorderedSet")
         if self.k > table.shape[0]:
             raise ValueError(
                 f"UnorderedSet cannot draw {self.k} of {table.shape[0]} outcomes. Lower k, or use "
                 "Enumerate."
             )
-        return table.reshape([table.shape[0], *dist.batch_shape])
+        return table

@@ -84,6 +84,25 @@ def log_probabilities(base: Any) -> Tensor:
     return logits.movedim(-1, 0).log_softmax(0)
 
 
+def single_variable_table(dist: Any, estimator: str) -> Tensor:
+    """The log-probabilities of all `m` outcomes, `(m, *batch)`, of one categorical variable."""
+    base, rank = coordinates(dist)[0], len(dist.batch_shape)
+    single = base.batch_shape[rank:].numel() == 1
+    if not (single and isinstance(base, (Bernoulli, Binomial, Categorical, *_ONE_HOT))):
+        raise ValueError(
+            f"{estimator} needs one categorical variable, not a {type(base).__name__} of "
+            f"batch shape {tuple(base.batch_shape[rank:])}. Tag positional "
+            "batch axes as a plate, or use ScoreFunction."
+        )
+    table = log_probabilities(base)
+    return table.reshape([table.shape[0], *dist.batch_shape])
+
+
+def outcomes_at(dist: Any, positions: Tensor) -> Tensor:
+    """The outcomes of one categorical variable at these rows of its table."""
+    return outcomes(coordinates(dist)[0])[positions].reshape([*positions.shape, *dist.event_shape])
+
+
 def sample_of(dist: Any, count: int) -> Tensor:
     """Detached samples, as from `dist.sample((count,))`.
 
@@ -156,8 +175,12 @@ def _binomial_probabilities(base: Any, probs: Tensor) -> Tensor:
     return torch.where(never | always, edge, _binomial_log_prob(base, hits).exp())
 
 
+def uniform(shape: list[int], like: Tensor) -> Tensor:
+    """Uniform noise in float32 at least, which is never 0 or 1."""
+    wide = torch.promote_types(like.dtype, torch.float32)
+    return torch.rand(shape, dtype=wide, device=like.device).clamp(min=torch.finfo(wide).tiny)
+
+
 def gumbel(shape: list[int], like: Tensor) -> Tensor:
     """Standard Gumbel noise, which is never infinite."""
-    wide = torch.promote_types(like.dtype, torch.float32)
-    uniform = torch.rand(shape, dtype=wide, device=like.device).clamp(min=torch.finfo(wide).tiny)
-    return -(-uniform.log()).log().to(like.dtype)
+    return -(-uniform(shape, like).log()).log().to(like.dtype)

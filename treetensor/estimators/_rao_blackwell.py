@@ -1,0 +1,100 @@
+"""Sum the likeliest outcomes exactly, and sample the rest (Liu et al., 2019)."""
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from treetensor.estimators import _kinds as kinds
+from treetensor.estimators import _variables as variables
+from treetensor.estimators._nodes import estimator_node
+from treetensor.estimators._protocol import check_count, magic_box
+
+
+@estimator_node
+@dataclasses.dataclass(frozen=True)
+class RaoBlackwell:
+    """Sum over the `k` likeliest outcomes of one categorical variable, and sample the others.
+
+    First derivatives are unbiased. The cost of the last of the `k` is the samples' baseline, so a
+    constant in the cost adds no variance.
+
+    Args:
+        k: The number of outcomes to sum over. With no more outcomes than that, the result is exact
+            and nothing is sampled.
+        n: The number of samples of the other outcomes. Where those are all impossible, the samples
+            repeat the likeliest outcome, with weight 0.
+
+    Raises:
+        ValueError: If `k` or `n` is not an int of 1 or more.
+
+    >>> from treetensor.estimators import RaoBlackwell
+    >>> die = torch.distributions.Categorical(torch.tensor([0.125, 0.625, 0.25, 0.0]))
+    >>> z = tt.sample("z", die, RaoBlackwell(2))
+    >>> tt.untag(z.value), tt.expectation(z.value, z)
+    (tensor([1, 2, 0]), tensor(1.1250))
+    """
+
+    __module__ = "treetensor.estimators"
+    outcome_kind = kinds.SUBSET
+
+    k: int
+    n: int = 1
+
+    def __post_init__(self) -> None:
+        check_count(self, "k")
+        check_count(self, "n")
+
+    @property
+    def sample_count(self) -> int:
+        """The number of samples, beside the outcomes that are listed."""
+        return self.n
+
+    def draw(self, dist: Distribution) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
+        """List the `k` likeliest outcomes, then `n` samples of the others if there are any.
+
+        Args:
+            dist: A plain distribution whose batch axes are the plates.
+
+        Returns:
+            The outcomes, shaped `(k + n, *batch, *event)`, their log-probabilities, `(k + n,
+                *batch)`, and a pair: their positions in the support, and its log-probabilities.
+
+        Raises:
+            ValueError: If `dist` is not one categorical variable.
+        """
+        table = variables.single_variable_table(dist, "RaoBlackwell")
+        chosen = table.detach().topk(min(self.k, table.shape[0]), 0).indices
+        if self.k < table.shape[0]:
+            others = table.detach().scatter(0, chosen, -math.inf)
+            score, sampled = (others + variables.gumbel([self.n, *table.shape], table)).max(1)
+            chosen = torch.cat([chosen, torch.where(score == -math.inf, chosen[0], sampled)])
+        return variables.outcomes_at(dist, chosen), table.gather(0, chosen), (chosen, table)
+
+    def weights(
+        self, dist: Distribution, value: Tensor, log_prob: Tensor, noise: tuple[Tensor, Tensor]
+    ) -> Tensor:
+        """Weight the listed outcomes by their probability, and share the rest among the samples.
+
+        Args:
+            dist: The distribution that was passed to `draw`.
+            value: The outcomes that `draw` returned.
+            log_prob: Their log-probabilities.
+            noise: The third result of `draw`.
+
+        Returns:
+            A tensor of shape `(k + n, *batch)`.
+        """
+        top, table = noise[0][: self.k], noise[1]
+        # Prefer the given probabilities: exp(log(p)) loses the derivative where p is 0.
+        given = variables.probabilities(variables.coordinates(dist)[0])
+        probs = table.exp() if given is None else given.reshape(table.shape)
+        listed = probs.gather(0, top)
+        if self.k >= table.shape[0]:
+            return listed
+        rest = probs.scatter(0, top, 0.0).sum(0)
+        box = magic_box(log_prob[self.k :])
+        excess = rest.detach() * box.mean(0) - rest  # 0, and so is the mean of its gradient
+        return torch.cat([listed[:-1], listed[-1:] - excess, box * (rest.detach() / self.n)])
