@@ -199,7 +199,7 @@ def network(params, perturbed):
 @pytest.mark.parametrize("kind", [Rebar, Relax])
 def test_training_the_settings_lowers_the_variance(kind, family):
     if kind is Rebar:
-        params = [torch.tensor(-2.0), torch.tensor(0.3)]
+        params = [torch.tensor(0.2).log(), torch.tensor(1.5)]
     else:
         params = [torch.eye(3), torch.zeros(3), torch.tensor(0.0)]
 
@@ -214,7 +214,7 @@ def test_training_the_settings_lowers_the_variance(kind, family):
         slopes = func.grad(lambda params: gradients(params, 256).square().mean())(params)
         params = [x - 0.05 * slope.sign() for x, slope in zip(params, slopes)]
     after = gradients(params, 20_000)
-    assert after.var(0).sum() < 0.8 * before
+    assert after.var(0).sum() < before / 2
     assert all((x - y).abs().max() > 0.2 for x, y in zip(params, start))
     assert_mean(after, many_gradients(plain, THETA[:3], family, Enumerate(), 1), bias=0.1)
 

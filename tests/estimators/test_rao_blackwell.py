@@ -19,6 +19,7 @@ FAMILIES = {
     "index": lambda x: D.Categorical(logits=x),
     "probs": lambda x: D.Categorical(x.exp()),
     "one-hot": lambda x: D.OneHotCategorical(logits=x),
+    "joint of one": lambda x: D.OneHotCategorical(logits=x[None]),
     "binomial": lambda x: D.Binomial(4, logits=x[0]),
 }
 

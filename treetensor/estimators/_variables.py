@@ -86,21 +86,22 @@ def log_probabilities(base: Any) -> Tensor:
 
 def single_variable_table(dist: Any, estimator: str) -> Tensor:
     """The log-probabilities of all `m` outcomes, `(m, *batch)`, of one categorical variable."""
-    base, rank = coordinates(dist)[0], len(dist.batch_shape)
-    single = base.batch_shape[rank:].numel() == 1
-    if not (single and isinstance(base, (Bernoulli, Binomial, Categorical, *_ONE_HOT))):
+    base, joint = coordinates(dist)
+    shape = base.batch_shape[len(dist.batch_shape) :] if joint else torch.Size()
+    if shape.numel() != 1 or not isinstance(base, (Bernoulli, Binomial, Categorical, *_ONE_HOT)):
         raise ValueError(
-            f"{estimator} needs one categorical variable, not a {type(base).__name__} of "
-            f"batch shape {tuple(base.batch_shape[rank:])}. Tag positional "
-            "batch axes as a plate, or use ScoreFunction."
+            f"{estimator} needs one categorical variable, not a {type(base).__name__} of batch "
+            f"shape {tuple(shape)}. Tag positional batch axes as a plate, or use ScoreFunction."
         )
     table = log_probabilities(base)
-    return table.reshape([table.shape[0], *dist.batch_shape])
+    return table.flatten(-joint - 1) if joint else table
 
 
 def outcomes_at(dist: Any, positions: Tensor) -> Tensor:
     """The outcomes of one categorical variable at these rows of its table."""
-    return outcomes(coordinates(dist)[0])[positions].reshape([*positions.shape, *dist.event_shape])
+    base, joint = coordinates(dist)
+    value = positions if type(base) is Categorical else outcomes(base)[positions]
+    return value.reshape([*positions.shape, *dist.event_shape]) if joint else value
 
 
 def sample_of(dist: Any, count: int) -> Tensor:
