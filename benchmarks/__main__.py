@@ -6,8 +6,8 @@ import torch
 
 from benchmarks.timing import compare
 
-JOBS = ["structs", "packing", "plates", "inference", "wrappers"]
-REPORTS = ["scaling", "files", "collectives"]
+JOBS = ["structs", "packing", "plates", "wrappers", "chains", "inference", "training"]
+REPORTS = ["models", "checkpoint", "scaling", "files", "collectives"]
 
 
 def main():
@@ -26,6 +26,8 @@ def main():
     for group in [name for name in JOBS + REPORTS if name in groups]:
         module = importlib.import_module(f"benchmarks.{group}")
         torch.manual_seed(0)
+        # torch's compiler turns validation off for the rest of the process.
+        torch.distributions.Distribution.set_default_validate_args(True)
         if group in JOBS:
             for job in module.jobs(torch.device(options.device)):
                 print(compare(job), flush=True)

@@ -11,7 +11,8 @@ from torch.distributions import Bernoulli
 from torch.profiler import ProfilerActivity, profile
 
 import treetensor as tt
-from benchmarks.inference import gradient, hmm, normal
+from benchmarks import chains
+from benchmarks.inference import gradient, hmm
 from benchmarks.timing import seconds
 from treetensor import func
 from treetensor.estimators import ScoreFunction
@@ -41,7 +42,17 @@ def scan(steps):
 
 def enumerated_hmm(steps):
     tables = [torch.randn(shape, requires_grad=True) for shape in [(16,), (16, 16), (16,)]]
-    return gradient(hmm, tables, torch.randn(steps, 32), normal)
+    return gradient(hmm, tables, torch.randn(steps, 32))
+
+
+def chain_gradient(steps):
+    params, observed = chains.problem(steps, 16, 1, "cpu")
+    return gradient(chains.likelihood, [x.requires_grad_() for x in params], observed)
+
+
+def chain_path(steps):
+    params, observed = chains.problem(steps, 16, 1, "cpu")
+    return lambda: chains.path(params, observed, best=True)
 
 
 def rollout(steps):
@@ -71,6 +82,8 @@ JOBS = [
     ("Leaves: `tag` and `tt.vmap`", 1000, on_leaves(lambda s: tt.vmap(torch.neg)(tt.tag(s, "a")))),
     ("Steps: gradient of a `scan`", 1000, scan),
     ("Steps: gradient of an enumerated HMM", 100, enumerated_hmm),
+    ("Steps: gradient of a `tt.chain` of 16 states", 10_000, chain_gradient),
+    ("Steps: its `most_likely` path", 10_000, chain_path),
     ("Steps: gradient of a sampled rollout", 100, rollout),
 ]
 
@@ -103,7 +116,6 @@ def growth(small, large, collector):
 
 
 def main():
-    torch.distributions.Distribution.set_default_validate_args(True)
     print("| Job | Sizes | Time at the larger | Growth in time | With `gc` off | In peak memory |")
     print("|---|---|---|---|---|---|")
     for name, size, prepare in JOBS:

@@ -20,8 +20,11 @@ RELEASED = {
         register_dataclass TensorStruct TensorWrapper field pad flatten_params Packer
         register_distribution Plate tag untag plates_of Plated vmap loop deterministic
         make_left_broadcastable reduce stochastic MultiFrameTensor sample Draw expectation
-        marginalize marginals magic_box Dice save load to_json from_json""",
-    tt.func: "grad grad_and_value vmap jacrev jacfwd hessian jvp vjp scan",
+        marginalize marginals magic_box Dice save load to_json from_json chain observe take
+        most_likely posterior_sample""",
+    tt.func: "grad grad_and_value vmap jacrev jacfwd hessian jvp vjp scan pure checkpoint",
+    tt.optim: "Optimizer sgd adam adamw clip_by_norm chain",
+    tt.random: "key fold_in split uniform normal bernoulli seeded",
     tt.estimators: """Estimator Pathwise ScoreFunction LeaveOneOut Enumerate UnorderedSet DisARM
         GumbelSoftmax""",
     tt.distributed: "all_reduce broadcast all_gather shard",

@@ -163,7 +163,9 @@ def _fused(func: Any, input: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 
     count, last = len(params) // calls, []
     for i, state in enumerate(zip(*[x.chunk(calls) for x in first])):
-        input = F.dropout(input, dropout) if i else input
+        if i:  # time comes first for the mask, as in torch's kernel
+            swap = int(not is_packed and rest[-1])
+            input = F.dropout(input.transpose(0, swap), dropout).transpose(0, swap)
         layer = functools.partial(run, params[i * count : (i + 1) * count])
         input, *ends = _as_one_batch(layer, axes, input, *state)
         last.append(ends)
