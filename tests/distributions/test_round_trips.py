@@ -2,6 +2,8 @@
 
 import gc
 import pickle
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -170,3 +172,14 @@ def test_a_struct_writes_one_row_of_a_shared_parameter():
     struct[0] = {"d": D.Normal(1.0, 2.0)}
     assert_same(struct["d"], D.Normal(torch.tensor([1.0, 0, 0]), torch.tensor([2.0, 1, 1])))
     assert scale == 1
+
+
+@pytest.mark.slow
+def test_stock_forward_mode_compiles_if_its_hook_came_before_the_compiler():
+    code = """
+import torch, treetensor
+torch.utils._pytree.tree_flatten(torch.distributions.Normal(0.0, 1.0))
+slope = lambda x: torch.func.jvp(torch.exp, (x,), (x + 2,))[1]
+assert torch.compile(slope, fullgraph=True, backend="eager")(torch.zeros(())) == 2
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)

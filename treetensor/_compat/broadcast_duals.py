@@ -4,11 +4,13 @@
 """
 
 import functools
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from treetensor._compat.compiler import run_while_tracing
 
@@ -26,7 +28,17 @@ def is_broadcast(tensor: Tensor) -> bool:
 def _make_dual(tensor: Tensor, tangent: Tensor, **options: Any) -> Any:
     if isinstance(tensor, Tensor) and is_broadcast(tensor):
         tensor = tensor.contiguous()
+    if is_dynamo_compiling():
+        _keep_stock_traceable()
     return STOCK_MAKE_DUAL(tensor, tangent, **options)
+
+
+@run_while_tracing
+def _keep_stock_traceable() -> None:
+    """The compiler finds its rule for `make_dual` by name, and so may have given it to the hook."""
+    rules = sys.modules["torch._dynamo.trace_rules"].get_torch_obj_rule_map()
+    if _make_dual in rules:
+        rules.setdefault(STOCK_MAKE_DUAL, rules[_make_dual])
 
 
 @run_while_tracing

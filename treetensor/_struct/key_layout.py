@@ -14,6 +14,7 @@ from treetensor._errors import StructureError
 from treetensor._tree.leaves import show_path
 from treetensor._tree.pairing import check_keys
 from treetensor._tree.registry import Keys
+from treetensor._tree.shared_static import shared
 from treetensor._tree.walk import Path
 
 MAX_DEPTH = 100
@@ -29,7 +30,7 @@ class KeyLayout:
         text: The outline as one string, which is quick to compare.
     """
 
-    __slots__ = ("children", "outline", "paths", "size", "text")
+    __slots__ = ("__weakref__", "children", "outline", "paths", "size", "text")
 
     def __init__(self, parts: "dict[str, KeyLayout] | None") -> None:
         self.children: dict[str, tuple[int, int, KeyLayout]] = {}
@@ -120,7 +121,8 @@ def load_layout(outline: Any, depth: int = 0) -> KeyLayout:
     parts = {key: load_layout(part, depth + 1) for key, part in outline}
     if len(parts) != len(outline):
         raise StructureError(f"A key of a TensorStruct is repeated in {reprlib.repr(outline)}.")
-    return KeyLayout(parts)
+    layout = KeyLayout(parts)
+    return shared(layout, layout.text)
 
 
 def _is_entry(entry: Any) -> bool:

@@ -63,7 +63,9 @@ def pure(
     tensors = [*params._values(), *state._values()]
     forms = [_form_of(tensor) for tensor in tensors]
     caller = ModuleCaller(module, tensors, [*params._layout.paths, *state._layout.paths])
-    return Apply(caller, params._layout, state._layout, forms), params.detach(), state.detach()
+    # Layouts of its own: compiled code would demand that later arguments share them with `apply`.
+    layouts = _nested(trained)._layout, _nested(rest)._layout
+    return Apply(caller, *layouts, forms), params.detach(), state.detach()
 
 
 def _choose(module: nn.Module, where: Any) -> tuple[dict[Path, Tensor], dict[Path, Tensor]]:
@@ -127,7 +129,8 @@ class Apply(Generic[Module]):
             output, tensors = self._mapped(plated[0], tensors, args, kwargs)
         else:
             output, tensors, _ = self._caller.run(tensors, args, kwargs)
-        return output, TensorStruct._new(self._state, tensors[self._params.size :])
+        layout = state._layout if _has_layout(state, self._state) else self._state
+        return output, TensorStruct._new(layout, tensors[self._params.size :])
 
     def _mapped(self, plated: Lifted, tensors: list[Any], args: Any, kwargs: Any) -> Any:
         """The output and the new tensors, of which only those that were written gain plates."""
@@ -195,8 +198,12 @@ def _form_of(tensor: Tensor) -> Tensor:
     return nn.Parameter(form, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else form
 
 
+def _has_layout(given: Any, layout: KeyLayout) -> bool:
+    return isinstance(given, Store) and given._layout.text == layout.text
+
+
 def _values(given: Any, layout: KeyLayout, name: str) -> list[Any]:
-    if isinstance(given, Store) and given._layout.text == layout.text:
+    if _has_layout(given, layout):
         return given._values()
     try:
         return layout.arrange(*take_apart(given))

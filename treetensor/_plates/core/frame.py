@@ -11,6 +11,7 @@ from treetensor._errors import PlateError
 from treetensor._plates.core.gradient_guards import install_guards
 from treetensor._plates.core.plate import Plate, dump_plate, load_plate, unify
 from treetensor._plates.core.size_one_plates import NO_SIZE_ONE, SizeOnePlates
+from treetensor._tree.shared_static import shared
 
 # The most elements that a value may have over its plates once it depends on several draws.
 MAX_ELEMENTS = 2**28
@@ -26,7 +27,7 @@ class Frame:
         units: The plates of size 1. They take no axis, so there may be any number of them.
     """
 
-    __slots__ = ("axes", "names", "units")
+    __slots__ = ("__weakref__", "axes", "names", "units")
 
     def __init__(self, axes: tuple[Plate, ...], units: SizeOnePlates) -> None:
         self.axes, self.units = axes, units
@@ -195,4 +196,4 @@ def load_frame(state: Any) -> Frame:
     plates = [load_plate(entry) for entry in state]
     if not plates or len({plate.name for plate in plates}) != len(plates):
         raise PlateError("A plated value needs at least one plate, and each name only once.")
-    return Frame.of(plates)
+    return shared(Frame.of(plates), repr(state))

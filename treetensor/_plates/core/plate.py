@@ -10,6 +10,7 @@ import torch
 
 from treetensor._distributions.hooks import install_for_plates
 from treetensor._errors import PlateError
+from treetensor._tree.shared_static import shared
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -146,6 +147,7 @@ def load_plate(state: Any) -> Plate:
     name, size, total, kind, links = state
     if kind not in ("data", "sample", "taken") or not all(isinstance(link, str) for link in links):
         raise PlateError(f"The record of plate {name!r} is malformed.")
-    return Plate(
+    plate = Plate(
         name, size, total, _sample=kind != "data", _links=tuple(links), _taken=kind == "taken"
     )
+    return shared(plate, repr(state))

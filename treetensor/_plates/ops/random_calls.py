@@ -20,7 +20,7 @@ from treetensor._plates.transforms.vmap import (
     stochastic,
 )
 
-_RANDOM_WORDS = "attention dropout fractional gru gumbel lobpcg lowrank lstm rnn rrelu".split()
+_RANDOM_WORDS = "attention dropout fractional gru gumbel lobpcg lowrank lstm random rnn rrelu"
 _TORCH_NAMES = [
     *[name for owner in (torch, F) for name in vars(owner) if name[0] != "_"],
     *[name for name in dir(Tensor) if name[0] != "_" or name.endswith("__")],
@@ -28,7 +28,7 @@ _TORCH_NAMES = [
     *[name for name in dir(torch.linalg) if name[0] != "_"],
 ]
 _NEVER_DRAW = frozenset(
-    [name for name in _TORCH_NAMES if not any([word in name for word in _RANDOM_WORDS])]
+    [name for name in _TORCH_NAMES if not any([word in name for word in _RANDOM_WORDS.split()])]
 ).difference(RANDOM_CALLS) | {"gru_cell", "lstm_cell", "rnn_relu_cell", "rnn_tanh_cell"}
 _RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
 _DROPOUTS = "alpha_dropout dropout dropout1d dropout2d dropout3d feature_alpha_dropout".split()
