@@ -2,6 +2,7 @@
 
 import torch
 import torch._functorch.vmap
+from torch.utils.data import DataLoader
 
 import treetensor as tt
 from benchmarks.timing import Job
@@ -60,6 +61,28 @@ def as_dict(value):
     if isinstance(value, tt.TensorStruct):
         return value.data()
     return value.to_dict() if isinstance(value, TensorDict) else value
+
+
+def loader_job(device):
+    """One shuffled epoch. By hand, the loader draws positions and each batch is gathered."""
+    d = {f"x{k}": torch.randn(4096, 8, device=device) for k in range(8)}
+    s, t = tt.TensorStruct(d), TensorDict(d, [4096])
+
+    def epoch(data, **options):
+        return lambda: list(DataLoader(data, batch_size=128, shuffle=True, **options))
+
+    def gather(positions):
+        index = torch.tensor(positions, device=device)
+        return each(lambda x: x[index], d)
+
+    return Job(
+        "Struct: a shuffled `DataLoader` over 8 tensors of (4096, 8), in batches of 128",
+        "ahead",
+        epoch(range(4096), collate_fn=gather),
+        epoch(s),
+        {"tensordict": epoch(t), "tensordict, collating nothing": epoch(t, collate_fn=lambda x: x)},
+        lambda batches: [as_dict(batch) for batch in batches],
+    )
 
 
 def jobs(device):
@@ -131,3 +154,4 @@ def jobs(device):
         unpatched(lambda: identity(s)),
         lambda: identity(t),
     )
+    yield loader_job(device)

@@ -7,6 +7,7 @@ covers classes that are registered later. The entry matches only samples that to
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.utils.data import default_collate
 
 from treetensor import _compat
@@ -34,6 +35,10 @@ class _AnyNode(metaclass=_MatchesNodes):
 
 def _collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     """Stack samples. Numbers and strings in a node are collated as torch does it in a dict."""
+    fast_join = getattr(type(samples[0]), "_join_tensors", None)
+    joined = None if fast_join is None else fast_join(list(samples), torch.stack, 0)
+    if joined is not None:
+        return joined
     leaves = tree_leaves(samples[0], has_own_rules)
     if all(isinstance(leaf, ARRAYS) or has_own_rules(leaf) for leaf in leaves):
         return to_torch(stack(samples))

@@ -70,7 +70,7 @@ def _join(given: Iterable[Any], dim: int, change: str) -> Any:
     slots, rebuild = slots_along(trees, dim, change)
     if change == JOIN:
         _check_wrapper_sizes(slots, len(trees))
-    return rebuild([_join_slot(slot, change == ADD) for slot in slots])
+    return rebuild([join_slot(slot, change == ADD) for slot in slots])
 
 
 def _check_wrapper_sizes(slots: Sequence[Slot], count: int) -> None:
@@ -87,7 +87,8 @@ def _check_wrapper_sizes(slots: Sequence[Slot], count: int) -> None:
             common_size(group, tree)
 
 
-def _join_slot(slot: Slot, new_axis: bool) -> Any:
+def join_slot(slot: Slot, new_axis: bool) -> Any:
+    """Stack or concatenate the values of a slot."""
     values, axis = slot.values, slot.axis
     if axis is None:
         return agreed_value(slot)

@@ -6,7 +6,7 @@ A wrapper's lists and NumPy arrays are replaced, not changed, because its clones
 """
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from treetensor._errors import PlateError, StructureError
 from treetensor._struct.allowed_values import TENSORS, all_plain, is_expanded, without_caches
 from treetensor._struct.fast_paths import write_plain
 from treetensor._struct.leafwise import constant
-from treetensor._struct.store import Store, take_apart
+from treetensor._struct.store import Store, as_dict, take_apart
 from treetensor._tree.leaves import Lifted, has_own_axes, is_lifted, show_path
 from treetensor._tree.registry import NODES
 from treetensor._tree.ties import same_values, tie_key
@@ -40,7 +40,7 @@ class OutOfRangeError(StructureError, IndexError):
 
 def write(struct: Store, index: Any, rows: Any) -> None:
     """Carry out `struct[index] = rows`."""
-    if not (isinstance(rows, (dict, Store)) or struct._is_bare()):
+    if not (isinstance(rows, (Mapping, Store)) or struct._is_bare()):
         raise StructureError(
             f"Rows are written from a dict or a TensorStruct, not a {type(rows).__name__}. "
             "Use s[key][index] = value for one tensor, or s.at[index].set(value) for all."
@@ -61,10 +61,17 @@ def write(struct: Store, index: Any, rows: Any) -> None:
 
 def updated(struct: Store, index: Any, rows: Any, add: bool) -> Any:
     """A new struct, in which `rows` replace those at `index` or are added to them."""
-    whole = isinstance(rows, (dict, Store))
+    whole = _has_keys(struct, rows)
     sources = _new_values(struct, rows) if whole else [rows] * struct._layout.size
     slots, rebuild = _plan_all(struct, index, sources, add)
     return struct._new(struct._layout, rebuild([_put(s.path, add, *s.values) for s in slots]))
+
+
+def _has_keys(struct: Store, rows: Any) -> bool:
+    """Whether `rows` pair with the keys. A `TensorDict` may also be a row of one that is held."""
+    if isinstance(rows, (dict, Store)):
+        return True
+    return isinstance(rows, Mapping) and type(rows) not in [type(x) for x in struct._values()]
 
 
 def _new_values(struct: Store, rows: Any) -> list[Any]:
@@ -73,6 +80,8 @@ def _new_values(struct: Store, rows: Any) -> list[Any]:
         values: list[Any] = []
         if struct._layout.pick(rows, values):
             return values
+    if not isinstance(rows, (dict, Store)) and _has_keys(struct, rows):
+        rows = as_dict(rows)
     try:
         return struct._layout.arrange(*take_apart(rows))
     except TypeError as error:

@@ -5,18 +5,24 @@ shows in both. As with nested dicts, that lasts until the parent's key is bound 
 """
 
 import difflib
-from collections.abc import Callable
+import keyword
+import threading
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from torch.compiler import is_compiling
 
 from treetensor._axes.slots import leaf_columns
+from treetensor._compat.levels import without_transforms
+from treetensor._compat.tensordicts import is_collection_class
 from treetensor._errors import StructureError
 from treetensor._struct.allowed_values import TENSORS, admit, without_caches
 from treetensor._struct.key_layout import BARE, KeyLayout, check_depth
 from treetensor._tree.leaves import has_own_axes, show_path
 from treetensor._tree.registry import Keys, is_custom_node
 from treetensor._tree.walk import Path
+
+_CUTTING = threading.RLock()
 
 
 class Store:
@@ -27,24 +33,43 @@ class Store:
         _store: The list of values, which the structs above and below this one share.
         _start: Where the values of this struct begin in that list.
         _views: The nested structs that were handed out, by key.
+        _origin: None, except in a row from `lazy_rows.py` that has no `_store` yet. There it lists
+            the tensors whose entries at `_position` are the values.
     """
 
-    __slots__ = ("__weakref__", "_layout", "_start", "_store", "_views")
+    __slots__ = ("__weakref__", "_layout", "_origin", "_position", "_start", "_store", "_views")
 
     _layout: KeyLayout
+    _origin: list[Any] | None
+    _position: int
     _start: int
     _store: list[Any]
     _views: dict[str, Any]
 
     def _hold(self, layout: KeyLayout, store: list[Any], start: int = 0) -> Self:
         self._layout, self._store, self._start, self._views = layout, store, start, {}
+        self._origin = None
         return self
 
     @classmethod
     def _new(cls, layout: KeyLayout, store: list[Any], start: int = 0) -> Self:
         return object.__new__(cls)._hold(layout, store, start)
 
+    def _cut_out(self) -> None:
+        """Give a lazy row its values, which must outlive any transform that first uses it."""
+        if is_compiling():
+            self._index_origin()
+            return
+        with _CUTTING, without_transforms():
+            self._index_origin()
+
+    def _index_origin(self) -> None:
+        if self._origin is not None:  # another thread may have been first
+            self._hold(self._layout, [tensor[self._position] for tensor in self._origin])
+
     def _values(self) -> list[Any]:
+        if self._origin is not None:
+            self._cut_out()
         return self._store[self._start : self._start + self._layout.size]
 
     def _replace(self, values: list[Any], start: int = 0) -> None:
@@ -56,6 +81,8 @@ class Store:
         return self._layout.outline is None
 
     def _child(self, key: str) -> Any:
+        if self._origin is not None:
+            self._cut_out()
         start, _, layout = self._layout.children[key]
         if layout.outline is None:
             return without_caches(self._store[self._start + start])
@@ -101,6 +128,8 @@ class Store:
 
     def _conform(self, key: str, data: Any, path: Path) -> list[Any]:
         """The values of `data`, which must have the structure of what `key` holds now."""
+        if self._origin is not None:
+            self._cut_out()
         start, stop, layout = self._layout.children[key]
         try:
             values = layout.arrange(*take_apart(data, admit, path), path)
@@ -147,8 +176,21 @@ def take_apart(
 
 
 def _is_dict(value: Any) -> bool:
-    """Whether `value` is a dict that has no node class of its own, as a transformers output has."""
-    return isinstance(value, dict) and not is_custom_node(value)
+    """Whether `value` is a mapping with no node class of its own, as a transformers output has."""
+    if isinstance(value, TENSORS):
+        return False
+    return isinstance(value, Mapping) and not is_custom_node(value)
+
+
+def as_dict(mapping: Mapping[Any, Any], depth: int = 0) -> dict[Any, Any]:
+    """The entries of any mapping. The nested parts of a `TensorDict` become dicts too."""
+    if isinstance(mapping, dict):
+        return dict(mapping)
+    check_depth(depth)
+    entries = {key: mapping[key] for key in mapping.keys()}  # noqa: SIM118  It may iterate by row.
+    if not is_collection_class(type(mapping)):
+        return entries
+    return {k: as_dict(x, depth + 1) if isinstance(x, Mapping) else x for k, x in entries.items()}
 
 
 def _check_same_types(before: Any, after: Any, path: Path) -> None:
@@ -158,7 +200,7 @@ def _check_same_types(before: Any, after: Any, path: Path) -> None:
         if type(x) is not type(y) and not (isinstance(x, TENSORS) and isinstance(y, TENSORS)):
             raise StructureError(
                 f"Expected a {type(x).__name__} at {show_path(inner)}, found a {type(y).__name__}. "
-                "A key keeps its structure: build a new TensorStruct to change it."
+                "A key keeps its structure: use s.assign to change it."
             )
 
 
@@ -166,6 +208,11 @@ def as_keys(index: Any) -> tuple[str, ...] | None:
     """The keys that an index spells, or None if it is an index for tensors."""
     if isinstance(index, str):
         return (index,)
+    if isinstance(index, list) and len(index) > 0 and _starts_with_str(index[0]):
+        raise StructureError(
+            f"A list picks rows, not keys. Use s.pick({', '.join([repr(key) for key in index])}) "
+            "to keep several keys, s.assign to replace them, or a tuple for one nested key."
+        )
     if not isinstance(index, tuple):
         return None
     strings = [isinstance(part, str) for part in index]
@@ -174,19 +221,32 @@ def as_keys(index: Any) -> tuple[str, ...] | None:
     return tuple(index) if any(strings) else None
 
 
+def _starts_with_str(key: Any) -> bool:
+    return isinstance(key[0] if isinstance(key, tuple) and len(key) > 0 else key, str)
+
+
 def has_key(value: Any, key: str) -> bool:
     """Whether `value` is a struct with `key`. It may be the value of another, as in a Jacobian."""
     return isinstance(value, Store) and key in value._layout.children
 
 
-def owner_of(struct: Store, keys: tuple[str, ...]) -> Store:
+def owner_of(struct: Store, keys: tuple[str, ...], writing: bool = False) -> Store:
     """Follow `keys`, and return the struct that holds the last one, or raise `KeyError`."""
     for depth, key in enumerate(keys):
         if not has_key(struct, key):
             known = list(struct._layout.children) if isinstance(struct, Store) else []
             near = difflib.get_close_matches(key, known)
             hint = f"Near ones: {near}." if near else f"The keys there: {known[:20]}."
+            if writing:
+                hint += f" To add a key, use s = s.assign({_as_argument(keys)})."
             raise KeyError(f"There is no key {key!r} at {show_path(keys[:depth])}. {hint}")
         if depth < len(keys) - 1:
             struct = struct._child(key)
     return struct
+
+
+def _as_argument(keys: tuple[str, ...]) -> str:
+    """How `assign` is given a value for `keys`."""
+    if len(keys) == 1 and keys[0].isidentifier() and not keyword.iskeyword(keys[0]):
+        return f"{keys[0]}=value"
+    return f"{{{keys[0] if len(keys) == 1 else keys!r}: value}}"
