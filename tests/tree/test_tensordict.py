@@ -7,6 +7,7 @@ from tensordict import NonTensorStack, TensorDict, lazy_stack, tensorclass
 from torch.testing import assert_close
 
 import treetensor as tt
+from tests.wrappers import Pair
 from treetensor import func
 
 
@@ -203,3 +204,52 @@ def test_numpy_masks_and_indices():
 def test_a_compiled_gradient_with_an_integer_entry(compiled):
     gradient = compiled(func.grad(lambda p: p["x"].sum()))(dense().select("x", "step"))
     assert (gradient["x"].tolist(), gradient["step"]) == ([[1, 1]] * 3, None)
+
+
+def test_a_tensordict_becomes_a_struct():
+    td = dense().exclude("word", "split")
+    s = tt.TensorStruct(td)
+    assert s.keys() == ["x", ("inner", "y"), "step"] and s["inner", "y"] is td["inner", "y"]
+    assert torch.equal(tt.TensorStruct(lazy_stack(list(td.unbind(0)))), s)
+    written = s.clone()
+    written[0] = td[2]
+    assert torch.equal(written, s[[2, 1, 2]]) and torch.equal(s.at[0].set(td[2]), written)
+    assert type(tt.TensorStruct({"held": td})["held"]) is TensorDict
+    with pytest.raises(TypeError, match=r"str at path \('split',\)"):
+        tt.TensorStruct(dense().exclude("word"))
+    with pytest.raises(tt.StructureError, match=r"tt\.TensorStruct\(mapping\)"):
+        tt.pad([td, td])
+
+
+def test_a_wrapper_refuses_to_move_tensors_without_their_strings(build):
+    with pytest.raises(tt.StructureError, match=r"'b'.*would not follow"):
+        Pair(torch.ones(3, 2), build()).slice_batch([2, 0])
+    with pytest.raises(tt.StructureError, match=r"'b', 'in'.*would not follow"):
+        tt.cat([Pair(torch.ones(3, 2), {"in": build()})] * 2)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda s: s.flip(0),
+        lambda s: s.at[0].set({"b": s["b"][1]}),
+        lambda s: s.__setitem__(0, {"b": s["b"][1]}),
+    ],
+)
+def test_a_struct_refuses_to_move_rows_within_the_members_of_a_lazy_stack(call):
+    s = tt.TensorStruct({"b": lazy().select("x")})
+    with pytest.raises(tt.StructureError, match=r"'b'.*would not follow"):
+        call(s)
+    assert s.double()["b"]["x"][:, 0].tolist() == [0, 2, 4]
+
+
+def test_wrappers_and_structs_take_what_is_safe():
+    class Holder(tt.TensorWrapper):
+        x: torch.Tensor
+        td: object = tt.field(batch=None)
+
+    assert list(Holder(torch.ones(3, 2), dense()).slice_batch([0]).td["word"]) == ["x", "y", "z"]
+    s = tt.TensorStruct({"b": dense().select("x")})
+    assert s.flip(0)["b"]["x"][:, 0].tolist() == [4, 2, 0]
+    s[:] = {"b": s["b"][[2, 1, 2]]}
+    assert s["b"]["x"][:, 0].tolist() == [4, 2, 4]

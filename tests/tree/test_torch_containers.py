@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils import _pytree
 
 import treetensor as tt
+from tests.wrappers import Pair
 from treetensor import func
 
 
@@ -169,3 +170,14 @@ def test_an_unknown_container_is_cut_leaf_by_leaf(count):
     node = Items([torch.arange(3)] * count)
     assert [x.tolist() for x in tt.tree_index(node, slice(1, 5)).items] == [[1, 2]] * count
     assert tt.cat([node, node]).items[0].shape == (6,)
+
+
+def test_wrappers_and_structs_refuse_to_cut_a_packed_sequence():
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(1), torch.ones(1)])
+    for call in (
+        lambda: Pair(torch.ones(2, 2), packed).slice_batch([1]),
+        lambda: tt.TensorStruct({"b": packed}).flip(0),
+        lambda: tt.TensorStruct({"b": packed}).at[:].set({"b": packed}),
+    ):
+        with pytest.raises(tt.StructureError, match=r"Cannot cut.*'b'"):
+            call()

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import GPT2Config, GPT2LMHeadModel, StaticCache
+from transformers import BatchEncoding, GPT2Config, GPT2LMHeadModel, StaticCache
 from transformers.modeling_outputs import BaseModelOutput, MoeModelOutputWithPast
 
 import treetensor as tt
@@ -104,3 +104,10 @@ def test_a_field_whose_rows_are_tokens_is_not_cut_as_a_batch():
         tt.tree_index(output, [2, 0])
     output = dataclasses.replace(output, router_logits=None)
     assert tt.tree_index(output, [2, 0]).last_hidden_state.shape == (2, 2, 4)
+
+
+def test_a_tokenizers_output_becomes_a_struct_and_is_padded():
+    s = tt.TensorStruct(BatchEncoding({"input_ids": IDS, "attention_mask": IDS > 1}))
+    assert s.keys() == ["input_ids", "attention_mask"] and s["input_ids"] is IDS
+    rows = [BatchEncoding({"input_ids": ids}) for ids in ([1], [2, 3])]
+    assert_close(tt.pad(rows, 7), {"input_ids": torch.tensor([[1, 7], [2, 3]])})

@@ -25,6 +25,7 @@ class Schema:
 
     Attributes:
         axes: The declared axes of each field, in order.
+        sequence_names: The name of each field's own sequence, for the fields that have one.
         static: The fields declared with `static=True`, which stay whole in one box.
         text: The fields annotated as lists of strings. Compiled code boxes those unread.
         computed: The properties, cached or not, whose values are not stored with an instance.
@@ -38,6 +39,8 @@ class Schema:
             name: EXCLUDED if name in self.static else declared[name].get("axes", UNDECLARED)
             for name in declared
         }
+        named = {name: declared[name].get("sequence_name") for name in declared}
+        self.sequence_names = {name: own for name, own in named.items() if own is not None}
         self.text = tuple(f.name for f in fields if _TEXT_ANNOTATION.fullmatch(str(f.type)))
         self.computed = tuple(
             name

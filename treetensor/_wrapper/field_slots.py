@@ -1,8 +1,8 @@
 """A TensorWrapper seen along its batch or its sequence: the slots that cuts and joins act on.
 
 A *column* is the values that several wrappers have in one place: one value for a cut, and one from
-each wrapper for a join. A wrapper is *flat* if nothing in it has more than one axis. Its batch then
-serves as its sequence too.
+each wrapper for a join. A field with a `sequence_name` has a sequence of its own, which only `pad`
+acts on. To all else it has none.
 """
 
 from collections.abc import Sequence
@@ -13,15 +13,15 @@ from torch.compiler import is_compiling
 from treetensor._axes import slots as slot_tools
 from treetensor._axes.foreign_slots import check_all_leafwise
 from treetensor._axes.rows import Rows
-from treetensor._axes.slots import ADD, DROP, HIDE, JOIN, REVEAL, Slot, Slots, concat_slots
+from treetensor._axes.slots import ADD, DROP, HIDE, JOIN, KEEP, REVEAL, Slot, Slots, concat_slots
 from treetensor._errors import StructureError
 from treetensor._tree import leaves
-from treetensor._tree.leaves import ARRAYS, expand_keys, has_own_axes, show_path
+from treetensor._tree.leaves import ARRAYS, expand_keys, show_path
 from treetensor._tree.pairing import check_keys
-from treetensor._tree.registry import NODES
-from treetensor._tree.walk import Path, is_node, tree_leaves
+from treetensor._tree.walk import Path, is_node
 from treetensor._wrapper import boxes, fields, roles, tuple_checks
 from treetensor._wrapper.dataclass_setup import schema_of
+from treetensor._wrapper.ranks import are_flat, as_rows, has_one_role, rank_of
 from treetensor._wrapper.roles import BATCH, NAMES, SEQUENCE, UNDECLARED, Declared, LostAxes, Role
 
 
@@ -48,15 +48,12 @@ def along_dim(column: Sequence[Any], dim: int, change: str, path: Path) -> Slots
     return along_axis(column, choices[dim], change, path)
 
 
-def along_axis(
-    column: Sequence[Any], axis: int, change: str, path: Path = (), flat: bool | None = None
-) -> Slots:
+def along_axis(column: Sequence[Any], axis: int, change: str, path: Path = ()) -> Slots:
     """Return the slots of wrappers along `BATCH` or `SEQUENCE`, and a function that rebuilds.
 
-    `flat` says whether to treat the wrappers as flat, and None looks at their fields. vmap hides
-    and reveals an axis of the arrays only, so for it the lists get no axis.
+    vmap hides and reveals an axis of the arrays only, so for it the lists get no axis.
     """
-    slots, rebuild = _wrapper_slots(column, axis, change, path, flat, UNDECLARED)
+    slots, rebuild = _wrapper_slots(column, axis, change, path, None, UNDECLARED)
     for slot in slots:
         slot.owner = path
     if change == HIDE and not is_compiling():
@@ -66,6 +63,12 @@ def along_axis(
             if type(slot.values[0]) is Rows:
                 slot.axis = None
     return slots, rebuild
+
+
+def along_all_sequences(batch: Any, path: Path) -> Slots:
+    """Return the slots of a batch along every sequence. Those of one sequence have one `owner`."""
+    # With flat=False, a 1-D batch is not mistaken for a sequence.
+    return _wrapper_slots([batch], SEQUENCE, KEEP, path, False, UNDECLARED, all_sequences=True)
 
 
 def _shared_lost_axes(column: Sequence[Any], path: Path) -> LostAxes | None:
@@ -89,11 +92,18 @@ def _shared_lost_axes(column: Sequence[Any], path: Path) -> LostAxes | None:
 
 
 def _wrapper_slots(
-    column: Sequence[Any], axis: int, change: str, path: Path, flat: bool | None, outer: Declared
+    column: Sequence[Any],
+    axis: int,
+    change: str,
+    path: Path,
+    flat: bool | None,
+    outer: Declared,
+    all_sequences: bool = False,
 ) -> Slots:
     """Return the slots of wrappers, which may be nested in another.
 
     `outer` is what the enclosing field declares. It applies to the fields that declare nothing.
+    `flat` says whether to treat the wrappers as flat, and None looks at their fields.
     """
     cls, lost = type(column[0]), _shared_lost_axes(column, path)
     opened = [fields.boxed_fields(wrapper) for wrapper in column]
@@ -108,14 +118,17 @@ def _wrapper_slots(
         gone, hidden = ((axis,), ()) if change == ADD else ((), (axis,))
         lost = LostAxes({}, gone, hidden, False)
     elif lost is None:
-        lost = LostAxes({}, (), (), _are_flat(cls, opened[0], outer) if flat is None else flat)
-    walk = _FieldWalk(cls, lost, BATCH if lost.flat else axis, change, path)
-    declared, names = schema_of(cls).axes, list(opened[0])
+        lost = LostAxes({}, (), (), are_flat(cls, opened[0], outer) if flat is None else flat)
+    walk = _FieldWalk(cls, lost, BATCH if lost.flat else axis, change, path, all_sequences)
+    schema, names = schema_of(cls), list(opened[0])
     parts = []
     for name in names:
-        own = declared.get(name, UNDECLARED)
+        own = schema.axes.get(name, UNDECLARED)
         values = [boxed[name] for boxed in opened]
         parts.append(walk.slots_of(values, (name,), outer if own == UNDECLARED else own))
+        if all_sequences and name in schema.sequence_names:
+            for slot in parts[-1][0]:
+                slot.owner = (schema.sequence_names[name], *(slot.owner or ()))
     after = walk.lost_after()
 
     def rebuild(values: list[Any]) -> Any:
@@ -128,52 +141,6 @@ def _wrapper_slots(
         return fields.build(cls, boxed, blueprint)
 
     return concat_slots(parts, rebuild)
-
-
-def _is_flat(wrapper: Any, outer: Declared) -> bool:
-    """Whether nothing in a wrapper, nested ones included, has more than one axis."""
-    lost = wrapper._blueprint.frame
-    if lost is not None:
-        return lost.flat
-    return _are_flat(type(wrapper), fields.boxed_fields(wrapper), outer)
-
-
-def _are_flat(cls: type, boxed: dict[str, Any], outer: Declared) -> bool:
-    declared = schema_of(cls).axes
-    for name, value in boxed.items():
-        own = declared.get(name, UNDECLARED)
-        if own != roles.EXCLUDED and not _is_flat_value(value, outer if own == UNDECLARED else own):
-            return False
-    return True
-
-
-def _is_flat_value(value: Any, declared: Declared) -> bool:
-    if isinstance(value, fields.WrapperBase):
-        return _is_flat(value, declared)
-    rank = _rank(value)
-    if rank is None:
-        parts = tree_leaves(value, _has_one_role) if is_node(value) else []
-        return all(_is_flat_value(part, declared) for part in parts)
-    return rank == 0 or (rank == 1 and declared[SEQUENCE] == roles.AUTO)
-
-
-def _rank(value: Any) -> int | None:
-    """The number of axes of a value that has a role, and None for any other."""
-    if isinstance(value, ARRAYS):
-        return value.ndim
-    if type(value) is Rows or type(value) is list:
-        return _as_rows(value).depth
-    node = NODES.get(type(value))
-    return None if node is None or node.rank is None else node.rank(value)
-
-
-def _has_one_role(value: Any) -> bool:
-    """Whether `value` gets one role as a whole, and is not taken apart further."""
-    return type(value) is list or has_own_axes(value)
-
-
-def _as_rows(value: Any) -> Rows:
-    return value if type(value) is Rows else Rows(boxes.unbox(value))
 
 
 def _reboxed(values: Sequence[Any]) -> Any:
@@ -196,8 +163,13 @@ class _FieldWalk:
     declares. The constructor refuses to add an axis that is there, or to act on one that is not.
     """
 
-    def __init__(self, cls: type, lost: LostAxes, axis: int, change: str, path: Path) -> None:
+    def __init__(
+        self, cls: type, lost: LostAxes, axis: int, change: str, path: Path, all_sequences: bool
+    ) -> None:
         self.lost, self.axis, self.change, self.path = lost, axis, change, path
+        self.all_sequences = all_sequences
+        # The fields whose sequence is not the one that this walk knows.
+        self.apart = () if all_sequences else tuple(schema_of(cls).sequence_names)
         self.missing = lost.gone + lost.hidden
         self.roles: dict[Path, Role] = {}
         if change == ADD and axis not in lost.gone:
@@ -227,17 +199,22 @@ class _FieldWalk:
         """Return the slots of any column, by the method for its kind of value."""
         first, path = column[0], self.path + at
         known = self.lost.roles.get(at)
+        if at[0] in self.apart and rank_of(first) is not None:
+            declared = (declared[BATCH], None)
         if known is not None and known[2] is None:
             return self.check_tuples(first, self.list_slots(column, at, known), at, declared)
         if type(first) is Rows or type(first) is list:
             return self.check_tuples(first, self.data_slots(column, at, declared), at, declared)
-        rank = _rank(first)
+        rank = rank_of(first)
         if rank is not None:
             return self.array_slots(column, at, declared, rank)
         if isinstance(first, fields.WrapperBase):
-            if declared == roles.EXCLUDED:
+            if declared == roles.EXCLUDED or (self.axis == SEQUENCE and at[0] in self.apart):
                 return slot_tools.slots_along_batch(column, None, path)
-            return _wrapper_slots(column, self.axis, self.change, path, self.lost.flat, declared)
+            axis, flat = self.axis, self.lost.flat
+            return _wrapper_slots(
+                column, axis, self.change, path, flat, declared, self.all_sequences
+            )
         if boxes.is_branch(first):
             return self.branch_slots(column, at, declared)
         if first is None or not is_node(first):
@@ -246,7 +223,7 @@ class _FieldWalk:
             return [Slot(path, [boxes.unbox(x) for x in column], None)], slot_tools.first_value
         if declared != roles.EXCLUDED:
             check_all_leafwise(first, path)
-        found, paths, treedef = slot_tools.leaf_columns(column, _has_one_role, path)
+        found, paths, treedef = slot_tools.leaf_columns(column, has_one_role, path)
         start = len(expand_keys(self.path))
         parts = [self.slots_of(c, expand_keys(p)[start:], declared) for c, p in zip(found, paths)]
         return concat_slots(parts, lambda new: treedef.unflatten([boxes.unbox(v) for v in new]))
@@ -261,6 +238,8 @@ class _FieldWalk:
         columns = {key: [other[key] for other in column] for key in boxes.entries(first)}
         parts = [self.slots_of(values, (*at, key), declared) for key, values in columns.items()]
         slots, rebuild = concat_slots(parts, lambda values: boxes.with_parts(first, values))
+        if self.axis == SEQUENCE and at[0] in self.apart:
+            return slots, rebuild
         missed = type(declared[self.axis]) is int and all(slot.axis is None for slot in slots)
         if declared == UNDECLARED or missed:
             tuple_checks.check_tuple_on_cut(first, slots, self.path + at, at[0])
@@ -275,11 +254,11 @@ class _FieldWalk:
     def array_slots(self, column: Sequence[Any], at: Path, declared: Declared, ndim: int) -> Slots:
         """Return the slots of a column of arrays, or of distributions, with `ndim` axes."""
         for other in column[1:]:
-            if type(other) is Rows or _rank(other) is None:
+            if type(other) is Rows or rank_of(other) is None:
                 raise _mismatch_error(self.path + at, column[0], other)
-            if _rank(other) != ndim:
+            if rank_of(other) != ndim:
                 raise StructureError(
-                    f"The values at {show_path(self.path + at)} have {ndim} and {_rank(other)} "
+                    f"The values at {show_path(self.path + at)} have {ndim} and {rank_of(other)} "
                     "axes. To join a row to a batch, make it a batch first, with tt.stack([row])."
                 )
         role = self.lost.roles.get(at)
@@ -300,7 +279,7 @@ class _FieldWalk:
 
     def data_slots(self, column: Sequence[Any], at: Path, declared: Declared) -> Slots:
         """Return the slots of a column of lists or constants whose role is not known yet."""
-        rows = [_as_rows(value) for value in column]
+        rows = [as_rows(value) for value in column]
         depth, gone = max([box.depth for box in rows]), self.lost.gone
         if depth == 0:
             named = [axis for axis in (BATCH, SEQUENCE) if type(declared[axis]) is int]
@@ -317,7 +296,7 @@ class _FieldWalk:
     def list_slots(self, column: Sequence[Any], at: Path, role: Role) -> Slots:
         """Return the slot of a list, or of the entry that an int index has left of one."""
         self.roles[at] = role
-        rows = [_as_rows(value) for value in column]
+        rows = [as_rows(value) for value in column]
         axis = roles.position(role, self.axis, self.lost.gone)
         if axis is None:
             return self.unchanged_slots(rows, at)
@@ -357,7 +336,9 @@ class _FieldWalk:
         name = NAMES[self.axis]
         if axis is not None:
             fix = f"`{at[0]} = tt.field({name}=None)`"
-            return f"If that is not its {name} axis, declare {fix}, or give the right axis there."
+            hint = f"If that is not its {name} axis, declare {fix}, or give the right axis there."
+            own = f" If it has a length of its own, declare `tt.field(sequence_name={at[0]!r})`."
+            return hint + own if self.axis == SEQUENCE else hint
         if self.axis == BATCH:
             return f"If it belongs to each row, declare `{at[0]} = tt.field(batch=0)`."
         return "It has no sequence axis, so give each wrapper the same."

@@ -1,45 +1,69 @@
-"""Join wrappers of uneven length: each becomes a batch, grows to the longest, and is joined."""
+"""Join rows of uneven length: each sequence grows to the longest of its kind, and is joined."""
 
-import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from treetensor._axes.joining import cat, stack
-from treetensor._axes.rows import Rows, derive_rows
-from treetensor._axes.slots import KEEP, Slot, Slots, common_size
+from treetensor._axes.joining import cat, join_slot, stack
+from treetensor._axes.rows import sealed_rows
+from treetensor._axes.slots import (
+    ADD,
+    KEEP,
+    Slot,
+    common_size,
+    has_own_rules,
+    is_foreign,
+    leaf_columns,
+    slots_of_leaf,
+)
 from treetensor._errors import StructureError
-from treetensor._tree.leaves import expand_keys, show_path
-from treetensor._tree.walk import Path
-from treetensor._wrapper import field_slots
-from treetensor._wrapper.roles import BATCH, SEQUENCE
+from treetensor._tree.leaves import ARRAYS, NUMBERS, has_own_axes, show_path
+from treetensor._tree.registry import NODES
+from treetensor._tree.walk import Path, is_node, tree_leaves
+from treetensor._wrapper import boxes, field_slots
+from treetensor._wrapper.padding import Padding, sample_entries
+from treetensor._wrapper.roles import BATCH
 from treetensor._wrapper.wrapper import TensorWrapper
 
-W = TypeVar("W", bound=TensorWrapper)
+Row = TypeVar("Row")
+
+_NUMBERS = (*NUMBERS, np.number, np.bool_)
 
 
-def pad(wrappers: Iterable[W], value: Any = 0, side: str = "right") -> W:
-    """Join single rows, or batches, of uneven length into one batch.
+def pad(wrappers: Iterable[Row], value: Any = 0, side: str = "right", multiple_of: int = 1) -> Row:
+    """Join rows of uneven length into one batch. This serves as a `collate_fn`.
 
-    A wrapper is one row, whatever its sizes, unless it comes from `stack`, `cat` or `pad`. Pass a
-    batch that was built by hand as its rows, `tt.unstack(batch)`.
+    A dict or a struct is one row. Axis 0 of each tensor grows to the longest that this key has in
+    any row, and 0-D tensors are stacked. As in a `DataLoader`, numbers become a tensor and strings
+    a list. A list of numbers becomes a padded tensor, and a list of strings a padded list.
+
+    The fields of a wrapper share one length, apart from those with a `sequence_name`. A wrapper is
+    one row, whatever its sizes, unless it comes from `stack`, `cat` or `pad`. Pass a batch that was
+    built by hand as its rows, `tt.unstack(batch)`.
 
     Args:
-        wrappers: Rows or batches of one class.
+        wrappers: Dicts, structs or wrappers of one structure. Wrappers may also be batches.
         value: What pads numbers, while bools get False and strings "". A dict gives a value of any
-            type by field, and the fields that it leaves out get 0, False or "".
+            type by key or field, and those that it leaves out get 0, False or "".
         side: Where the padding goes: "right" or "left".
+        multiple_of: Each padded length is rounded up to a multiple of this.
 
     Returns:
-        One wrapper of the same class with all the rows, each as long as the longest.
+        One batch of the same class. A mapping that is no node, such as a tokenizer's output, gives
+        a dict.
 
     Raises:
-        StructureError: If there are no wrappers, they do not match, one has lost its sequence axis,
-            or `value` does not fit a field.
-        TypeError: If an item is not a `TensorWrapper`.
-        ValueError: If `side` is neither "left" nor "right".
+        StructureError: If there are no rows, they do not match, a wrapper has lost its sequence
+            axis, or `value` does not fit a field.
+        TypeError: If a row is not a mapping, a struct or a wrapper.
+        ValueError: If `side` is neither "left" nor "right", or `multiple_of` is no positive int.
+
+    >>> rows = [{"ids": torch.tensor([5]), "label": 0}, {"ids": torch.tensor([6, 7]), "label": 1}]
+    >>> batch = tt.pad(rows, multiple_of=4)
+    >>> batch["ids"].tolist(), batch["label"]
+    ([[5, 0, 0, 0], [6, 7, 0, 0]], tensor([0, 1]))
 
     >>> class Text(tt.TensorWrapper):
     ...     ids: torch.Tensor
@@ -49,27 +73,133 @@ def pad(wrappers: Iterable[W], value: Any = 0, side: str = "right") -> W:
     >>> batch.ids.tolist(), batch.tokens
     ([[-1, 5], [6, 7]], [['', 'a'], ['b', 'c']])
     """
-    if side not in ("left", "right"):
-        raise ValueError(f"side must be 'left' or 'right', not {side!r}.")
-    given = list(wrappers)
-    if not given:
-        raise StructureError("There is nothing to pad. Pass at least one wrapper.")
-    for wrapper in given:
-        if not isinstance(wrapper, TensorWrapper):
-            raise TypeError(f"pad joins TensorWrapper objects, not a {type(wrapper).__name__}.")
-    batches = _as_batches(given)
-    # With flat=False, a 1-D batch is not mistaken for a sequence and padded.
-    views = [field_slots.along_axis([batch], SEQUENCE, KEEP, flat=False) for batch in batches]
-    paths = [expand_keys(slot.path) for slot in views[0][0] if slot.axis is not None]
-    _check_fields(value, paths, ())
+    padding = Padding(value, side, multiple_of)
+    rows = [_checked_row(row) for row in wrappers]
+    if not rows:
+        raise StructureError("There is nothing to pad. Pass at least one row.")
+    if isinstance(rows[0], TensorWrapper):
+        batch = _pad_wrappers(rows, padding, ())
+    else:
+        batch = _pad_trees(rows, padding, ())
+    padding.check_fields()
+    return batch
+
+
+def _checked_row(row: Any) -> Any:
+    if type(row) in NODES or isinstance(row, Mapping):
+        return row
+    raise TypeError(
+        f"pad takes a list of dicts, structs or wrappers, but found a {type(row).__name__} in it. "
+        "Give the parts of each row names, as in {'ids': ids}."
+    )
+
+
+def _pad_trees(rows: Sequence[Any], padding: Padding, path: Path) -> Any:
+    """Pad and stack each place of some trees on its own."""
+    rows = [dict(row) if _is_other_mapping(row) else row for row in rows]
+    columns, paths, treedef = leaf_columns(rows, _is_taken_whole, path)
+    return treedef.unflatten([_pad_column(c, padding, p) for c, p in zip(columns, paths)])
+
+
+def _is_other_mapping(value: Any) -> bool:
+    return isinstance(value, Mapping) and not is_node(value)
+
+
+def _is_taken_whole(value: Any) -> bool:
+    if isinstance(value, ARRAYS):
+        return True
+    if type(value) is list:
+        return not boxes.holds_tensors(value)
+    return has_own_rules(value) or _is_other_mapping(value)
+
+
+def _kind(value: Any) -> Any:
+    """What the values in one place of all rows must have in common."""
+    if isinstance(value, ARRAYS):
+        return "array"
+    return "number" if isinstance(value, _NUMBERS) else type(value)
+
+
+def _pad_column(column: Sequence[Any], padding: Padding, path: Path) -> Any:
+    """Make one value of the batch from what the rows have in one place."""
+    first = column[0]
+    for other in column:
+        if _kind(other) != _kind(first):
+            raise StructureError(
+                f"The rows differ at {show_path(path)}: expected a {type(first).__name__}, found a "
+                f"{type(other).__name__}. Give them all the same structure."
+            )
+    if isinstance(first, TensorWrapper):
+        if any(row._blueprint.frame is None and row._blueprint.batched for row in column):
+            raise StructureError(
+                f"The {type(first).__name__} at {show_path(path)} is a batch, but the tree around "
+                "it is one row. Pad the wrappers on their own, or pass the rows, tt.unstack(tree)."
+            )
+        return _pad_wrappers(column, padding, path)
+    if isinstance(first, ARRAYS) or has_own_axes(first):
+        return _pad_arrays(column, padding, path)
+    if is_foreign(first):
+        raise StructureError(
+            f"Cannot pad the {type(first).__name__} at {show_path(path)}, which has rules of its "
+            "own. Put its tensors in a dict, or convert a mapping with tt.TensorStruct(mapping)."
+        )
+    if isinstance(first, Mapping):
+        return _pad_trees(column, padding, path)
+    if type(first) is list:
+        return _pad_lists(column, padding, path)
+    if isinstance(first, _NUMBERS):
+        # A DataLoader gives float64 too, but only if the first number is a float.
+        inexact = any(isinstance(number, float) for number in column)
+        return torch.tensor(column, dtype=torch.float64 if inexact else None)
+    return list(column)
+
+
+def _pad_arrays(column: Sequence[Any], padding: Padding, path: Path) -> Any:
+    """Pad and stack tensors, NumPy arrays or distributions."""
+    views = [slots_of_leaf([value], 0, KEEP, path) for value in column]
+    sizes = [common_size(slots) or 0 for slots, _ in views]
+    length = padding.length(sizes)
+    grown = [
+        rebuild([padding.grow(slot, length - size, {}) for slot in slots])
+        for (slots, rebuild), size in zip(views, sizes)
+    ]
+    slots, rebuild = slots_of_leaf(grown, 0, ADD, path)
+    return rebuild([join_slot(slot, new_axis=True) for slot in slots])
+
+
+def _pad_lists(column: Sequence[Any], padding: Padding, path: Path) -> Any:
+    """Pad lists of numbers to a tensor, and other lists to a list of lists."""
+    entries = [entry for row in column for entry in row]
+    leaves = tree_leaves(entries, lambda x: x is None or isinstance(x, Mapping))
+    if leaves and all(isinstance(leaf, _NUMBERS) for leaf in leaves):
+        try:
+            joined = torch.tensor(entries)
+        except (TypeError, ValueError) as error:
+            raise StructureError(
+                f"The lists at {show_path(path)} make no tensor ({error}). Only their outermost "
+                "level is padded, so give the inner ones one length."
+            ) from None
+        return _pad_arrays(joined.split([len(row) for row in column]), padding, path)
+    slots = [Slot(path, [sealed_rows(row)], 0) for row in column]
+    samples, length = sample_entries(slots), padding.length([len(row) for row in column])
+    return [
+        padding.grow(slot, length - len(row), samples).value for slot, row in zip(slots, column)
+    ]
+
+
+def _pad_wrappers(given: Sequence[Any], padding: Padding, path: Path) -> Any:
+    """Make each wrapper a batch, grow each of its sequences, and join the batches."""
+    views = [field_slots.along_all_sequences(batch, path) for batch in _as_batches(given)]
     try:
-        sizes = [common_size(slots) or 0 for slots, _ in views]
+        sizes = [_sizes_by_sequence(slots) for slots, _ in views]
     except StructureError as error:
         raise _with_row_hint(error, given) from None
-    longest, left, samples = max(sizes), side == "left", _sample_entries(views)
+    names = list(dict.fromkeys([name for found in sizes for name in found]))
+    lengths = {name: padding.length([found.get(name, 0) for found in sizes]) for name in names}
+    samples = sample_entries([slot for slots, _ in views for slot in slots])
     padded = [
-        rebuild([_grow(slot, longest - size, value, left, samples) for slot in slots])
-        for (slots, rebuild), size in zip(views, sizes)
+        rebuild([padding.grow(s, lengths[s.owner] - found[s.owner], samples) for s in slots])
+        for (slots, rebuild), found in zip(views, sizes)
     ]
     try:
         return cat(padded)
@@ -77,8 +207,18 @@ def pad(wrappers: Iterable[W], value: Any = 0, side: str = "right") -> W:
         raise _with_row_hint(error, given) from None
 
 
-def _as_batches(given: list[Any]) -> list[Any]:
+def _sizes_by_sequence(slots: list[Slot]) -> dict[Any, int]:
+    groups: dict[Any, list[Slot]] = {}
+    for slot in slots:
+        groups.setdefault(slot.owner, []).append(slot)
+    return {name: common_size(group) or 0 for name, group in groups.items()}
+
+
+def _as_batches(given: Sequence[Any]) -> list[Any]:
     """Turn each single row into a batch of one."""
+    for other in given:
+        if not isinstance(other, TensorWrapper):
+            raise TypeError(f"pad cannot join a TensorWrapper and a {type(other).__name__}.")
     all_lost = [wrapper._blueprint.frame for wrapper in given]
     if any(lost is not None and (lost.gone, lost.hidden) != ((BATCH,), ()) for lost in all_lost):
         raise StructureError(
@@ -91,7 +231,7 @@ def _as_batches(given: list[Any]) -> list[Any]:
     ]
 
 
-def _with_row_hint(error: StructureError, given: list[Any]) -> StructureError:
+def _with_row_hint(error: StructureError, given: Sequence[Any]) -> StructureError:
     """Add to `error` how `pad` treats a wrapper that was built by hand, if there is one."""
     if all(w._blueprint.frame is not None or w._blueprint.batched for w in given):
         return error
@@ -100,101 +240,3 @@ def _with_row_hint(error: StructureError, given: list[Any]) -> StructureError:
         "batch axis. If it is a batch, pass its rows, tt.unstack(batch). If the sequence of a row "
         "is not its first axis, declare it, as in tt.field(sequence=2)."
     )
-
-
-def _check_fields(value: Any, paths: list[Path], at: Path) -> None:
-    """Refuse a padding value for a field that is not among `paths`, which have a sequence."""
-    if not isinstance(value, dict):
-        return
-    keys = list(dict.fromkeys([path[0] for path in paths if path]))
-    for key in value:
-        if key not in keys:
-            raise StructureError(
-                f"There is a padding value for {show_path((*at, key))}, but no sequence to pad "
-                f"there. The fields with one are {keys}."
-            )
-        _check_fields(value[key], [path[1:] for path in paths if path[:1] == (key,)], (*at, key))
-
-
-def _padding_at(value: Any, path: Path) -> tuple[Any, bool]:
-    """The padding for a path, and whether it was given for that very field."""
-    if not isinstance(value, dict):
-        return value, False
-    for key in expand_keys(path):
-        if isinstance(value, dict):
-            if key not in value:
-                return 0, False
-            value = value[key]
-    return value, True
-
-
-def _grow(slot: Slot, count: int, value: Any, left: bool, samples: dict[Path, Rows]) -> Any:
-    """Return the value of a slot with `count` entries of padding along its axis."""
-    array, axis = slot.values[0], slot.axis
-    if axis is None:
-        return array
-    fill, exact = _padding_at(value, slot.path)
-    if type(array) is Rows:
-        facts = (axis, count, fill, exact, left)
-        return derive_rows(_grow_list, [array, samples[slot.path]], facts, array.depth)
-    if isinstance(fill, torch.Tensor) and fill.ndim == 0 and not fill.requires_grad:
-        fill = fill.item()
-    fill = _fill_for(array.dtype, fill, exact, slot.path)
-    widths = (count, 0) if left else (0, count)
-    if isinstance(array, np.ndarray):
-        if array.dtype.kind in "US":  # a fixed width would cut the padding short
-            text = np.asarray(fill, array.dtype.kind)
-            array, fill = array.astype(np.promote_types(array.dtype, text.dtype)), text
-        all_widths = [widths if i == axis else (0, 0) for i in range(array.ndim)]
-        return np.pad(array, all_widths, constant_values=fill)
-    # torch.nn.functional.pad would round a large integer to a float.
-    return torch.constant_pad_nd(array, (0, 0) * (array.ndim - axis - 1) + widths, fill)
-
-
-def _fill_for(dtype: Any, fill: Any, exact: bool, path: Path) -> Any:
-    """The padding for an array of `dtype`. `exact` says that `fill` was given for this field."""
-    if isinstance(dtype, torch.dtype):
-        inexact = dtype.is_floating_point or dtype.is_complex
-        kind = "b" if dtype == torch.bool else "f" if inexact else "i"
-    else:
-        kind = dtype.kind
-    if kind in "bUSO":
-        return fill if exact else {"b": False, "U": "", "S": b"", "O": None}[kind]
-    fits = isinstance(fill, numbers.Number)
-    if fits and kind in "iu":
-        limits: Any = torch.iinfo(dtype) if isinstance(dtype, torch.dtype) else np.iinfo(dtype)
-        fits = limits.min <= fill <= limits.max and fill == int(fill)
-    if not fits:
-        raise StructureError(
-            f"The padding {fill!r} does not fit the {dtype} values at {show_path(path)}. Give each "
-            f"field its own, as in value={{{expand_keys(path)[0]!r}: 0}}."
-        )
-    return fill
-
-
-def _sample_entries(views: Sequence[Slots]) -> dict[Path, Rows]:
-    """Find one entry of each list field, whose type decides the padding even of an empty row."""
-    found: dict[Path, list[Slot]] = {}
-    for slots, _ in views:
-        for slot in slots:
-            if slot.axis is not None and type(slot.values[0]) is Rows:
-                found.setdefault(slot.path, []).append(slot)
-    return {
-        path: derive_rows(_first_entry, [slot.values[0] for slot in slots], (slots[0].axis,), 0)
-        for path, slots in found.items()
-    }
-
-
-def _first_entry(lists: list[Any], axis: int) -> Any:
-    rows = [row for rows in lists for row in rows] if axis else lists
-    return next((entry for row in rows for entry in row if entry is not None), None)
-
-
-def _grow_list(values: list[Any], axis: int, count: int, fill: Any, exact: bool, left: bool) -> Any:
-    rows, sample = values[0] if axis else values[:1], values[1]
-    if not exact and isinstance(sample, (str, bytes, bool)):
-        fill = type(sample)()
-    elif not exact and not isinstance(sample, numbers.Number):
-        fill = None
-    grown = [[fill] * count + row if left else row + [fill] * count for row in rows]
-    return grown if axis else grown[0]

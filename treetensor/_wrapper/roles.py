@@ -28,6 +28,7 @@ def field(
     *,
     batch: int | str | None = AUTO,
     sequence: int | str | None = AUTO,
+    sequence_name: str | None = None,
     static: bool = False,
     **options: Any,
 ) -> Any:
@@ -38,6 +39,9 @@ def field(
             `batch=0`, a Python value that differs between rows is stacked into a list.
         sequence: The sequence axis in the batched form, or None. By default it is the first axis
             beside the batch, and a field with no batch axis has none.
+        sequence_name: Gives the field a sequence of its own, such as a source beside a target. The
+            fields of one name share a length, which `pad` finds for each name. Cuts and joins of
+            the wrapper's sequence, such as `w[1:]`, leave these fields whole.
         static: Whether the value is part of the structure. If so, it is never cut, and holds no
             tensor.
         **options: Passed to `dataclasses.field`, such as `default`.
@@ -46,8 +50,9 @@ def field(
         A dataclass field, to assign in the body of the class.
 
     Raises:
-        TypeError: If an axis is not an int or None.
-        StructureError: If the batch and the sequence are one axis, or a static field has an axis.
+        TypeError: If an axis is not an int or None, or `sequence_name` is not a str.
+        StructureError: If the batch and the sequence are one axis, a static field has an axis, or a
+            field with no sequence has a `sequence_name`.
 
     >>> class Step(tt.TensorWrapper):
     ...     attention: torch.Tensor = tt.field(batch=0, sequence=2)
@@ -58,7 +63,8 @@ def field(
     """
     for name, axis in zip(NAMES, (batch, sequence)):
         if not (axis is None or axis == AUTO or type(axis) is int):
-            raise TypeError(f"{name} must be an axis number or None, not {axis!r}.")
+            fix = f" To name a sequence, use sequence_name={axis!r}." * isinstance(axis, str)
+            raise TypeError(f"{name} must be an axis number or None, not {axis!r}.{fix}")
     if static and (type(batch) is int or type(sequence) is int):
         raise StructureError("A static field has no axes. Remove static=True, or the axes.")
     if type(sequence) is int and sequence == (0 if batch == AUTO else batch):
@@ -68,8 +74,16 @@ def field(
         )
     if static or (batch is None and sequence == AUTO):
         batch, sequence = EXCLUDED
-    metadata = {**(options.pop("metadata", None) or {}), "axes": (batch, sequence)}
-    return dataclasses.field(metadata={**metadata, "static": static}, **options)
+    if not (sequence_name is None or isinstance(sequence_name, str)):
+        raise TypeError(f"sequence_name must be a str, not {sequence_name!r}.")
+    if sequence_name is not None and sequence is None:
+        raise StructureError(
+            f"The field has no sequence to name {sequence_name!r}. Give it one, as in "
+            "tt.field(batch=None, sequence=0, ...), or remove sequence_name."
+        )
+    declared = {"axes": (batch, sequence), "sequence_name": sequence_name, "static": static}
+    metadata = {**(options.pop("metadata", None) or {}), **declared}
+    return dataclasses.field(metadata=metadata, **options)
 
 
 class LostAxes:
