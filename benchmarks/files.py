@@ -1,4 +1,6 @@
-"""Save and load 1 GB, against bare safetensors. Run as `python -m benchmarks.files`.
+"""Save and load 1 GB, and many small tensors, against bare safetensors.
+
+Run as `python -m benchmarks.files`.
 
 safetensors maps a file by default and reads nothing until a tensor is used, so loading is
 compared with its fastest way to get tensors that outlive the file, `backend="pread"`. Our
@@ -11,6 +13,7 @@ shows what the flush of a default `save` costs, against the same unflushed safet
 import functools
 import multiprocessing
 import resource
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -21,6 +24,7 @@ from safetensors.torch import load_file, save_file
 import treetensor as tt
 
 BYTES = 2**30
+SMALL_LEAVES = 40_000
 ROUNDS = 5
 SAVERS = (save_file, functools.partial(tt.save, sync=False))
 LOADERS = (lambda path: load_file(path, backend="pread"), tt.load)
@@ -36,14 +40,19 @@ def seconds(fn, *args):
     return time.perf_counter() - start
 
 
-def best(calls, *args, before=lambda: None):
-    """The best seconds of two calls, taken in turn. Paging makes the other rounds vary."""
+def rounds(calls, *args, before=lambda: None):
+    """The seconds of each of two calls in several rounds, taken in turn."""
     times = [], []
     for turn in range(2 * ROUNDS):
         side = (turn + turn // 2) % 2  # neither always goes first
         before()
         times[side].append(seconds(calls[side], *args))
-    return [min(side) for side in times]
+    return times
+
+
+def best(calls, *args, **options):
+    """The best seconds of two calls. Paging makes the other rounds vary."""
+    return [min(side) for side in rounds(calls, *args, **options)]
 
 
 def time_jobs(count, path):
@@ -59,12 +68,29 @@ def time_jobs(count, path):
     return times | {"load": best(LOADERS, path)}
 
 
+def time_small_leaves(path):
+    """The median seconds, since the garbage collector's turns are part of this job."""
+    tree = {f"layer{i}": torch.rand(4, 4) for i in range(SMALL_LEAVES)}
+    plain = path.with_name("plain.safetensors")  # each side reads a file of its own making
+    jobs = {
+        "save, `sync=False`": (lambda: SAVERS[0](tree, plain), lambda: SAVERS[1](tree, path)),
+        "load": (lambda: LOADERS[0](plain), lambda: LOADERS[1](path)),
+    }
+    times = {job: list(map(statistics.median, rounds(calls))) for job, calls in jobs.items()}
+    assert all(torch.equal(tensor, tree[name]) for name, tensor in tt.load(path).items())
+    return times
+
+
 def peak_growth(job, count, path):
     """How far one call raises the peak memory of a fresh process, in multiples of the data."""
     args = (make_tree(count), path) if job == "save" else (path,)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     getattr(tt, job)(*args)
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / BYTES
+
+
+def row(job, count, bare, ours):
+    return f"| {job} | {count:,} | {bare:.2f} s | {ours:.2f} s | {ours / bare:.2f} |"
 
 
 def main():
@@ -74,10 +100,12 @@ def main():
         # First, as a child inherits the peak of its parent.
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             growth = [pool.apply(peak_growth, (job, 64, path)) for job in ("save", "load")]
-        print("| Job on 1 GB | Tensors | safetensors | treetensor | Ratio |\n|---|---|---|---|---|")
+        print("| Job | Tensors | safetensors | treetensor | Ratio |\n|---|---|---|---|---|")
         for count in (64, 1):
             for job, (bare, ours) in time_jobs(count, path).items():
-                print(f"| {job} | {count} | {bare:.2f} s | {ours:.2f} s | {ours / bare:.2f} |")
+                print(row(f"{job}, 1 GB", count, bare, ours))
+        for job, (bare, ours) in time_small_leaves(path).items():
+            print(row(f"{job}, tensors of (4, 4)", SMALL_LEAVES, bare, ours))
     print(f"\nPeak memory grows by {growth[0]:.2f} GB in save and by {growth[1]:.2f} GB in load.")
 
 

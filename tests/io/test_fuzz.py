@@ -5,12 +5,15 @@ import copy
 import json
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 
 import treetensor as tt
 from tests.corpus import CORPUS
-from tests.io.support import split_file, with_structure
+from tests.io.support import assert_same, join_file, split_file, with_structure
 from tests.io.test_round_trip import VALUES
 from tests.io.test_version1 import version1_tree
 
@@ -61,12 +64,31 @@ def test_mutated_json(samples, random):
 @given(random=st.randoms(use_true_random=True))
 def test_mutated_structure_of_a_file(samples, tmp_path_factory, random):
     path = tmp_path_factory.mktemp("fuzz") / "tree"
-    tt.save(random.choice(samples), path)
+    tree = random.choice(samples)
+    tt.save(tree, path)
     content = path.read_bytes()
     document = json.loads(split_file(content)[0]["__metadata__"]["treetensor.structure"])
     path.write_bytes(with_structure(content, json.dumps(mutated(document, random))))
     with contextlib.suppress(tt.FormatError):
         tt.load(path)
+    with contextlib.suppress(tt.FormatError, tt.StructureError):
+        tt.load(path, at=random.choice([(), *tt.tree_paths(tree)]), mmap=random.random() < 0.5)
+
+
+@settings(max_examples=200)
+@given(random=st.randoms(use_true_random=True))
+def test_a_mutated_header_is_judged_as_by_safetensors(tmp_path_factory, random):
+    path = tmp_path_factory.mktemp("fuzz") / "plain"
+    save_file({"a": torch.ones(2, 1), "b": torch.arange(1), "c": torch.ones(0)}, path, {"x": "y"})
+    header, data = split_file(path.read_bytes())
+    path.write_bytes(join_file(mutated(header, random), data))
+    try:
+        found = tt.load(path, mmap=random.random() < 0.5)
+    except tt.FormatError:
+        with pytest.raises((SafetensorError, RuntimeError, TypeError, ValueError)):
+            load_file(path)
+    else:
+        assert_same(found, dict(sorted(load_file(path).items())))
 
 
 @given(st.text() | st.binary())

@@ -26,7 +26,15 @@ class Tagged(torch.Tensor):
     pass
 
 
+def freed(size):
+    tensor = torch.ones(100)
+    tensor.untyped_storage().resize_(size)
+    return tensor
+
+
 UNSAVABLE = {
+    "without memory": lambda: freed(0),
+    "storage was freed": lambda: freed(8),
     r"Config.*register_dataclass\(Config\)": lambda: Config(1),
     r"register_dataclass\(Config\)": lambda: Config(torch.ones(1)),
     r"register_distribution\(Unregistered\)": lambda: Unregistered(0.0, 1.0),

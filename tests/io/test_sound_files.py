@@ -1,17 +1,18 @@
 """A sound file loads, or gets an error that names the true cause."""
 
+import errno
 import gzip
+import io
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from safetensors import SafetensorError, safe_open
 
 import treetensor as tt
 from tests.io.support import assert_same, join_file, through_file, through_json
-from treetensor._io import entries
 
 SHARED_DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -59,6 +60,7 @@ def test_each_dtype_that_torch_shares_with_safetensors(path, name, rows):
     write_plain(path, name, [rows, 6 if name == "F4" else 3], data)
     found = tt.load(path)
     assert tt.load(path, device="meta")["w"].is_meta
+    assert_same(tt.load(path, mmap=True), found)
     with path.open("rb+") as file:  # the tensors must not be views of the file
         file.write(bytes(path.stat().st_size))
     assert (found["w"].dtype, found["w"].shape) == (dtype, (rows, 3))
@@ -67,24 +69,18 @@ def test_each_dtype_that_torch_shares_with_safetensors(path, name, rows):
     assert_same(through_file(found), found)
 
 
-def test_safetensors_still_needs_a_mapped_file_for_fp4(path):
-    """Once this fails, `read_plain` can drop its second way to read."""
-    write_plain(path, "F4", [2, 4], bytes(4))
-    with safe_open(path, "pt", backend="pread") as file, pytest.raises(RuntimeError, match="shape"):
-        file.get_tensor("w")
-
-
 @pytest.mark.parametrize(
     ("dtype", "size", "cause"),
     [
         ("F6_E2M3", 9, "'w' is F6_E2M3.*no 6-bit"),
         ("F4", 6, r"'w' is F4 of shape \(4, 3\).*pairs"),
-        ("F2_NEW", 3, "no dtype 'F2_NEW'. Upgrade safetensors"),
+        ("F2_NEW", 3, "no dtype 'F2_NEW'. Upgrade treetensor"),
     ],
 )
 def test_dtypes_that_cannot_be_held(path, dtype, size, cause):
     write_plain(path, dtype, [4, 3], bytes(size))
     refusal(cause, tt.load, path)
+    assert dtype == "F2_NEW" or tt.load(path, at="scale").tolist() == [7, 5]
 
 
 def test_files_of_other_formats(path):
@@ -154,10 +150,11 @@ def test_a_device_that_fails_raises_its_own_error(path, monkeypatch, plain):
 
 
 def test_a_disk_that_fails_raises_an_os_error(path, monkeypatch):
-    def fail(*args, **kwargs):
-        raise SafetensorError("Could not read: Input/output error (os error 5)")
+    class Failing(io.BufferedReader):
+        def readinto(self, buffer):
+            raise OSError(errno.EIO, "Input/output error")
 
-    tt.save(1, path)
-    monkeypatch.setattr(entries, "safe_open", fail)
+    tt.save(torch.ones(1), path)
+    monkeypatch.setattr(Path, "open", lambda path, mode: Failing(io.FileIO(path)))
     with pytest.raises(OSError, match="Input/output"):
         tt.load(path)

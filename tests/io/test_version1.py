@@ -92,11 +92,14 @@ def draws():
     ]
 
 
-@pytest.fixture(params=["file", "json"])
+@pytest.fixture(params=["file", "mapped", "parts", "mapped parts", "json"])
 def saved(request):
-    if request.param == "file":
-        return tt.load(DATA / "version1.safetensors")
-    return tt.from_json((DATA / "version1.json").read_bytes())
+    path, mmap = DATA / "version1.safetensors", "mapped" in request.param
+    if request.param == "json":
+        return tt.from_json((DATA / "version1.json").read_bytes())
+    if "parts" in request.param:
+        return {key: tt.load(path, at=key, mmap=mmap) for key in version1_tree()}
+    return tt.load(path, mmap=mmap)
 
 
 def test_contents(saved):

@@ -1,4 +1,4 @@
-"""Arrays as blocks of bytes, and back.
+"""Arrays as blocks of bytes. `unpacking.py` has the way back.
 
 Each array is stored as a record that names a block and says how to view it. The block is the range
 of memory that the array spans, shared with any arrays that overlap it. So transposes, broadcasts
@@ -6,7 +6,9 @@ and overlapping views need no copy. Arrays are copied only if that range is larg
 for one column of a matrix.
 """
 
+import ctypes
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,15 +26,25 @@ from treetensor._tree.walk import Path
 Record = dict[str, Any]
 
 # Numbers, strings of a fixed width and times. Any other NumPy dtype may hold pointers.
-_NUMPY_DTYPE = re.compile(r"[<>|]([biufcSU][1-9]\d*|[mM]8(\[\w+\])?)")
+NUMPY_DTYPE = re.compile(r"[<>|]([biufcSU][1-9]\d*|[mM]8(\[\w+\])?)")
+_ALL_MEMORY: Any = ctypes.c_char * sys.maxsize
 
 
 class Block(NamedTuple):
     """Flat bytes. The dtype and shape only tell other readers of safetensors what they hold."""
 
-    data: np.ndarray
+    memory: Tensor  # contiguous, and on the CPU
     dtype: str
     shape: Sequence[int]
+
+    @property
+    def data(self) -> memoryview:
+        """The bytes, for as long as the block lives.
+
+        `Tensor.numpy` is slower, and would forbid the caller's tensor to be resized ever after.
+        """
+        size = self.memory.nbytes
+        return memoryview(_ALL_MEMORY.from_address(self.memory.data_ptr()) if size else b"")[:size]
 
 
 def bytes_of(array: Any) -> Tensor:
@@ -49,7 +61,7 @@ def bytes_of(array: Any) -> Tensor:
 def check_array(array: Any, path: Path, error: type[Exception] = FormatError) -> None:
     """Raise `error` for an array that cannot be rebuilt from its bytes, dtype and shape."""
     if isinstance(array, np.ndarray):
-        if _NUMPY_DTYPE.fullmatch(array.dtype.str) and np.dtype(array.dtype.str) == array.dtype:
+        if NUMPY_DTYPE.fullmatch(array.dtype.str) and np.dtype(array.dtype.str) == array.dtype:
             return
         kind, fix = f"NumPy array of dtype {array.dtype}", "Use array.tolist()"
     elif array.is_nested:
@@ -64,9 +76,21 @@ def check_array(array: Any, path: Path, error: type[Exception] = FormatError) ->
         kind, fix = "meta tensor", "It holds no data, so give it a real device"
     elif _compat.is_wrapped(array) or (array.requires_grad and _compat.in_plain_gradient()):
         kind, fix = "tensor of a torch.func transform", "Return it from the transform first"
+    elif array.numel() and not _has_memory(array):
+        kind, fix = "tensor without memory", "Its storage was freed, as FSDP does: gather it first"
     else:
         return
     raise error(f"Cannot take the bytes of the {kind} at {show_path(path)}. {fix}.")
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """Whether the storage of a tensor holds all its elements, which are read by their address."""
+    end = (tensor.storage_offset() + _extent(tensor)) * tensor.itemsize
+    return tensor.data_ptr() != 0 and end <= tensor.untyped_storage().nbytes()
+
+
+def _extent(tensor: Tensor) -> int:
+    return tensor.numel() if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
 
 
 def record_of(array: Any) -> Record:
@@ -89,7 +113,7 @@ def pack(arrays: Sequence[tuple[Path, Any]]) -> tuple[list[Record], dict[str, Bl
 
     def add(position: int, array: Any, dtype: str) -> str:
         name = _block_name(arrays[position][0], blocks)
-        blocks[name] = Block(bytes_of(array).cpu().numpy(), dtype, array.shape)
+        blocks[name] = Block(_on_host(array), dtype, array.shape)
         return name
 
     for i, (path, array) in enumerate(arrays):
@@ -98,10 +122,11 @@ def pack(arrays: Sequence[tuple[Path, Any]]) -> tuple[list[Record], dict[str, Bl
         if isinstance(array, np.ndarray):
             records[i]["block"] = add(i, array, array.dtype.name if array.dtype.isnative else "")
         else:
-            tensors[i] = array.detach().resolve_conj().resolve_neg()
+            lazy = array.requires_grad or array.is_conj() or array.is_neg()
+            tensors[i] = array.detach().resolve_conj().resolve_neg() if lazy else array
 
     for owner, memory, views in _plan_blocks(tensors):
-        name = add(owner, memory, records[owner]["dtype"])
+        name = records[owner]["block"] = add(owner, memory, records[owner]["dtype"])
         for i, (strides, offset) in views.items():
             records[i]["block"] = name
             if not (tensors[i].is_contiguous() and tensors[i].numel() == memory.numel()):
@@ -109,9 +134,15 @@ def pack(arrays: Sequence[tuple[Path, Any]]) -> tuple[list[Record], dict[str, Bl
     return records, blocks
 
 
+def _on_host(array: Any) -> Tensor:
+    """The elements of an array in row-major order, in the memory of the CPU."""
+    ready = isinstance(array, Tensor) and array.is_cpu and array.is_contiguous()
+    return array if ready else bytes_of(array).cpu()
+
+
 def _block_name(path: Path, taken: Mapping[str, Block]) -> str:
     """The keys of a path joined by dots, as in a state_dict."""
-    keys = (str(key) if is_plain(key) else "?" for key in path)
+    keys = [str(key) if is_plain(key) else "?" for key in path]
     name = ".".join(keys)[:200] or "tensor"
     while name in taken or name == "__metadata__":
         name += f"#{len(taken)}"
@@ -125,17 +156,21 @@ def _plan_blocks(tensors: Mapping[int, Tensor]) -> Iterator[tuple[int, Tensor, V
     """Yield the blocks that hold `tensors`.
 
     Each is the index of the tensor that it is named after, a tensor of its contents, and the
-    strides and offset of every tensor that views it.
+    strides and offset of every tensor that views it. Those are left out for a tensor that fills a
+    block of its own.
     """
     for group, start, end in _overlapping(tensors):
+        if len(group) == 1 and tensors[group[0]].is_contiguous():
+            yield group[0], tensors[group[0]], {}
+            continue
         if start < end <= start + sum(_unexpanded(tensors[i]).numel() for i in group):
             contiguous = [i for i in group if tensors[i].is_contiguous()]
             whole = [i for i in contiguous if tensors[i].numel() == end - start]
-            span = tensors[group[0]].as_strided((end - start,), (1,), start)
+            memory = tensors[group[0]].as_strided((end - start,), (1,), start)
             views: Views = {
                 i: (tensors[i].stride(), int(tensors[i].storage_offset()) - start) for i in group
             }
-            yield (whole or group)[0], tensors[whole[0]] if whole else span, views
+            yield (whole or group)[0], tensors[whole[0]] if whole else memory, views
             continue
         for i in group:
             copy = _unexpanded(tensors[i]).contiguous()
@@ -159,7 +194,7 @@ def _overlapping(tensors: Mapping[int, Tensor]) -> Iterator[tuple[list[int], int
         start = int(tensor.storage_offset())
         storage = tensor.untyped_storage()
         key = storage.data_ptr(), storage.nbytes(), tensor.device, tensor.dtype
-        end = start + _span(tensor.shape, tensor.stride())
+        end = start + _extent(tensor)
         storages.setdefault(key, []).append((start, end, i))
     for ranges in storages.values():
         ranges.sort()
@@ -174,55 +209,6 @@ def _overlapping(tensors: Mapping[int, Tensor]) -> Iterator[tuple[list[int], int
         yield group, first, last
 
 
-def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements of storage a view spans, from its first to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
-def unpack(records: Sequence[Record], blocks: Mapping[str, Tensor]) -> list[Any]:
-    """The array of each record, as a view of its block."""
-    arrays: list[Any] = []
-    for record in records:
-        name, shape = record["block"], _checked_sizes(record["shape"])
-        if "numpy" in record:
-            arrays.append(blocks[name].numpy().view(_numpy_dtype(record["numpy"])).reshape(shape))
-            continue
-        tensor = _view(record, shape, blocks[name])
-        requires_grad = record.get("requires_grad", False)
-        if record.get("parameter"):
-            arrays.append(torch.nn.Parameter(tensor, requires_grad))
-        else:
-            arrays.append(tensor.requires_grad_(requires_grad))
-    return arrays
-
-
-def _numpy_dtype(name: str) -> np.dtype:
-    if not _NUMPY_DTYPE.fullmatch(name):
-        raise ValueError(f"{name!r} is not a NumPy dtype that can be saved")
-    try:
-        return np.dtype(name)
-    except TypeError:  # such as the long double of another system
-        raise FormatError(
-            f"NumPy has no dtype {name[:40]!r} on this system. Cast the array where it was saved."
-        ) from None
-
-
-def _checked_sizes(values: Any) -> list[int]:
-    """`values`, which come from a file, if they are a list of valid sizes."""
-    if type(values) is not list or not all(type(n) is int and 0 <= n < 2**63 for n in values):
-        raise ValueError("a shape, stride or offset is not made of sizes")
-    return values
-
-
-def _view(record: Record, shape: list[int], block: Tensor) -> Tensor:
-    """The tensor that `record` describes, as a view that is checked to lie within `block`."""
-    dtype = schema.dtype_named(record["dtype"])
-    if record["dtype"].startswith(("qint", "quint")):
-        raise ValueError("a tensor has a quantized dtype")
-    flat = block.view(dtype) if len(block) else torch.empty(0, dtype=dtype, device=block.device)
-    if "strides" not in record:
-        return flat.view(shape).detach()
-    offset, *strides = _checked_sizes([record["offset"], *record["strides"]])
-    if offset + _span(shape, strides) > len(flat) or not all(shape):
-        raise ValueError(f"a view reaches outside the block {record['block']!r}")
-    return flat.as_strided(shape, strides, offset).detach()

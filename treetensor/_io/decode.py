@@ -86,37 +86,45 @@ def _check_count(name: str, expected: int, found: int) -> None:
         )
 
 
-def decode(encoded: Any, arrays: Sequence[Any], device: torch.device | None = None) -> Any:
-    """The tree that `encode` took apart. The defaults of new fields are moved to `device`."""
-    return _Decoder(arrays, device).decode(encoded)
+def decode(encoded: Any, arrays: Sequence[Any]) -> Any:
+    """The tree that `encode` took apart."""
+    return Decoder(arrays, None).decode(encoded)
 
 
-class _Decoder:
-    """The state of one call of `decode`. Each tag has a builder, which gets the decoded items."""
+class Decoder:
+    """Decodes the parts of one tree. Each tag has a builder, which gets the decoded items.
 
-    def __init__(self, arrays: Sequence[Any], device: torch.device | None) -> None:
+    `arrays` gives an array for each position. The defaults of new fields are moved to `device`.
+    """
+
+    def __init__(self, arrays: Any, device: torch.device | None) -> None:
         self._arrays, self._device = arrays, device
         self._builders: dict[str, Callable[..., Any]] = _BUILDERS | {
             "array": self._array,
             "node": self._node,
             "namedtuple": self._namedtuple,
             "enum": self._enum,
-            "type": lambda name: schema.BUILTIN_TYPES.get(name) or self._find_node(name).cls,
+            "type": lambda name: schema.BUILTIN_TYPES.get(name) or self.find_node(name).cls,
         }
 
     def decode(self, value: Any, depth: int = 0) -> Any:
-        if type(value) is dict:
-            raise ValueError("a JSON object stands where a value should")
         if type(value) is not list:
+            if type(value) in (dict, tuple):  # a tuple is an object that was parsed as a record
+                raise ValueError("a JSON object stands where a value should")
             return value
         if depth > schema.MAX_DEPTH:
             raise schema.too_deep()
+        if len(value) == 2 and value[0] == "array":  # by far the most common, so it skips the rest
+            return self._array(value[1])
         if not value or type(value[0]) is not str or value[0] not in self._builders:
             raise ValueError(f"the list {reprlib.repr(value)} starts with no known tag")
         if value[0] in _TAGS_WITH_NAME and type(value[1]) is not str:
             raise ValueError(f"the tag {value[0]!r} is not followed by a string")
-        items = [self.decode(x, depth + 1) if type(x) in (list, dict) else x for x in value[1:]]
+        items = [x if type(x) is str else self.decode(x, depth + 1) for x in value[1:]]
         return self._builders[value[0]](*items)
+
+    def build(self, tag: str, items: Sequence[Any]) -> Any:
+        return self._builders[tag](*items)
 
     @functools.cached_property
     def _nodes(self) -> dict[str, Node]:
@@ -137,7 +145,7 @@ class _Decoder:
             raise ValueError(f"there is no array {reprlib.repr(position)}")
         return self._arrays[position]
 
-    def _find_node(self, name: str) -> Node:
+    def find_node(self, name: str) -> Node:
         if name not in self._nodes:
             raise FormatError(
                 f"The class {name[:200]!r} is not registered, and files import nothing. First "
@@ -146,7 +154,7 @@ class _Decoder:
         return self._nodes[name]
 
     def _node(self, name: str, aux: Any, *children: Any) -> Any:
-        node = self._find_node(name)
+        node = self.find_node(name)
         schema.check_static(aux)
         try:
             aux = node.load(aux)

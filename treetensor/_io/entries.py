@@ -1,38 +1,110 @@
-"""Read the entries of a safetensors file, and say why if safetensors cannot."""
+"""Read or map the entries of a safetensors file, and say why if it is none.
+
+The safetensors library writes our files. It does not tell where an entry lies, and its own mapping
+fails for a file that is larger than memory. So the header is read here, and is held to that
+library's rules: the entries fill the rest of the file exactly, and their sizes fit their shapes.
+"""
 
 import contextlib
+import functools
+import json
+import mmap
 import os
+import platform
 import re
+import sys
 from collections.abc import Iterator
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+import numpy as np
 
 from treetensor._errors import FormatError
 from treetensor._io import schema
 from treetensor._io.replacing import check_regular
 
+Entry = tuple[int, int, str, tuple[int, ...]]  # first byte, end, dtype and shape
+
+# The bits of each dtype of safetensors, and torch's name for it.
+DTYPES: dict[str, tuple[int, str | None]] = {
+    **{f"I{bits}": (bits, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": (bits, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": (bits, f"float{bits}") for bits in (16, 32, 64)},
+    "BOOL": (8, "bool"),
+    "BF16": (16, "bfloat16"),
+    "C64": (64, "complex64"),
+    "F4": (4, "float4_e2m1fn_x2"),
+    "F6_E2M3": (6, None),
+    "F6_E3M2": (6, None),
+    "F8_E4M3": (8, "float8_e4m3fn"),
+    "F8_E4M3FNUZ": (8, "float8_e4m3fnuz"),
+    "F8_E5M2": (8, "float8_e5m2"),
+    "F8_E5M2FNUZ": (8, "float8_e5m2fnuz"),
+    "F8_E8M0": (8, "float8_e8m0fnu"),
+}
+_SMALL = 4096  # a larger buffer is not worth filling with zeros first
+
+
+class EntryFile:
+    """An open safetensors file with a valid header.
+
+    Attributes:
+        metadata: The strings of the header.
+        entries: Where each tensor lies, counted from the end of the header, by name.
+    """
+
+    def __init__(self, file: BufferedReader) -> None:
+        self._file = file
+        self._size = os.fstat(file.fileno()).st_size
+        start = file.read(9)
+        if not starts_as_safetensors(start):
+            raise _other_format_error(start)
+        self._data_start = 8 + int.from_bytes(start[:8], "little")
+        if self._data_start > self._size:
+            raise _cut_short("it ends within its header")
+        file.seek(8)
+        self.metadata, self.entries = _parse_header(file.read(self._data_start - 8))
+        _check_filled(self.entries, self._size - self._data_start)
+
+    def read(self, name: str) -> Any:
+        """A copy of the bytes of an entry, as a writable buffer."""
+        start, end, _, _ = self.entries[name]
+        data: Any = bytearray(end - start) if end - start < _SMALL else np.empty(end - start, "u1")
+        self._file.seek(self._data_start + start)
+        if self._file.readinto(data) != end - start:
+            raise _cut_short("it shrank while it was read")
+        return data
+
+    def view(self, name: str, alignment: int) -> Any:
+        """The bytes of an entry as a copy-on-write view, or a copy if torch could not use one."""
+        start, end, _, _ = self.entries[name]
+        if start == end or (self._data_start + start) % alignment:
+            return self.read(name)
+        return self._mapping[self._data_start + start : self._data_start + end]
+
+    @functools.cached_property
+    def _mapping(self) -> memoryview:
+        """The whole file. The mapping lasts as long as any view of it."""
+        descriptor = self._file.fileno()
+        if sys.platform == "win32":
+            return memoryview(mmap.mmap(descriptor, self._size, access=mmap.ACCESS_COPY))
+        return memoryview(mmap.mmap(descriptor, self._size, mmap.MAP_PRIVATE | _no_reserve()))
+
+
+def _no_reserve() -> int:
+    """The flag without which Linux refuses a copy-on-write mapping that is larger than memory."""
+    if sys.platform != "linux":
+        return 0
+    # Python has a name for it from 3.13 on.
+    return getattr(mmap, "MAP_NORESERVE", 0x40 if platform.machine().startswith("ppc") else 0x4000)
+
 
 @contextlib.contextmanager
-def open_entries(path: Path, backend: str = "pread") -> Iterator[Any]:
-    """Open a safetensors file. Its library's errors become an OSError or a FormatError."""
+def open_entries(path: Path) -> Iterator[EntryFile]:
     check_regular(path)
     with path.open("rb") as file:
-        start = file.read(9)
-    try:
-        with safe_open(path, "pt", backend=backend) as entries:
-            yield entries
-    except SafetensorError as error:
-        raise os_error_in(error, path) or FormatError(_reason(start, str(error))) from None
-
-
-def os_error_in(error: SafetensorError, path: str | os.PathLike[str]) -> OSError | None:
-    """The OSError that safetensors reports as text, if `error` is one."""
-    code = re.search(r"os error (\d+)", str(error))
-    return OSError(int(code[1]), os.strerror(int(code[1])), os.fspath(path)) if code else None
+        yield EntryFile(file)
 
 
 def starts_as_safetensors(data: bytes | bytearray) -> bool:
@@ -40,46 +112,69 @@ def starts_as_safetensors(data: bytes | bytearray) -> bool:
     return data[8:9] == b"{" and int.from_bytes(data[:8], "little") <= schema.MAX_TEXT
 
 
-def _reason(start: bytes, message: str) -> str:
-    """Why a file is refused, from its first 9 bytes and the message of safetensors."""
-    if unknown := re.search(r"unknown variant `(\w{1,40})`", message):
-        return f"This safetensors has no dtype {unknown[1]!r}. Upgrade safetensors."
-    if not starts_as_safetensors(start):
-        if start.startswith(b"PK\x03\x04"):
-            return "It is a zip archive. If torch.save wrote it, use torch.load."
-        if re.match(rb'(\xef\xbb\xbf)?\s*{\s*("|$)', start):
-            return "It is JSON. If tt.to_json wrote it, use tt.from_json."
-        if len(start) == 9:
-            return "It does not start as a safetensors file does. Use the reader of its format."
-    return f"It is cut short, or its header is invalid ({message[:300]}). Get a whole copy."
-
-
-def read_entry(entries: Any, name: str) -> Tensor:
-    with torch.device("cpu"):  # safetensors follows torch's default device
-        return entries.get_tensor(name)
-
-
-def read_plain(entries: Any, path: Path) -> dict[str, Tensor]:
-    """The tensors of an open file that has no structure of ours, by name."""
-    dtypes = {name: _checked_dtype(entries, name) for name in entries.keys()}  # noqa: SIM118
-    if "F4" not in dtypes.values():
-        return {name: read_entry(entries, name) for name in dtypes}
-    # safetensors 0.8 gets the shape of F4 right only in a mapped file. Copies outlive that file.
-    with open_entries(path, "mmap") as mapped:
-        return {name: read_entry(mapped, name).clone() for name in mapped.keys()}  # noqa: SIM118
-
-
-def _checked_dtype(entries: Any, name: str) -> str:
-    """The dtype of an entry as safetensors names it, if torch can hold the entry."""
-    entry = entries.get_slice(name)
-    dtype, shape = entry.get_dtype(), entry.get_shape()
-    if dtype.startswith("F6_"):
-        problem = "torch has no 6-bit floats"
-    elif dtype == "F4" and shape[-1] % 2:
-        problem = "torch holds 4-bit floats in pairs along the last axis"
-    else:
-        return dtype
-    raise FormatError(
-        f"The tensor {name[:200]!r} is {dtype} of shape {tuple(shape)}, but {problem}. Convert it "
-        "with the program that wrote it, or read the other tensors with safetensors.safe_open."
+def _other_format_error(start: bytes) -> FormatError:
+    """Why a file is refused, from its first 9 bytes."""
+    if start.startswith(b"PK\x03\x04"):
+        return FormatError("It is a zip archive. If torch.save wrote it, use torch.load.")
+    if re.match(rb'(\xef\xbb\xbf)?\s*{\s*("|$)', start):
+        return FormatError("It is JSON. If tt.to_json wrote it, use tt.from_json.")
+    if len(start) < 9:
+        return _cut_short("it ends before its header")
+    return FormatError(
+        "It does not start as a safetensors file does. Use the reader of its format."
     )
+
+
+def _cut_short(reason: str) -> FormatError:
+    return FormatError(
+        f"It is cut short, or its header is invalid ({reason[:300]}). Get a whole copy."
+    )
+
+
+def _parse_header(text: bytes) -> tuple[dict[str, str], dict[str, Entry]]:
+    try:
+        entries = json.loads(text.decode(), object_hook=_as_entry)
+        metadata = entries.pop("__metadata__", None) or {}
+        valid = {*map(type, metadata.values())} <= {str} and {*map(type, entries.values())} <= {
+            tuple
+        }
+    except FormatError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise _cut_short(schema.show_error(error)) from None
+    if not valid:
+        raise _cut_short("a part of it is neither a tensor nor a string")
+    return metadata, entries
+
+
+def _as_entry(found: dict[str, Any]) -> Any:
+    """Make a JSON object an `Entry` if it is one. Tuples spare the garbage collector work."""
+    offsets = found.get("data_offsets")
+    if type(offsets) is not list:
+        return found
+    (start, end), dtype, shape = offsets, found["dtype"], tuple(found["shape"])
+    if type(start) is not int or type(end) is not int or 8 * (end - start) != _bits(dtype, shape):
+        raise ValueError("the size of a tensor does not fit its shape")
+    return start, end, dtype, shape
+
+
+def _bits(dtype: str, shape: tuple[int, ...]) -> int:
+    if dtype not in DTYPES:
+        raise FormatError(f"This treetensor reads no dtype {dtype[:40]!r}. Upgrade treetensor.")
+    bits = DTYPES[dtype][0]
+    for size in shape:
+        if type(size) is not int or size < 0 or bits >> 128:
+            raise ValueError("a shape is not made of sizes")
+        bits *= size
+    return bits
+
+
+def _check_filled(entries: dict[str, Entry], size: int) -> None:
+    """Refuse entries that overlap, leave a gap, or do not end where the file does."""
+    position = 0
+    for start, end, _, _ in sorted(entries.values()):
+        if start != position:
+            raise _cut_short("its tensors overlap or leave a gap")
+        position = end
+    if position != size:
+        raise _cut_short(f"its tensors take {position:,} bytes, but it has {size:,} for them")

@@ -1,35 +1,30 @@
 """A tree as one safetensors file, with its structure in the metadata.
 
-Files are read, not memory-mapped: a mapped tensor changes when its file is overwritten, and crashes
-the process when the file is truncated.
+A file is mapped only on request: a mapped tensor changes when its file is overwritten in place, and
+crashes the process when the file is truncated. `save` does neither, as it renames a new file.
 """
 
-import functools
 import os
 import re
-import zlib
-from collections.abc import Callable
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, TensorSpec, serialize_file
-from torch import Tensor
 
 from treetensor._errors import FormatError
-from treetensor._io import schema
-from treetensor._io.arrays import Block, bytes_of, pack, unpack
-from treetensor._io.decode import decode
+from treetensor._io import schema, subtrees
+from treetensor._io.arrays import Block, pack
+from treetensor._io.checksums import checksum, in_background
+from treetensor._io.contents import CHECKSUMS, STRUCTURE, VERSION, Contents
+from treetensor._io.decode import Decoder
 from treetensor._io.encode import encode
-from treetensor._io.entries import open_entries, os_error_in, read_entry, read_plain
+from treetensor._io.entries import open_entries
 from treetensor._io.replacing import replacing
+from treetensor._io.unpacking import as_tensor, unpack
 
-_VERSION = "treetensor.version"
-_STRUCTURE = "treetensor.structure"
-_CHECKSUMS = "treetensor.checksums"
-_PAGE = 4096
 # The dtypes that safetensors supports. Any other is written as bytes.
 _SAFETENSORS_DTYPE = re.compile(
     r"bool|u?int(8|16|32|64)|bfloat16|float(16|32|64)|float8_e(4m3fn|5m2)|complex64"
@@ -67,21 +62,26 @@ def save(tree: Any, path: str | os.PathLike[str], *, sync: bool = True) -> None:
     records, blocks = pack(arrays)
     text = schema.dumps({"tree": encoded, "arrays": records})
     specs = {name: _tensor_spec(block) for name, block in blocks.items()}
-    metadata = {"format": "pt", _VERSION: str(schema.VERSION), _STRUCTURE: text}
-    parts = [_utf8(text), *(blocks[name].data for name in sorted(blocks))]
+    metadata = {"format": "pt", VERSION: str(schema.VERSION), STRUCTURE: text}
     with replacing(Path(path), sync) as draft, ThreadPoolExecutor(1) as pool:
         # Compute the checksums while the file is written, and put them in its header afterwards.
-        checksums = _start(pool, lambda: " ".join(map(checksum, parts)))
-        blank = " ".join(["0" * 8] * len(parts))
+        checksums = in_background(pool, lambda: _all_checksums(text, blocks))
+        blank = " ".join(["0" * 8] * (1 + len(blocks)))
         try:
-            serialize_file(specs, draft, metadata | {_CHECKSUMS: blank})
+            serialize_file(specs, draft, metadata | {CHECKSUMS: blank})
         except SafetensorError as error:
             raise _write_error(error, path) from None
         _write_checksums(draft, checksums())
 
 
-def load(path: str | os.PathLike[str], device: torch.device | str | int | None = None) -> Any:
-    """Read the tree that `save` wrote.
+def load(
+    path: str | os.PathLike[str],
+    device: torch.device | str | int | None = None,
+    *,
+    at: Sequence[Any] | str | int = (),
+    mmap: bool = False,
+) -> Any:
+    """Read the tree that `save` wrote, or one part of it.
 
     Classes are looked up among those that the program has defined, and never imported. A field
     that a class has gained since the file was saved gets its default.
@@ -89,114 +89,76 @@ def load(path: str | os.PathLike[str], device: torch.device | str | int | None =
     Args:
         path: The file to read.
         device: Where to put the tensors. The default is the CPU.
+        at: The keys that lead to the one subtree to read and check, as for `tree_at`. A single key
+            is a path too.
+        mmap: Whether the tensors are views of the file, which are read as they are used and have
+            no checksum. A write to them never reaches the file. `save` may replace the file
+            meanwhile, but nothing may change it in place. Another device than the CPU gets copies.
 
     Returns:
-        The tree. A plain safetensors file gives a dict of its tensors.
+        The tree, or its part at `at`. A plain safetensors file holds a dict of its tensors.
 
     Raises:
         FormatError: If the file is truncated, damaged or of a newer format, or holds a class or
             a dtype that this program cannot rebuild.
+        StructureError: If the tree has no path `at`. The message lists the keys that it has.
         OSError: If the file cannot be opened.
 
     >>> import os, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     path = os.path.join(folder, "ids.safetensors")
-    ...     tt.save((torch.arange(2), ["a", "b"]), path)
-    ...     tt.load(path, device="cpu")
-    (tensor([0, 1]), ['a', 'b'])
+    ...     tt.save({"ids": torch.arange(2), "names": ["a", "b"]}, path)
+    ...     tt.load(path, device="cpu"), tt.load(path, at=("names", 1))
+    ({'ids': tensor([0, 1]), 'names': ['a', 'b']}, 'b')
     """
     # The device is used outside `schema.reading`, so that its errors are not blamed on the file.
-    target = torch.empty(0, device="cpu" if device is None else device).device
+    target = None if device is None else torch.empty(0, device=device).device
+    keys = tuple(at) if isinstance(at, (tuple, list)) else (at,)
     source = repr(os.fspath(path))
     with schema.reading(source), open_entries(Path(path)) as file:
-        metadata = file.metadata() or {}
-        plain = not metadata.keys() & {_VERSION, _STRUCTURE, _CHECKSUMS}
-        if plain:
-            blocks = read_plain(file, Path(path))
-            to_move = set(blocks)
-        else:
-            document, blocks = _read_document(file, metadata)
-            to_move = {record["block"] for record in document["arrays"] if "numpy" not in record}
-    for name in to_move & blocks.keys():
-        blocks[name] = blocks[name].to(target)
-    if plain:
-        return blocks
+        contents = Contents(file, mmap)
+        part = subtrees.find(contents.tree, keys, Decoder(contents, target))
+        positions = subtrees.array_positions(part, len(contents)) if keys else range(len(contents))
+        records = [contents.records[position] for position in positions]
+        blocks = contents.blocks(records)
+    if target is not None and target.type != "cpu":
+        for name in {name for name, is_numpy, *_ in records if not is_numpy}:
+            blocks[name] = as_tensor(blocks[name]).to(target)
     with schema.reading(source):
-        arrays = unpack(document["arrays"], blocks)
-        return decode(document["tree"], arrays, None if device is None else target)
+        arrays: list[Any] = [None] * len(contents)
+        for position, array in zip(positions, unpack(records, blocks)):
+            arrays[position] = array
+        return subtrees.finish(part, Decoder(arrays, target))
 
 
-def _read_document(file: Any, metadata: dict[str, str]) -> tuple[Any, dict[str, Tensor]]:
-    """The structure and the blocks of a file that `save` wrote, verified by their checksums."""
-    schema.check_version(int(metadata[_VERSION]))
-    expected, *checksums = metadata[_CHECKSUMS].split(" ")
-    if checksum(_utf8(metadata[_STRUCTURE])) != expected:
-        raise _damaged("its structure")
-    return schema.loads(metadata[_STRUCTURE]), _read_blocks(file, checksums)
-
-
-def _start(pool: ThreadPoolExecutor, job: Callable[[], str]) -> Callable[[], str]:
-    """Start a job in the background, and return a function that gives its result."""
-    try:
-        return pool.submit(job).result
-    except RuntimeError:  # no thread can start, as in an atexit handler
-        return job
-
-
-def checksum(data: np.ndarray) -> str:
-    """A checksum of bytes, as 8 hex digits.
-
-    A CRC-32 of all the bytes would be slower than the I/O. So each page is first summed as 64-bit
-    words, and the CRC-32 covers those sums and then the bytes after the last whole page.
-    """
-    whole = len(data) - len(data) % _PAGE
-    sums = data[:whole].view("<u8").reshape(-1, _PAGE // 8).sum(axis=1)
-    return f"{zlib.crc32(data[whole:].data, zlib.crc32(sums.data)):08x}"
-
-
-def _utf8(text: str) -> np.ndarray:
-    return np.frombuffer(text.encode(), np.uint8)
+def _all_checksums(structure: str, blocks: dict[str, Block]) -> str:
+    found = [checksum(blocks[name].data) for name in sorted(blocks)]
+    return " ".join([checksum(structure.encode()), *found])
 
 
 def _write_checksums(draft: Path, checksums: str) -> None:
     """Overwrite the placeholder in the header of the written file with the real checksums."""
-    key = f'"{_CHECKSUMS}":"'.encode()  # unique: inside a JSON string, quotes are escaped
+    key = f'"{CHECKSUMS}":"'.encode()  # unique: inside a JSON string, quotes are escaped
     with draft.open("rb+") as file:
         header = file.read(int.from_bytes(file.read(8), "little"))
         file.seek(8 + header.index(key) + len(key))
         file.write(checksums.encode())
 
 
-def _damaged(part: str) -> FormatError:
-    return FormatError(f"It is damaged: the checksum of {part} is wrong. Get a whole copy.")
-
-
-def _read_blocks(file: Any, checksums: list[str]) -> dict[str, Tensor]:
-    """The bytes of each block by name, verified against `checksums`, which are in name order."""
-    blocks, found = {}, {}
-    with ThreadPoolExecutor(1) as pool:  # checks one block while the next is read
-        for name in file.offset_keys():
-            blocks[name] = bytes_of(read_entry(file, name))
-            found[name] = _start(pool, functools.partial(checksum, blocks[name].numpy()))
-    if len(found) != len(checksums):
-        raise ValueError(f"it has {len(found)} tensors and {len(checksums)} checksums")
-    for name, expected in zip(sorted(found), checksums):
-        if found[name]() != expected:
-            raise _damaged(f"the tensor {name!r}")
-    return blocks
-
-
 def _tensor_spec(block: Block) -> TensorSpec:
     """What safetensors needs to write a block without copying it."""
-    data = block.data
+    address, size = block.memory.data_ptr(), block.memory.nbytes
     native = _SAFETENSORS_DTYPE.fullmatch(block.dtype)
-    dtype, shape = (block.dtype, block.shape) if native else ("uint8", data.shape)
-    return TensorSpec(dtype=dtype, shape=shape, data_ptr=data.ctypes.data, data_len=data.nbytes)
+    dtype, shape = (block.dtype, block.shape) if native else ("uint8", (size,))
+    # An empty tensor has the address 0, at which Rust allows no slice.
+    return TensorSpec(dtype=dtype, shape=shape, data_ptr=address or 1, data_len=size)
 
 
 def _write_error(error: SafetensorError, path: Any) -> Exception:
     """The OSError that safetensors reports as text, or else a FormatError for the header."""
-    return os_error_in(error, path) or FormatError(
+    if code := re.search(r"os error (\d+)", str(error)):
+        return OSError(int(code[1]), os.strerror(int(code[1])), os.fspath(path))
+    return FormatError(
         f"Cannot save this tree ({error}). The limit on a header is {schema.MAX_TEXT:,} bytes: "
         "hold bulk data in a few tensors, or split the tree."
     )

@@ -9,13 +9,13 @@ import contextlib
 import json
 import pathlib
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import optree
 import torch
 
-from treetensor._errors import FormatError
+from treetensor._errors import FormatError, StructureError
 from treetensor._tree.foreign import adopt_new_classes
 from treetensor._tree.registry import NAMESPACE, NODES_BY_NAME, Node, qualified_name
 
@@ -45,6 +45,10 @@ DTYPES = {
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype)
 }
+
+
+class MissingKeyError(StructureError):
+    """A file lacks the path that was asked for, which is no fault of the file."""
 
 
 def too_deep() -> FormatError:
@@ -92,9 +96,9 @@ def dumps(document: Any) -> str:
     return text
 
 
-def loads(text: str | bytes) -> Any:
+def loads(text: str | bytes, object_hook: Callable[[Any], Any] | None = None) -> Any:
     """Parse strict JSON, which has no NaN or Infinity."""
-    return json.loads(text, parse_constant=_refuse_constant)
+    return json.loads(text, object_hook=object_hook, parse_constant=_refuse_constant)
 
 
 def _refuse_constant(word: str) -> NoReturn:
@@ -114,7 +118,7 @@ def reading(source: str) -> Iterator[None]:
         raise FormatError(f"Cannot read {source}. {error}") from error.__cause__
     except RecursionError:
         raise FormatError(f"Cannot read {source}. {too_deep()}") from None
-    except SYSTEM_ERRORS:
+    except (MissingKeyError, *SYSTEM_ERRORS):
         raise
     except Exception as error:
         raise FormatError(

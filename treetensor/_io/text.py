@@ -6,10 +6,11 @@ import numpy as np
 
 from treetensor._errors import FormatError
 from treetensor._io import schema
-from treetensor._io.arrays import bytes_of, pack, unpack
+from treetensor._io.arrays import bytes_of, pack
 from treetensor._io.decode import decode, from_base64
 from treetensor._io.encode import encode, to_base64
 from treetensor._io.entries import starts_as_safetensors
+from treetensor._io.unpacking import parse_record, unpack
 
 
 def to_json(tree: Any) -> str:
@@ -29,7 +30,7 @@ def to_json(tree: Any) -> str:
     """
     encoded, arrays = encode(tree)
     records, blocks = pack(arrays)
-    schema.check_size(sum(block.data.nbytes for block in blocks.values()) * 4 // 3)
+    schema.check_size(sum(block.memory.nbytes for block in blocks.values()) * 4 // 3)
     texts = {name: to_base64(block.data) for name, block in blocks.items()}
     return schema.dumps(
         {"treetensor": schema.VERSION, "tree": encoded, "arrays": records, "blocks": texts}
@@ -71,7 +72,8 @@ def from_json(text: str | bytes) -> Any:
             name: bytes_of(np.frombuffer(from_base64(data), np.uint8))
             for name, data in document["blocks"].items()
         }
-        return decode(document["tree"], unpack(document["arrays"], blocks))
+        records = [parse_record(record) for record in document["arrays"]]
+        return decode(document["tree"], unpack(records, blocks))
 
 
 def _parse(text: str | bytes) -> Any:

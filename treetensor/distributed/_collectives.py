@@ -15,8 +15,9 @@ from torch import Tensor
 from treetensor._axes.joining import cat
 from treetensor._errors import FormatError, PlateError, StructureError
 from treetensor._io import from_json, schema, to_json
-from treetensor._io.arrays import bytes_of, record_of, unpack
+from treetensor._io.arrays import bytes_of, record_of
 from treetensor._io.encode import array_key
+from treetensor._io.unpacking import parse_record, unpack
 from treetensor._plates.core.plated import frame_of, is_plated
 from treetensor._tree.ties import same_values
 from treetensor._tree.walk import tree_leaves
@@ -285,7 +286,8 @@ def _unpack_values(parts: TreeParts, notes: Any, flat: Tensor) -> dict[str, Any]
     for tie, own in zip(notes["ties"], parts.arrays.values()):
         if tie not in arrays:
             block = pieces[tie].to(own.device if isinstance(own, Tensor) else "cpu", copy=True)
-            (arrays[tie],) = unpack([notes["records"][tie] | {"block": ""}], {"": block})
+            record = parse_record(notes["records"][tie] | {"block": ""})
+            (arrays[tie],) = unpack([record], {"": block})
     values = {place: arrays[tie] for place, tie in zip(parts.arrays, notes["ties"])}
     for place, text in notes["data"].items():
         values[place] = parts.data[place] if text is None else from_json(text)

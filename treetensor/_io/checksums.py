@@ -1,0 +1,31 @@
+"""The checksum of a block, and a way to compute it while the file is read or written."""
+
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+_PAGE = 4096
+
+
+def checksum(data: Any) -> str:
+    """A checksum of a buffer of bytes, as 8 hex digits.
+
+    A CRC-32 of all the bytes would be slower than the I/O. So each page is first summed as 64-bit
+    words, and the CRC-32 covers those sums and then the bytes after the last whole page.
+    """
+    if len(data) < _PAGE:
+        return f"{zlib.crc32(data):08x}"
+    whole = len(data) - len(data) % _PAGE
+    sums = np.frombuffer(data, "<u8", whole // 8).reshape(-1, _PAGE // 8).sum(axis=1)
+    return f"{zlib.crc32(data[whole:], zlib.crc32(sums.data)):08x}"
+
+
+def in_background(pool: ThreadPoolExecutor, job: Callable[[], str]) -> Callable[[], str]:
+    """Start a job in the background, and return a function that gives its result."""
+    try:
+        return pool.submit(job).result
+    except RuntimeError:  # no thread can start, as in an atexit handler
+        return job
