@@ -204,3 +204,18 @@ def test_noise_goes_from_the_draw_to_the_weights_and_the_control_variate():
 def test_bad_members_are_refused(members, message):
     with pytest.raises(ValueError, match=message):
         tt.sample("z", D.Normal(0.0, 1.0), WithNoise(**members))
+
+
+@each
+def test_it_draws_from_a_generator_alone_and_on_the_data_device(estimator):
+    family = (lambda x: D.Normal(x, x)) if "path" in estimator.outcome_kind else D.Bernoulli
+    D.Distribution.set_default_validate_args(False)  # the meta device has no values to check
+
+    def cost(probs, **options):
+        z = tt.sample("z", family(tt.tag(probs, "data")), estimator, **options)
+        return tt.expectation(z.value, z)
+
+    state = torch.get_rng_state()
+    close(*[cost(PROBS, generator=torch.Generator().manual_seed(1)) for _ in range(2)])
+    assert torch.equal(torch.get_rng_state(), state)
+    assert func.grad(cost)(PROBS.to("meta")).is_meta

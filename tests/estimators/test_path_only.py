@@ -91,6 +91,14 @@ def test_beneath_and_above_other_draws():
     assert_mean(found, func.grad(loss)(THETA, True), bias=0.1)
 
 
+def test_its_rows_may_be_picked_from():
+    def loss(mean):
+        z = tt.sample("z", D.Normal(tt.tag(mean, "group"), 1.0), PATH_ONLY)
+        return tt.expectation(tt.take(z.value, "group", tt.tag(torch.tensor([1, 1, 0]), "data")), z)
+
+    close(func.grad(loss)(THETA), torch.tensor([1.0, 2.0]))
+
+
 def test_narrow_floats():
     def entropy(scale):
         z = tt.sample("z", D.Normal(torch.zeros_like(scale), scale), PATH_ONLY)

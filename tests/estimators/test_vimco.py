@@ -89,6 +89,28 @@ def test_above_an_enumerated_draw(is_child, rows):
     assert_unbiased(model, truth, 1)
 
 
+def test_above_a_chain():
+    steps = tt.tag(X, "time")
+
+    def likelihood(theta, z):
+        def move(state):
+            return D.Bernoulli(logits=theta * z - state)
+
+        y = tt.chain("y", D.Bernoulli(logits=theta), move, along=steps.plates[0])
+        return y.value * z * steps, y
+
+    def model(tape, theta):
+        terms, z = draw(theta, X[0], tape.vimco(2))
+        term, y = likelihood(theta, z.value)
+        return tt.marginalize([*terms, term], y, z)
+
+    def truth(theta):
+        each = [tt.marginalize(*likelihood(theta, z)) for z in range(3)]
+        return row_bound(theta, X[0], 2, torch.stack(each))
+
+    assert_unbiased(model, truth, 1)
+
+
 def test_above_a_reparameterised_draw():
     def model(tape, theta):
         terms, z = draw(theta, X[0], tape.vimco(2))

@@ -120,6 +120,10 @@ def sample(
         _with_plates(log_prob, leading, full),
         _with_plates(weight, leading[len(leading) - weight.ndim :], full),
     ]
+    if not (enumerated or value.is_floating_point()):
+        # A mapped look-up lays its rows out in the plates' order, whatever that of the indices.
+        # If the two differ, vmap copies those rows for the next product.
+        children[0] = Plated(children[0]._data.contiguous(), full, children[0]._axes)
     over = None
     if hasattr(estimator, "control_variate") or hasattr(estimator, "leave_one_out_plate"):
         plated_noise = _noise_with_plates(estimator, noise[0], leading, full) if noise else None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,7 +53,7 @@ class RaoBlackwell:
         """The number of samples, beside the outcomes that are listed."""
         return self.n
 
-    def draw(self, dist: Distribution) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
+    def draw(self, dist: Distribution) -> tuple[Tensor, Tensor, Any]:
         """List the `k` likeliest outcomes, then `n` samples of the others if there are any.
 
         Args:
@@ -60,22 +61,22 @@ class RaoBlackwell:
 
         Returns:
             The outcomes, shaped `(k + n, *batch, *event)`, their log-probabilities, `(k + n,
-                *batch)`, and a pair: their positions in the support, and its log-probabilities.
+                *batch)`, and a pair: the listed positions, and the remaining mass or None.
 
         Raises:
             ValueError: If `dist` is not one categorical variable.
         """
         table = variables.single_variable_table(dist, "RaoBlackwell")
-        chosen = table.detach().topk(min(self.k, table.shape[0]), 0).indices
+        chosen = top = table.detach().topk(min(self.k, table.shape[0]), 0).indices
+        rest = None
         if self.k < table.shape[0]:
-            others = table.detach().scatter(0, chosen, -math.inf)
+            others = table.detach().scatter(0, top, -math.inf)
             score, sampled = (others + variables.gumbel([self.n, *table.shape], table)).max(1)
-            chosen = torch.cat([chosen, torch.where(score == -math.inf, chosen[0], sampled)])
-        return variables.outcomes_at(dist, chosen), table.gather(0, chosen), (chosen, table)
+            chosen = torch.cat([top, torch.where(score == -math.inf, top[0], sampled)])
+            rest = others.exp().sum(0)
+        return variables.outcomes_at(dist, chosen), table.gather(0, chosen), (top, rest)
 
-    def weights(
-        self, dist: Distribution, value: Tensor, log_prob: Tensor, noise: tuple[Tensor, Tensor]
-    ) -> Tensor:
+    def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor, noise: Any) -> Tensor:
         """Weight the listed outcomes by their probability, and share the rest among the samples.
 
         Args:
@@ -87,14 +88,16 @@ class RaoBlackwell:
         Returns:
             A tensor of shape `(k + n, *batch)`.
         """
-        top, table = noise[0][: self.k], noise[1]
+        top, rest = noise
         # Prefer the given probabilities: exp(log(p)) loses the derivative where p is 0.
         given = variables.probabilities(variables.coordinates(dist)[0])
-        probs = table.exp() if given is None else given.reshape(table.shape)
-        listed = probs.gather(0, top)
-        if self.k >= table.shape[0]:
+        if given is None:
+            listed = log_prob[: self.k].exp()
+        else:
+            listed = given.reshape([given.shape[0], *top.shape[1:]]).gather(0, top)
+        if rest is None:
             return listed
-        rest = probs.scatter(0, top, 0.0).sum(0)
-        box = magic_box(log_prob[self.k :])
-        excess = rest.detach() * box.mean(0) - rest  # 0, and so is the mean of its gradient
-        return torch.cat([listed[:-1], listed[-1:] - excess, box * (rest.detach() / self.n)])
+        sampled = magic_box(log_prob[self.k :]) * (rest / self.n)
+        # The baseline: the gradient of the weights' total has mean 0, and the k-th takes it back.
+        total = listed.sum(0) + sampled.sum(0)
+        return torch.cat([listed[:-1], listed[-1:] - (total - total.detach()), sampled])
