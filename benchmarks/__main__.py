@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.timing import compare
 
-JOBS = ["structs", "packing", "plates", "wrappers", "chains", "inference", "training"]
+JOBS = ["structs", "packing", "plates", "wrappers", "chains", "inference", "estimators", "training"]
 REPORTS = ["models", "checkpoint", "scaling", "files", "collectives"]
 
 

@@ -5,17 +5,20 @@ first, because importing treetensor registers torch's distributions for everybod
 """
 
 import importlib
+import tempfile
 import warnings
 
 import pyro
 import torch
-from pyro.infer import Trace_ELBO, TraceEnum_ELBO
-from tensordict import NonTensorStack, TensorDict
+from pyro.infer import MCMC, NUTS, Trace_ELBO, TraceEnum_ELBO
+from pyro.infer.autoguide import AutoNormal
+from tensordict import NonTensorStack, TensorDict, lazy_stack
 from torch.distributions import Bernoulli, Normal
 
 ROWS = {
     "slice": "Slice a nested batch",
     "tokens": "Token strings follow a row mask",
+    "mapped": "Read rows of a memory-mapped file",
     "integers": "`grad` of a tree with an integer tensor",
     "cut_normal": "Slice a batch that holds a `Normal`",
     "return_normal": "Return a `Normal` from `vmap`",
@@ -23,6 +26,11 @@ ROWS = {
     "enumerate": "Exact gradient by enumeration",
     "vmap_score": "Score-function gradients under `vmap`",
     "compile_score": "Score-function loss as one compiled graph",
+    "write_mapped": "Write to a memory-mapped file",
+    "new_key": "Add a key in place",
+    "lazy": "Stack without copying",
+    "nuts": "NUTS",
+    "guide": "A guide made from the model",
 }
 X, MASK, LOGITS = torch.arange(3.0), torch.tensor([True, False, True]), torch.zeros(4000)
 
@@ -60,6 +68,11 @@ def integers(grad, make):
     return lambda: grad(lambda t: t["w"].sum())(make({"w": X, "n": X.long()}))["w"].sum() == 3
 
 
+def adds_a_key(batch):
+    batch["new"] = X
+    return batch["new"].tolist() == [0, 1, 2]
+
+
 def plain_cells():
     return {"integers": integers(torch.func.grad, dict), **normals(torch.func.vmap)}
 
@@ -68,7 +81,18 @@ def tensordict_cells():
     def batch(data):
         return TensorDict(data, [3])
 
+    def from_file(write):
+        with tempfile.TemporaryDirectory() as folder:
+            batch({"x": X}).save(folder)
+            if write:
+                TensorDict.load_memmap(folder)["x"][2] = 7
+            return TensorDict.load_memmap(folder)[MASK]["x"].tolist()
+
     return {
+        "mapped": lambda: from_file(write=False) == [0, 2],
+        "write_mapped": lambda: from_file(write=True) == [0, 7],
+        "new_key": lambda: adds_a_key(batch({})),
+        "lazy": lambda: lazy_stack([batch({"x": X})] * 2)[1]["x"] is X,
         "slice": lambda: batch({"a": {"b": X}})[1:]["a", "b"].tolist() == [1, 2],
         "tokens": lambda: (
             list(batch({"x": X, "t": NonTensorStack(*"pqr")})[MASK]["t"]) == ["p", "r"]
@@ -97,7 +121,20 @@ def pyro_cells():
         logit = torch.zeros((), requires_grad=True)
         return torch.autograd.grad(loss(logit, TraceEnum_ELBO, enumerate="parallel"), logit)[0]
 
-    return {"enumerate": lambda: abs(exact() - 0.25) < 1e-6, **scores(loss, torch.func.grad)}
+    def normal():
+        pyro.sample("x", pyro.distributions.Normal(3.0, 1.0))
+
+    def nuts():
+        mcmc = MCMC(NUTS(normal), 200, disable_progbar=True)
+        mcmc.run()
+        return abs(mcmc.get_samples()["x"].mean() - 3) < 0.5
+
+    return {
+        "enumerate": lambda: abs(exact() - 0.25) < 1e-6,
+        "nuts": nuts,
+        "guide": lambda: list(AutoNormal(normal)()) == ["x"],
+        **scores(loss, torch.func.grad),
+    }
 
 
 def our_cells():
@@ -111,7 +148,14 @@ def our_cells():
         z = tt.sample("z", Bernoulli(logits=logit), estimator)
         return tt.expectation(z.value, z)
 
+    def from_file():
+        with tempfile.TemporaryDirectory() as folder:
+            tt.save(tt.TensorStruct({"x": X}), f"{folder}/rows")
+            return tt.load(f"{folder}/rows", mmap=True)[MASK]["x"].tolist()
+
     return {
+        "mapped": lambda: from_file() == [0, 2],
+        "new_key": lambda: adds_a_key(tt.TensorStruct({})),
         "slice": lambda: tt.TensorStruct({"a": {"b": X}})[1:]["a", "b"].tolist() == [1, 2],
         "tokens": lambda: Batch(X, ["p", "q", "r"]).select_active(MASK).tokens == ["p", "r"],
         "integers": integers(tt.func.grad, tt.TensorStruct),

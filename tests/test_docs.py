@@ -12,6 +12,7 @@ import torch
 
 import treetensor as tt
 from docs.make_reference import public_objects, reference
+from tests.peers import require_pyro
 from treetensor import func
 
 ROOT = Path(__file__).parent.parent
@@ -36,6 +37,8 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     for number, block in enumerate(blocks(page), 1):
         if "torch.compile(" in block:  # torch does this itself, but only once in a process
             torch.distributions.Distribution.set_default_validate_args(False)
+        if "from pyro" in block:
+            require_pyro()
         exec(compile(block, f"{page.name}, example {number}", "exec"), vars(module))
 
 
@@ -63,6 +66,18 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def anchors(page):
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+    titles = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
+def test_links_lead_to_headings(page):
+    links = re.findall(r"\]\(([\w./-]*)#([^)]+)\)", page.read_text("utf-8"))
+    assert [x for x in links if x[1] not in anchors(page.parent / (x[0] or page.name))] == []
 
 
 def test_the_readme_lists_every_page():

@@ -22,11 +22,12 @@ RELEASED = {
         make_left_broadcastable reduce stochastic MultiFrameTensor sample Draw expectation
         marginalize marginals magic_box Dice save load to_json from_json chain observe take
         most_likely posterior_sample""",
-    tt.func: "grad grad_and_value vmap jacrev jacfwd hessian jvp vjp scan pure checkpoint",
+    tt.func: """grad grad_and_value vmap jacrev jacfwd hessian jvp vjp scan pure checkpoint cond
+        while_loop""",
     tt.optim: "Optimizer sgd adam adamw clip_by_norm chain",
     tt.random: "key fold_in split uniform normal bernoulli seeded",
     tt.estimators: """Estimator Pathwise ScoreFunction LeaveOneOut Enumerate UnorderedSet DisARM
-        GumbelSoftmax""",
+        GumbelSoftmax Rebar Relax RaoBlackwell Vimco""",
     tt.distributed: "all_reduce broadcast all_gather shard",
 }
 

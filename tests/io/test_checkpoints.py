@@ -53,7 +53,6 @@ def test_register_dataclass_is_suggested_only_for_dataclasses():
 def test_a_loaded_tree_does_not_compile_anew(compiled, tmp_path):
     rows = tt.tag(tt.TensorStruct({"a": torch.randn(3), "in": {"b": torch.randn(3)}}), "model")
     tree = rows, rows + 1, rows["in"] * 2, rows["a"] * tt.tag(torch.randn(2), "data")
-    tree = tt.tree_map(torch.clone, tree)
     step = compiled(lambda a, b, inner, both: (a + b, a["in"] + inner, both + a["a"]))
     tt.save(tree, tmp_path / "tree")
     assert tt.tree_allclose(step(*tree), step(*tt.load(tmp_path / "tree")))

@@ -19,6 +19,7 @@ import torch
 
 from treetensor._errors import FormatError
 from treetensor._io import schema
+from treetensor._plates.core import plated
 from treetensor._tree.arithmetic import tree_to
 from treetensor._tree.registry import Node, qualified_name
 
@@ -164,6 +165,8 @@ class Decoder:
                 saved = {id(child) for child in children}
                 aux, completed = node.complete(aux, children)
                 children = tuple(x if id(x) in saved else self._on_device(x) for x in completed)
+            if node.cls is plated.Plated:
+                return plated.loaded(aux, *children)
             rebuilt = node.unflatten(aux, children)
             # Unflattening only stores, so it would not notice a child too many or too few.
             _check_count(name, len(list(node.flatten(rebuilt)[0])), len(children))

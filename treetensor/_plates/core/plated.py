@@ -152,14 +152,18 @@ def data_and_axes(value: Plated | Tensor) -> tuple[Tensor, Names]:
     if axes is not None:
         return data, axes
     frame = value._frame
-    sizes = [plate.size for plate in frame.axes]
-    if not isinstance(data, Tensor) or list(data.shape[max(data.ndim - len(sizes), 0) :]) != sizes:
+    if not _ends_in_plates(data, frame):
         raise PlateError(
             f"The leaf of a Plated must be a tensor that ends in the axes of its plates {frame}, "
             f"but it is {describe(data)}. tree_map and stock torch see that raw leaf: pass "
             "is_leaf=tt.is_plated to act on elements, or tt.untag to change a plate."
         )
     return data, frame.names
+
+
+def _ends_in_plates(data: Any, frame: Frame) -> bool:
+    sizes = [plate.size for plate in frame.axes]
+    return isinstance(data, Tensor) and list(data.shape[max(data.ndim - len(sizes), 0) :]) == sizes
 
 
 def flatten_parameters(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
@@ -321,6 +325,13 @@ def _unflatten(frame: Frame, children: Any) -> Plated:
             "is_leaf=tt.is_plated, so that the function gets the whole value."
         )
     return Plated(data, frame, None)
+
+
+def loaded(frame: Frame, data: Any) -> Plated:
+    """A `Plated` from a file. It has the form of a computed one, so that compiled code takes it."""
+    if isinstance(data, Plated):  # as in a stock Jacobian
+        return Plated(Plated(data._data, data._frame, None), frame, None)
+    return Plated(data, frame, frame.names if _ends_in_plates(data, frame) else None)
 
 
 def install(name: str, method: Callable[..., Any] | property | classmethod | None) -> None:  # type: ignore[type-arg]
