@@ -19,6 +19,7 @@ import torch
 
 from treetensor import _compat
 from treetensor._compat import pytree
+from treetensor._compat.stock_control_flow import admit_to_control_flow
 from treetensor._errors import StructureError
 from treetensor._tree.saved_dataclasses import SavedNames, complete_dataclass
 
@@ -77,6 +78,7 @@ class Node:
 _BUILTIN = (dict, list, tuple, collections.OrderedDict, collections.defaultdict, collections.deque)
 NODES: dict[type, Node] = {}
 NODES_BY_NAME: dict[str, Node] = {}
+admit_to_control_flow(NODES)
 
 
 def qualified_name(cls: type) -> str:
