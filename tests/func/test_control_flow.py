@@ -237,3 +237,13 @@ def test_compiled_loop_needs_no_bound_for_backward(compiled):
 def test_compiled_loop_asks_for_a_bound_under_grad(compiled):
     with pytest.raises(Exception, match="Pass max_steps"):
         compiled(func.grad(looping))(XS[2])
+
+
+def test_without_fullgraph_a_loop_that_cannot_be_compiled_runs_in_python(compiled):
+    seen = []
+
+    def run(x):
+        return func.while_loop(lambda x: x < 10, lambda x: (seen.append(1), 2 * x)[1], x)
+
+    assert torch.compile(run, backend="aot_eager")(torch.tensor(1)) == 16
+    assert len(seen) == 4

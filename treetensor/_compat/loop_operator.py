@@ -19,6 +19,7 @@ from torch._functorch.vmap import restore_vmap
 from torch._guards import active_fake_mode
 from torch._higher_order_ops.utils import materialize_as_graph
 from torch._subclasses.fake_tensor import is_fake
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from treetensor._compat.levels import physical
 
@@ -77,9 +78,7 @@ def run_scan(graph: Step, modes: Any, carried: int, scanned: int, *operands: Any
     plan = LoopPlan(in_modes(graph, *modes), carried, scanned)
     if not _is_traced(operands):
         return _python_scan(plan, operands)
-    # Inductor reads the number of the step from a tensor, which only fullgraph=True would allow.
-    if (fake_mode := active_fake_mode()) is not None:
-        fake_mode.allow_scalar_outputs = True
+    _allow_reading_steps()
     if not (carried and torch.is_grad_enabled() and any(map(needs_gradient, operands))):
         return _ScanFunction.apply(plan, *operands)
     return _ScanFunction.apply(plan.with_history(), *operands)[:-carried]
@@ -92,12 +91,19 @@ def run_while(graph: Step, modes: Any, carried: int, *operands: Any) -> Sequence
         while carry[0]:
             carry = tuple(step(*carry, *closed))
         return carry
+    _allow_reading_steps()
     return torch.ops.higher_order.while_loop(
         lambda *args: args[0].clone(),
         lambda *args: _fresh(step(*args)),
         _fresh(carry),
         tuple(closed),
     )
+
+
+def _allow_reading_steps() -> None:
+    """The backend reads the number of a step from a tensor, which needs fullgraph=True or this."""
+    if (fake_mode := active_fake_mode()) is not None:
+        fake_mode.allow_scalar_outputs = True
 
 
 def needs_gradient(value: Any) -> bool:
@@ -125,6 +131,15 @@ def _python_scan(plan: LoopPlan, operands: Sequence[Any]) -> Sequence[Any]:
 def _fresh(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Copies, since the operators take no shared memory and no change of strides."""
     return tuple([x.clone(memory_format=torch.contiguous_format) for x in tensors])
+
+
+def _symbolic_sizes(known: Sequence[Any]) -> list[torch.SymInt]:
+    """The other sizes that the graph takes. Inductor builds a loop's outputs from its operands'."""
+    mode = get_proxy_mode()
+    inputs = [] if mode is None else mode.tracer.graph.find_nodes(op="placeholder")
+    values = [node.meta.get("val") for node in inputs]
+    names = {str(x) for x in known if isinstance(x, torch.SymInt)}
+    return [x for x in values if isinstance(x, torch.SymInt) and str(x) not in names]
 
 
 def repeatable_graph(step: Step, args: Sequence[Any], may_draw: bool = False) -> Any:
@@ -178,17 +193,17 @@ class _ScanFunction(torch.autograd.Function):
         carry, xs, closed = plan.divide(operands)
         carry, xs = [*_fresh(carry)], [*_fresh(xs)]
         closed = [x.clone() if isinstance(x, Tensor) else x for x in closed]
-        step = plan.step
-        if not plan.carried:  # the operator needs a carry
-            carry = [xs[0].new_zeros(())]
+        closed += _symbolic_sizes(closed)
+        spare = 0 if plan.carried else 1  # the operator needs a carry
+        carry += [xs[0].new_zeros(()) for _ in range(spare)]
 
-            def step(unused: Tensor, *args: Any) -> Sequence[Any]:
-                return (unused, *plan.step(*args))
+        def step(*args: Any) -> Sequence[Any]:
+            return (*args[:spare], *plan.step(*args[spare : spare + len(operands)]))
 
         graph = repeatable_graph(step, [*carry, *[x[0].clone() for x in xs], *closed])
         with torch._C._DisableAutocast():  # the graph has the casts already
             results = torch.ops.higher_order.scan(graph, carry, xs, tuple(closed))
-        return tuple(results if plan.carried else results[1:])
+        return tuple(results[spare:])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

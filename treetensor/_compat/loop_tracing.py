@@ -42,8 +42,13 @@ def traces_transform() -> bool:
     return in_transform() or in_dual_level()
 
 
-@run_while_tracing
 def can_trace_loops() -> bool:
+    """Whether torch.compile is tracing, and `traced_loop` may be tried."""
+    return is_dynamo_compiling() and _tracer_takes_loops()
+
+
+@run_while_tracing
+def _tracer_takes_loops() -> bool:
     """The loops have no forward mode, and an exported program must hold torch's operators only."""
     output = tracer().output
     knows_insides = hasattr(tracer(), "speculation_log") and hasattr(output, "current_tx")
@@ -133,7 +138,7 @@ def _add_loop(frame: Any, step: Any, examples: list[Any], carry: list[Any], xs: 
     proxy = frame.output.create_proxy("call_function", *call, {})
     allowed = frame.fake_mode.allow_scalar_outputs
     results = sys.modules["torch._dynamo.variables.builder"].wrap_fx_proxy(frame, proxy, example)
-    frame.fake_mode.allow_scalar_outputs = allowed  # `run_scan` sets this for the backend alone
+    frame.fake_mode.allow_scalar_outputs = allowed  # the loop sets this for the backend alone
     return results.items
 
 

@@ -120,19 +120,18 @@ class _WhileLoop:
 
     def run(self, carry: Any) -> Any:
         active, done = self.is_active(True, carry), 0
-        while active is not False:
-            if active is not True:
-                if active.device.type == "meta":
-                    return self.settle(active, carry, None)[1]
-                if is_compiling():
-                    return self.finish_compiled(active, carry, done)
-                if _compat.all_true(~raw_of(active)):
-                    break
-            if done == self.max_steps:
-                raise RuntimeError(f"while_loop is not done after max_steps={done}. {_NOT_DONE}")
-            active, carry = self.advance(active, carry)
-            done += 1
-        return carry
+        while active is True:
+            self.check_bound(done)
+            (active, carry), done = self.advance(active, carry), done + 1
+        if active is False:
+            return carry
+        if active.device.type == "meta":
+            return self.settle(active, carry, None)[1]
+        return self.finish(active, carry, done)
+
+    def check_bound(self, done: int) -> None:
+        if done == self.max_steps:
+            raise RuntimeError(f"while_loop is not done after max_steps={done}. {_NOT_DONE}")
 
     def is_active(self, was_active: Any, carry: Any) -> Any:
         """An element that has stopped stays so, even if the condition is random."""
@@ -161,8 +160,16 @@ class _WhileLoop:
                 break
         return active, carry, done
 
-    def finish_compiled(self, active: Any, carry: Any, done: int) -> Any:
-        """Take the remaining steps in a compiled graph, which cannot read `active`."""
+    def finish_eagerly(self, active: Any, carry: Any, done: int) -> Any:
+        while not _compat.all_true(~raw_of(active)):
+            self.check_bound(done)
+            (active, carry), done = self.advance(active, carry), done + 1
+        return carry
+
+    def finish(self, active: Any, carry: Any, done: int) -> Any:
+        """Take the remaining steps, once `active` is a tensor. A compiled graph cannot read it."""
+        if not is_compiling():  # asked here, as the compiler may give up on this function alone
+            return self.finish_eagerly(active, carry, done)
         left = None if self.max_steps is None else self.max_steps - done
         state = None
         if not traces_transform() and can_trace_loops():

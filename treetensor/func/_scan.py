@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from treetensor._axes.indexing import unstack
 from treetensor._axes.joining import stack
@@ -57,7 +56,7 @@ def scan(
     (tensor(6), tensor([0, 1, 3]))
     """
     carry, ys = init, []
-    if is_dynamo_compiling() and can_trace_loops():
+    if can_trace_loops():
         inputs = ScanInputs(xs, length, reverse)
         if inputs.length > 0:
             loop = CompiledScan(functools.partial(_take_step, fn), _with_tensors, inputs)
