@@ -76,7 +76,9 @@ def cold_seconds(*job):
 
 def print_row(name, baseline, ours, target=""):
     first, second = cold_seconds(*baseline), cold_seconds(*ours)
-    print(f"| {name} | {first:.1f} s | {second:.1f} s | {second / first:.2f} | {target}", flush=True)
+    print(
+        f"| {name} | {first:.1f} s | {second:.1f} s | {second / first:.2f} | {target}", flush=True
+    )
 
 
 def main():

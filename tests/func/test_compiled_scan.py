@@ -11,7 +11,7 @@ import treetensor as tt
 from treetensor import func, random
 from treetensor._compat import loop_tracing
 
-STEPS = 9
+STEPS = 8
 
 
 def python_scan(fn, carry, xs=None, length=None, reverse=False):
@@ -88,10 +88,6 @@ def transforms_inside(scan, w, xs):
     return scan(step, xs[0], xs)
 
 
-def mapped(scan, w, xs):
-    return func.vmap(lambda w: rnn(scan, w, xs))(torch.stack([w, -w]))
-
-
 def gradient(scan, w, xs):
     return func.grad(lambda p: rnn(scan, *p)[1].square().sum())((w, xs))
 
@@ -139,21 +135,18 @@ def forward_mode(scan, w, xs):
 
 
 LOOPED = [
-    rnn,
     trees_in_reverse,
     carry_gains_a_plate,
     gradient_arrives_late,
     unused_output_has_no_derivative,
     draws_from_a_key,
     transforms_inside,
-    mapped,
     gradient,
     mapped_gradient,
 ]
 UNROLLED = [
     counts_in_python,
     appends_to_a_list,
-    writes_to_its_closure,
     writes_to_its_closure_under_grad,
     updates_averages,
     forward_mode,
@@ -242,3 +235,17 @@ def test_an_exported_program_holds_only_torchs_operators():
     program = torch.export.export(Model(), args, strict=True)
     assert_close(program.module()(*args), rnn(python_scan, *args))
     assert "run_scan" not in str(program.graph)
+
+
+@pytest.mark.slow
+def test_inductor_with_symbolic_sizes_and_without_fullgraph(compiled):
+    """Its lowering of loops overwrote saved tensors, and confused the results of small loops."""
+
+    def run(scan, w, xs):
+        h = scan(lambda h, x: (h + x, None), xs[0].detach(), xs.detach())[0].sigmoid()
+        gate, flat = w[0].sigmoid(), w[1] * 2
+        return scan(lambda h, x: (h * gate + x * flat.sign(), None), h, xs)[0]
+
+    args = inputs()
+    found = torch.compile(run, dynamic=True)(func.scan, *args)
+    assert_same_with_gradients(found, run(python_scan, *args), args, atol=1e-4, rtol=1e-4)

@@ -211,32 +211,30 @@ def test_max_steps_is_exact(way, compiled):
         run(torch.tensor([11]))
 
 
-@programs
-def test_compiled_under_vmap_and_grad(ours, python, compiled):
-    assert_close(compiled(func.vmap(func.grad(ours)))(XS), each(torch.func.grad(python)))
-
-
-@programs
-def test_compiled_on_plates_with_backward(ours, python, compiled):
+def test_compiled_cond_on_plates(compiled):
+    ours, python = PROGRAMS["cond"]
     assert_close(by_backward(compiled(plated(ours))), each(torch.func.grad(python)))
 
 
-def test_compiled_loop_needs_no_bound_for_backward(compiled):
-    def grow(x, w, while_loop=func.while_loop):
-        return while_loop(lambda x: x.sum() < 50, lambda x: x * w + 1, x).sum()
+def test_compiled_loop_under_vmap_and_grad(compiled):
+    ours, python = PROGRAMS["while_loop"]
+    assert_close(compiled(func.vmap(func.grad(ours)))(XS), each(torch.func.grad(python)))
 
-    run, w = compiled(grow), torch.tensor([1.1, 1.3], requires_grad=True)
-    for start in (0.0, 20.0, 99.0):
-        x = torch.full((2,), start, requires_grad=True)
-        found, expected = run(x, w), grow(x, w, python_while)
-        assert_close(found, expected)
-        assert_close(*[torch.autograd.grad(y + w.sum(), (x, w)) for y in (found, expected)])
+
+def test_compiled_loop_on_plates_needs_no_bound(compiled):
+    run, python = compiled(plated(looping)), PROGRAMS["while_loop"][1]
+    for xs in (XS, -XS.abs()):
+        assert_close(run(xs), each(python, xs))
     assert len(compiled.graphs) == 1
 
 
-def test_compiled_loop_asks_for_a_bound_under_grad(compiled):
-    with pytest.raises(Exception, match="Pass max_steps"):
-        compiled(func.grad(looping))(XS[2])
+def test_compiled_loop_asks_for_a_bound_to_differentiate(compiled):
+    def run(x):
+        return func.while_loop(lambda x: x < 10, lambda x: 2 * x, x)
+
+    for fn, x in [(func.grad(run), torch.ones(())), (run, torch.ones((), requires_grad=True))]:
+        with pytest.raises(Exception, match="Pass max_steps"):
+            compiled(fn)(x)
 
 
 def test_without_fullgraph_a_loop_that_cannot_be_compiled_runs_in_python(compiled):

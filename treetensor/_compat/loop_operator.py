@@ -17,18 +17,20 @@ import torch
 from torch import Tensor
 from torch._functorch.vmap import restore_vmap
 from torch._guards import active_fake_mode
-from torch._higher_order_ops.utils import materialize_as_graph
+from torch._inductor.graph import SubgraphLowering
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from treetensor._compat.levels import physical
+from treetensor._compat.loop_bodies import Step, fresh, repeatable_graph
 
-Step = Callable[..., Sequence[Any]]
 Autocasts = tuple[tuple[str, torch.dtype, bool], ...]
 
 
-class UnfitStep(Exception):
-    """The step cannot be run by a loop operator."""
+# Inductor may overwrite some inputs of a backward graph, which it knows by position. It applies
+# those positions to the body of a loop too, whose inputs the next step needs: gradients go wrong.
+SubgraphLowering.bw_donated_idxs = property(lambda self: None, lambda self, _: None)  # type: ignore[assignment]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,11 +94,12 @@ def run_while(graph: Step, modes: Any, carried: int, *operands: Any) -> Sequence
             carry = tuple(step(*carry, *closed))
         return carry
     _allow_reading_steps()
+    given, restore = _as_operands(closed)
     return torch.ops.higher_order.while_loop(
         lambda *args: args[0].clone(),
-        lambda *args: _fresh(step(*args)),
-        _fresh(carry),
-        tuple(closed),
+        lambda *args: fresh(step(*args[:carried], *restore(*args[carried:]))),
+        fresh(carry),
+        tuple(given),
     )
 
 
@@ -128,82 +131,44 @@ def _python_scan(plan: LoopPlan, operands: Sequence[Any]) -> Sequence[Any]:
     return (*carry, *[torch.stack(column) for column in zip(*outputs)])
 
 
-def _fresh(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Copies, since the operators take no shared memory and no change of strides."""
-    return tuple([x.clone(memory_format=torch.contiguous_format) for x in tensors])
+def _as_operands(closed: Sequence[Any]) -> tuple[list[Any], Callable[..., list[Any]]]:
+    """What an operator must be given for `closed`, and a function that makes `closed` from that.
 
-
-def _symbolic_sizes(known: Sequence[Any]) -> list[torch.SymInt]:
-    """The other sizes that the graph takes. Inductor builds a loop's outputs from its operands'."""
+    Inductor fails on a size that has turned out constant, and needs each symbol in a loop's shapes.
+    """
     mode = get_proxy_mode()
     inputs = [] if mode is None else mode.tracer.graph.find_nodes(op="placeholder")
-    values = [node.meta.get("val") for node in inputs]
-    names = {str(x) for x in known if isinstance(x, torch.SymInt)}
-    return [x for x in values if isinstance(x, torch.SymInt) and str(x) not in names]
+    values = [*closed, *[node.meta.get("val") for node in inputs]]
+    sizes = {str(x): x for x in values if isinstance(x, torch.SymInt) and not is_concrete_int(x)}
+    tensors = [x.clone() for x in closed if isinstance(x, Tensor)]
 
+    def restore(*given: Any) -> list[Any]:
+        found, named = iter(given), dict(zip(sizes, given[len(tensors) :]))
+        return [
+            next(found) if isinstance(x, Tensor) else named[str(x)] if str(x) in named else int(x)
+            for x in closed
+        ]
 
-def repeatable_graph(step: Step, args: Sequence[Any], may_draw: bool = False) -> Any:
-    """The step as a graph of torch's primitives. It must be safe to run a second time."""
-    plain = tuple([x.detach() if isinstance(x, Tensor) else x for x in args])
-    graph = materialize_as_graph(lambda *args: _fresh(step(*args)), plain)
-    for node in graph.graph.nodes:
-        tags = getattr(node.target, "tags", ())
-        if _indexes_without_mask(node):
-            continue
-        if torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
-            raise UnfitStep(f"{node.target} reads the values of a tensor")
-        if not may_draw and torch.Tag.nondeterministic_seeded in tags and _draws(node):
-            raise UnfitStep(f"{node.target} draws random numbers")
-        if _updates_statistics(node):
-            raise UnfitStep(f"{node.target} writes to running averages")
-    return graph
-
-
-def _indexes_without_mask(node: Any) -> bool:
-    """All indexing is marked as giving a shape that depends on values, but only masks do."""
-    is_index = node.target is torch.ops.aten.index.Tensor
-    return is_index and all(i is None or i.meta["val"].dtype != torch.bool for i in node.args[1])
-
-
-def _arguments_by_name(node: Any) -> dict[str, Any]:
-    declared = node.target._schema.arguments
-    given = {argument.name: value for argument, value in zip(declared, node.args)}
-    return {
-        **{argument.name: argument.default_value for argument in declared},
-        **given,
-        **node.kwargs,
-    }
-
-
-def _draws(node: Any) -> bool:
-    """Attention is marked as random even without dropout."""
-    return bool(_arguments_by_name(node).get("dropout_p") != 0)
-
-
-def _updates_statistics(node: Any) -> bool:
-    """Batch norm does not declare this write."""
-    arguments = _arguments_by_name(node) if hasattr(node.target, "_schema") else {}
-    is_forward = "momentum" in arguments and arguments.get("training", False)
-    return bool(is_forward and arguments.get("running_mean") is not None)
+    return [*tensors, *sizes.values()], restore
 
 
 class _ScanFunction(torch.autograd.Function):
     @staticmethod
     def forward(plan: LoopPlan, *operands: Any) -> Any:
         carry, xs, closed = plan.divide(operands)
-        carry, xs = [*_fresh(carry)], [*_fresh(xs)]
-        closed = [x.clone() if isinstance(x, Tensor) else x for x in closed]
-        closed += _symbolic_sizes(closed)
-        spare = 0 if plan.carried else 1  # the operator needs a carry
-        carry += [xs[0].new_zeros(()) for _ in range(spare)]
+        carry, xs = [*fresh(carry)], [*fresh(xs)]
+        closed, restore = _as_operands(closed)
+        # The operator needs a carry, and inductor mistakes the result of a loop that has only one.
+        carry.insert(0, xs[0].new_zeros((), dtype=torch.int64))
 
-        def step(*args: Any) -> Sequence[Any]:
-            return (*args[:spare], *plan.step(*args[spare : spare + len(operands)]))
+        def step(spare: Tensor, *args: Any) -> Sequence[Any]:
+            middle = plan.carried + plan.scanned
+            return (spare + 1, *plan.step(*args[:middle], *restore(*args[middle:])))
 
         graph = repeatable_graph(step, [*carry, *[x[0].clone() for x in xs], *closed])
         with torch._C._DisableAutocast():  # the graph has the casts already
             results = torch.ops.higher_order.scan(graph, carry, xs, tuple(closed))
-        return tuple(results[spare:])
+        return tuple(results[1:])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from treetensor._compat.compiler import resume_record, run_while_tracing, tracer
 from treetensor._compat.levels import in_dual_level, in_transform
+from treetensor._compat.loop_bodies import UnfitStep, repeatable_graph
 
 _LOG = logging.getLogger("treetensor.loops")
 # The position of the argument by which each of these names the level of its transform.
@@ -121,7 +122,8 @@ def _add_loop(frame: Any, step: Any, examples: list[Any], carry: list[Any], xs: 
         supports_input_mutation=False,
     )
     resume_record(frame.output, record)
-    _make_levels_relative(graph, loops)
+    _make_levels_relative(graph)
+    closed = _without_unused(graph, closed)
     module = torch.fx.GraphModule(dict(frame.output.nn_modules), graph)
     name = variables.make_attr(frame, frame.output.install_subgraph("loop_step", module))
     operands = [*[x.realize().as_proxy() for x in (*carry, *xs)], *closed]
@@ -142,17 +144,28 @@ def _add_loop(frame: Any, step: Any, examples: list[Any], carry: list[Any], xs: 
     return results.items
 
 
+def _without_unused(graph: Any, closed: dict[Any, Any]) -> list[Any]:
+    """Drop the tensors that the step only looked at. They would keep the trial steps alive."""
+    kept = []
+    for outer, inner in closed.items():
+        if inner.node.users:
+            kept.append(outer)
+        else:
+            graph.erase_node(inner.node)
+    return kept
+
+
 def _autocasts() -> tuple[Any, ...]:
     devices = ("cpu", "cuda", "xpu", "mps")
     return tuple([(x, torch.get_autocast_dtype(x), torch.is_autocast_enabled(x)) for x in devices])
 
 
-def _make_levels_relative(graph: Any, loops: Any) -> None:
+def _make_levels_relative(graph: Any) -> None:
     """Let the transforms inside a step run at any depth. The compiler writes levels as numbers."""
     for node in list(graph.nodes):
         name = getattr(node.target, "__name__", "")
         if name in _BOUND_TO_LEVELS or isinstance(node.target, torch._ops.HigherOrderOperator):
-            raise loops.UnfitStep(f"it calls {name}")
+            raise UnfitStep(f"it calls {name}")
         if name in _LEVEL_ARGUMENTS:
             with graph.inserting_before(node):
                 level = graph.call_function(_innermost_level)
@@ -167,13 +180,15 @@ def _rehearse(step: Any, values: list[Any], carried: int, is_scan: bool, loops: 
     """Raise now what the backend would raise later, when no other way is left."""
     tensors = [x for x in values if isinstance(x, Tensor)]
     if any(x.layout is not torch.strided or _is_subclass(x) for x in tensors):
-        raise loops.UnfitStep("it takes sparse tensors, or a subclass of Tensor")
+        raise UnfitStep("it takes sparse tensors, or a subclass of Tensor")
     if not all(isinstance(x, (Tensor, int, torch.SymInt)) for x in values):
-        raise loops.UnfitStep("it closes over a value that is neither a tensor nor a size")
+        raise UnfitStep("it closes over a value that is neither a tensor nor a size")
     wanted = [i for i, x in enumerate(values) if loops.needs_gradient(x)]
     differentiated = torch.is_grad_enabled() and bool(wanted)
     if not is_scan:
-        loops.repeatable_graph(step, values, may_draw=not differentiated)
+        if differentiated:  # under inductor, a gradient that should be 0 holds stale memory
+            raise UnfitStep("torch's while_loop has no sound gradient")
+        repeatable_graph(step, values, may_draw=True)
     elif differentiated:
         outputs = {i: x for i, x in enumerate(step(*values)) if _is_inexact(x)}
         wanted += [i for i in range(carried) if _is_inexact(values[i]) and i not in wanted]

@@ -84,8 +84,8 @@ def while_loop(
         body: A function from the carry to the next one. It must keep the carry's structure, shapes
             and dtypes.
         init: The first carry, which is any tree.
-        max_steps: The most steps that the loop may take. Compiled code needs it under `grad` and
-            `vmap`, where it runs that many.
+        max_steps: The most steps that the loop may take. Compiled code needs it for a gradient
+            and under `vmap`, and then runs that many.
 
     Returns:
         The first carry for which `keep_going` is false.
@@ -175,13 +175,13 @@ class _WhileLoop:
         if not traces_transform() and can_trace_loops():
             active, carry, done = self.settle(active, carry, left)
             left = None if left is None else left - done
-            if left is None or (left > 0 and not any(FlatCarry(carry).tracked)):
+            if left != 0 and not (torch.is_grad_enabled() and any(FlatCarry(carry).tracked)):
                 state = self._run_until_done(active, carry, left)
         if state is None:
             if left is None:
                 raise StructureError(
-                    "This while_loop needs a bound to be compiled: it is under grad or vmap, or "
-                    "its body has side effects or differentiates random draws. Pass max_steps."
+                    "This while_loop needs a bound to be compiled: it is differentiated or mapped, "
+                    "or its body has side effects. Pass max_steps."
                 )
             state = scan(
                 lambda state, _: (self.advance(*state), None), (active, carry), None, left
@@ -207,9 +207,8 @@ class _WhileLoop:
                 *after.tensors,
             ]
 
-        # The gradient of torch's loop is wrong if it takes no step. An idle one changes nothing.
-        going = torch.ones((), dtype=torch.bool, device=active.device)
-        start = [going, going.long() - 1, *form.tensors]
+        going = raw_of(active).any()
+        start = [going, torch.zeros_like(going, dtype=torch.int64), *form.tensors]
         results = traced_loop(step, start, start, [])
         return None if results is None else form.fill(results[2:])
 
