@@ -212,3 +212,10 @@ def test_saving_leaves_a_tensor_resizable(path):
     x = torch.ones(2)
     tt.save(x, path)
     assert x.resize_(100).shape == (100,)
+
+
+@both_modes
+def test_loading_inside_a_transform(path, mmap):
+    tt.save([torch.ones(5000), torch.ones(2, 2)], path)
+    gradient = torch.func.grad(lambda w: w * tt.tree_sum(tt.load(path, mmap=mmap)))
+    assert gradient(torch.ones(())) == 5004

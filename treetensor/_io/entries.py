@@ -18,7 +18,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
 
 from treetensor._errors import FormatError
 from treetensor._io import schema
@@ -70,7 +70,7 @@ class EntryFile:
     def read(self, name: str) -> Any:
         """A copy of the bytes of an entry, as a writable buffer."""
         start, end, _, _ = self.entries[name]
-        data: Any = bytearray(end - start) if end - start < _SMALL else np.empty(end - start, "u1")
+        data = _buffer(end - start)
         self._file.seek(self._data_start + start)
         if self._file.readinto(data) != end - start:
             raise _cut_short("it shrank while it was read")
@@ -90,6 +90,13 @@ class EntryFile:
         if sys.platform == "win32":
             return memoryview(mmap.mmap(descriptor, self._size, access=mmap.ACCESS_COPY))
         return memoryview(mmap.mmap(descriptor, self._size, mmap.MAP_PRIVATE | _no_reserve()))
+
+
+def _buffer(size: int) -> Any:
+    """Room for `size` bytes. NumPy would ask for huge pages, which can take long to come."""
+    if size < _SMALL:
+        return bytearray(size)
+    return torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
 
 
 def _no_reserve() -> int:

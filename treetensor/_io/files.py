@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, TensorSpec, serialize_file
 
+from treetensor._compat.levels import without_transforms
 from treetensor._errors import FormatError
 from treetensor._io import schema, subtrees
 from treetensor._io.arrays import Block, pack
@@ -111,10 +112,15 @@ def load(
     ...     tt.load(path, device="cpu"), tt.load(path, at=("names", 1))
     ({'ids': tensor([0, 1]), 'names': ['a', 'b']}, 'b')
     """
+    keys = tuple(at) if isinstance(at, (tuple, list)) else (at,)
+    with without_transforms():  # which would wrap the buffers that are read into
+        return _load(os.fspath(path), device, keys, mmap)
+
+
+def _load(path: str, device: Any, keys: tuple[Any, ...], mmap: bool) -> Any:
     # The device is used outside `schema.reading`, so that its errors are not blamed on the file.
     target = None if device is None else torch.empty(0, device=device).device
-    keys = tuple(at) if isinstance(at, (tuple, list)) else (at,)
-    source = repr(os.fspath(path))
+    source = repr(path)
     with schema.reading(source), open_entries(Path(path)) as file:
         contents = Contents(file, mmap)
         part = subtrees.find(contents.tree, keys, Decoder(contents, target))

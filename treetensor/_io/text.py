@@ -41,7 +41,7 @@ def from_json(text: str | bytes) -> Any:
     """Read the tree that `to_json` wrote.
 
     Args:
-        text: The JSON text.
+        text: The JSON text, as a str or as bytes in UTF-8, UTF-16 or UTF-32.
 
     Returns:
         The tree, with its tensors on the CPU.
