@@ -268,3 +268,22 @@ def test_what_is_refused(make):
 def test_bad_settings_of_rebar(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         Rebar(**setting)
+
+
+def prior_term(how, logits, estimator):
+    def log_prior(value, probs):
+        return D.OneHotCategorical(probs, validate_args=False).log_prob(value)
+
+    probs = torch.tensor([0.7, 0.2, 0.1])
+    z = tt.sample("z", D.OneHotCategorical(logits=logits), estimator)
+    probs = tt.tag(probs[None], "model") if how == "plated prior" else probs
+    return tt.expectation((tt.vmap(log_prior) if how == "vmap" else log_prior)(z.value, probs), z)
+
+
+@pytest.mark.parametrize("how", ["direct", "vmap", "plated prior"])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_one_hot_prior_keeps_its_gradient_at_soft_values(how, is_compiled, compiled):
+    gradient = func.grad(lambda logits: prior_term(how, logits, Rebar(20_000)))
+    log_prior = torch.tensor([0.7, 0.2, 0.1]).log()
+    found = (compiled(gradient) if is_compiled else gradient)(torch.zeros(3))
+    torch.testing.assert_close(found, (log_prior - log_prior.mean()) / 3, atol=0.02, rtol=0)

@@ -43,11 +43,20 @@ _UNFLATTEN = Tensor.unflatten
 _ALLOCATORS = {torch.empty, Tensor.new, Tensor.new_empty, Tensor.clone}
 
 
-def batchable() -> contextlib.AbstractContextManager[Any]:
-    """A context in which the code of torch.distributions can be mapped by vmap."""
-    if not is_compiling() and type(current_function_mode()) is _Batchable:
+def batchable(over_outcomes: bool = False) -> contextlib.AbstractContextManager[Any]:
+    """A context in which the code of torch.distributions can be mapped by vmap.
+
+    `over_outcomes` says that the map runs over the outcomes of a draw.
+    """
+    if not (is_compiling() or over_outcomes) and type(current_function_mode()) is _Batchable:
         return _NOTHING
-    return _Batchable()
+    return _Batchable(over_outcomes)
+
+
+def maps_outcomes() -> bool:
+    """Whether the code runs inside `batchable(over_outcomes=True)`."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any([type(x) is _Batchable and x.over_outcomes for x in modes])
 
 
 def is_batchable() -> bool:
@@ -58,6 +67,9 @@ def is_batchable() -> bool:
 class _Batchable(TorchFunctionMode):
     # The buffers and copies made in this mode, by id: a weak reference, and the level then.
     _made: Any = None
+
+    def __init__(self, over_outcomes: bool) -> None:
+        self.over_outcomes = over_outcomes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._made and args and id(args[0]) in self._made:

@@ -101,3 +101,11 @@ def bregman_divergence(p: Any, q: Any) -> Tensor:
         event = x.ndim - len(p.batch_shape)
         result = result - (term.flatten(-event).sum(-1) if event > 0 else term)
     return result
+
+
+def linear_one_hot_log_prob(dist: Any, value: Any) -> Any:
+    """`OneHotCategorical.log_prob` without torch's argmax, which has no derivative by the value."""
+    if dist._validate_args:
+        dist._validate_sample(value)
+    logits = dist.logits
+    return (value * torch.where((value == 0) & logits.isinf(), 0.0, logits)).sum(-1)

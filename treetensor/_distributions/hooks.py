@@ -17,11 +17,13 @@ from torch.distributions.utils import lazy_property
 
 from treetensor import _compat
 from treetensor._compat import names, samplers
+from treetensor._compat.function_mode import maps_outcomes
 from treetensor._distributions import plated, rebuilt
 from treetensor._distributions.plated import RECIPE, TWIN
 from treetensor._distributions.rebuilt import STAGE, build, not_built_error
 from treetensor._tree.arithmetic import map_tensors
 from treetensor._tree.leaves import Lifted
+from treetensor._tree.walk import tree_leaves
 
 
 def _getattr(self: Any, name: str) -> Any:
@@ -143,6 +145,16 @@ def _dirichlet_rsample(
     return original(self, sample_shape)
 
 
+def _one_hot_log_prob(original: Callable[..., Tensor], self: Any, value: Any) -> Any:
+    """Keep the derivative by a draw's outcomes, which `Rebar` and `GumbelSoftmax` rely on."""
+    if isinstance(value, Lifted):
+        drawn = any([plate.kind == "sample" for plate in value.plates])  # type: ignore[attr-defined]
+        is_soft = drawn and _compat.is_differentiated(tree_leaves(value)[0])
+    else:  # compiled code cannot see whether a mapped tensor has a derivative
+        is_soft = maps_outcomes() and (is_compiling() or _compat.is_differentiated(value))
+    return samplers.linear_one_hot_log_prob(self, value) if is_soft else original(self, value)
+
+
 def _exponential_family_kl(original: Callable[..., Tensor], p: Any, q: Any) -> Any:
     """torch's generic KL calls autograd, so plates and torch.func transforms need our version."""
     if type(p) is type(q) and (TWIN in p.__dict__ or TWIN in q.__dict__):
@@ -183,6 +195,7 @@ _HOOKS: Hooks = [
 ]
 _PENDING_PLATE_HOOKS: Hooks = [
     (*names.VALIDATE_SAMPLE, _check_sample),
+    (D.OneHotCategorical, "log_prob", _one_hot_log_prob),
     (*names.LOW_RANK_CAPACITANCE, _per_element),
 ]
 _INSTALLING = threading.Lock()

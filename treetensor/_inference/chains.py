@@ -126,8 +126,8 @@ def chain(
     """
     if not isinstance(along, Plate) or not callable(transition):
         raise TypeError(
-            "chain takes a function as its transition, and a tt.Plate as along=, such as one of "
-            f"x.plates. Found {describe(transition)} and {along!r}."
+            "chain takes a function as its transition, and a tt.Plate as along=, such as "
+            f"tt.Plate('time', steps). Found {describe(transition)} and {along!r}."
         )
     start = sample(name, first, _ENUMERATE)
     mask = None if mask is None else _checked_steps(checked_mask(mask), name)
@@ -137,6 +137,12 @@ def chain(
             "it holds for one step only. Build it from values without that plate."
         )
     known = _data_frame([start.log_prob, mask]).merge(Frame.of_one(along))
+    for plate in plate_list(plates):
+        if isinstance(plate, str) and known.get(plate) is None:
+            raise PlateError(
+                f"The chain {name!r} cannot know the size of the plate {plate!r}. Pass the plate "
+                f"itself, as in plates=[tt.Plate({plate!r}, size)]."
+            )
     further = [known.find(p) if isinstance(p, str) else p for p in plate_list(plates)]
     known = known.merge(Frame.of(further))
     check_time(known.find(along.name), name)

@@ -59,7 +59,8 @@ def priors(graph: DrawGraph, best: bool = False) -> list[Factor]:
             raise PlateError(
                 f"The draw {draw.plate.name!r} uses {draw._aux.estimator}, which cannot be "
                 "marginalized. Use Enumerate, Pathwise or Vimco, or leave the draw out here and "
-                "pass it to tt.expectation with the result."
+                "pass it to tt.expectation with the result. An estimator of your own says what it "
+                "is by its outcome_kind."
             )
         factors.append(prior)
     return factors

@@ -98,6 +98,8 @@ class _Backtracking:
     """
 
     def __init__(self, log_weight: Any, draws: tuple[Draw, ...], plates: list[Any] | None) -> None:
+        if not draws:
+            raise PlateError("There is nothing to decode. Pass the draws after the terms.")
         self.graph = graph = DrawGraph(draws)
         for draw in draws:
             if draw._aux.method != ENUMERATED:

@@ -23,6 +23,7 @@ from treetensor._plates.core.size_one_plates import SizeOnePlates, set_bits
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import show_path
 from treetensor._tree.walk import tree_flatten, tree_paths
+from treetensor.estimators._kinds import PATHWISE
 from treetensor.estimators._protocol import NARROW_FLOATS
 
 
@@ -206,11 +207,16 @@ class DrawGraph:
         for index in set_bits(self.taken & (1 << len(self.draws)) - 1):
             info = self.draws[index]._aux
             if info.method not in allowed:
+                fix = "Draw it with Pathwise and pass it to tt.expectation"
+                if info.method == PATHWISE:
+                    fix = "Leave it out here and pass it to tt.expectation"
+                fix = f"{fix}, or draw the elements as one joint variable and index that"
+                if self.chain_bits >> index & 1:
+                    fix = "Use the chain's .previous, or mask a term to the step that you want"
                 raise PlateError(
-                    f"tt.take has picked from a plate that the draw {info.plate.name!r} lives in, "
-                    "so a term may depend on its variables in several elements, and this call "
-                    f"would be biased for {info.estimator}. Draw it with Pathwise and pass it to "
-                    "tt.expectation, or draw the elements as one joint variable and index that."
+                    f"tt.take has picked from {' or '.join(map(repr, info.plate._links))}, which "
+                    f"the draw {info.plate.name!r} lives in, so a term may depend on its variables "
+                    f"in several elements, and this call would be biased. {fix}."
                 )
 
     def check_given(self) -> None:

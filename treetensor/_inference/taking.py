@@ -91,7 +91,7 @@ def _checked_index(index: Any, plate: Plate) -> Any:
     ):
         raise PlateError(
             f"take needs one integer for each element of the index, but found {describe(index)}. "
-            "Tag its axes, as in tt.tag(index, 'house')."
+            + ("Tag its axes, as in tt.tag(index, 'house')." if index.ndim else "Use index.long().")
         )
     index = index.long()
     data = data_and_axes(index)[0]

@@ -172,7 +172,7 @@ def check_mixable(frame: Frame, names: Sequence[str], what: str) -> None:
         if inside:
             raise PlateError(
                 f"{what} would mix the rows of plate {name!r}, in each of which the draw "
-                f"{inside[0]!r} is an independent variable, so its weights would be wrong. Leave "
+                f"{inside[0]!r} is a variable of its own, so its weights would be wrong. Leave "
                 "the sum to tt.expectation; to couple rows, draw them as one joint variable."
             )
 

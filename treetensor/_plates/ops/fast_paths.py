@@ -178,6 +178,23 @@ def _cut(position: int, fn: TorchFunction, args: Any, kwargs: dict[str, Any]) ->
     return tuple([Plated(piece, args[0]._frame, axes) for piece in pieces])
 
 
+def _reshape(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | None:
+    """Each check of a vector's constraint makes this call."""
+    if kwargs or len(args) != 2 or not isinstance(args[1], (tuple, list)):
+        return None
+    if not isinstance(args[0], Plated) or any([type(size) is not int for size in args[1]]):
+        return None
+    data, axes = data_and_axes(args[0])
+    rows = _plates_first(data, len(axes))
+    if 0 in rows.shape:  # any shape would fit
+        return None
+    try:
+        result = rows.reshape([*rows.shape[: len(axes)], *args[1]])
+    except RuntimeError:
+        return None
+    return Plated(_plates_last(result, len(axes)), args[0]._frame, axes)
+
+
 def _binary_cross_entropy(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | None:
     """Without a reduction this loss is pointwise, except that it does not broadcast by itself."""
     if kwargs.get("reduction") != "none" or len(args) != 2 or args[0].shape != args[1].shape:
@@ -245,6 +262,7 @@ FAST_PATHS = {
     "clip": _clamp,
     "linear": _times_plain_matrix,
     "matmul": _times_plain_matrix,
+    "reshape": _reshape,
     "unbind": functools.partial(_cut, 1),
     "where": _where,
 }

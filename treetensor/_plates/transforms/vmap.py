@@ -165,11 +165,12 @@ def map_leaves(
 
 def map_batchable(call: LeafCall, leaves: list[Any], mapped: Frame, randomness: str) -> Any:
     """`map_leaves` over all plates, with the rules that mend torch's own."""
-    return map_leaves(functools.partial(_call_batchable, call), leaves, mapped, randomness, True)
+    run = functools.partial(_call_batchable, call, mapped)
+    return map_leaves(run, leaves, mapped, randomness, True)
 
 
-def _call_batchable(call: LeafCall, leaves: list[Any]) -> Any:
-    with batchable():
+def _call_batchable(call: LeafCall, mapped: Frame, leaves: list[Any]) -> Any:
+    with batchable(any([plate._sample for plate in mapped.plates])):
         return call(leaves)
 
 
@@ -300,7 +301,7 @@ def vmap(
     def lifted(*args: Any, **kwargs: Any) -> Any:
         leaves, call = flatten_call(fn, args, kwargs)
         mapped = plates_to_map(leaves, names)
-        run = functools.partial(_call_batchable, call)
+        run = functools.partial(_call_batchable, call, mapped)
         if chunk_size is None:
             return map_leaves(run, leaves, mapped, randomness, whole=names is None)
         return _map_chunks(run, leaves, mapped, randomness, chunk_size)
