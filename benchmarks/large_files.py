@@ -2,7 +2,7 @@
 
 Run as `python -m benchmarks.large_files`.
 
-It needs 8 GB of disk for a while, and Linux. Both sides find their files in the page cache. Each
+It needs 8 GB of disk for a while, and Linux. The page cache is left as the writing left it. Each
 job of the first table runs in a new process, whose growth is measured. A mapped file's pages count
 apart, since the system maps those around each one that is read, and can drop them at any time.
 """
