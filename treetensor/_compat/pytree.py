@@ -56,3 +56,14 @@ def match_exactly(treedef: Any, other: Any) -> list[Any] | None:
         return treedef.flatten_up_to(other)
     except ValueError:
         return None
+
+
+def same_structure(a: Any, b: Any) -> bool:
+    """`a == b` for two treedefs. See `match_exactly` for the fault of torch 2.11."""
+    if not (TORCH_2_11 and is_dynamo_compiling()):
+        return bool(a == b)
+    if a.type is not b.type or a.num_children != b.num_children:
+        return False
+    if not (isinstance(a._metadata, type) or a._metadata == b._metadata):
+        return False
+    return all([same_structure(x, y) for x, y in zip(a.children(), b.children())])

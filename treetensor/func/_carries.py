@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from treetensor._compat.pytree import same_structure
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import ARRAYS, NUMBERS, has_roles, is_lifted
 from treetensor._tree.pairing import flatten_like
@@ -37,7 +38,7 @@ def first_misfit(
     """
     leaves, treedef, inner = before
     found, structure = tree_flatten(tree, is_plated_or_wrapper)
-    if structure != treedef:
+    if not same_structure(structure, treedef):
         try:
             old_tree = treedef.unflatten(leaves)
             found = flatten_like(old_tree, treedef, tree, is_plated_or_wrapper, path)
@@ -92,7 +93,7 @@ class FlatCarry:
         if self.positions != other.positions or self.numbers != other.numbers:
             return False
         same = all([_has_same_form(a, b) for a, b in zip(self.leaves, other.leaves)])
-        return same and self.treedef == other.treedef
+        return same and same_structure(self.treedef, other.treedef)
 
     def is_traced_like(self, other: "FlatCarry") -> bool:
         """Whether a step does the same with both, so that one trace of it serves for each."""

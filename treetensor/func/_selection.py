@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from treetensor import _compat
 from treetensor._axes.joining import tree_where
 from treetensor._compat.loop_tracing import traces_transform
+from treetensor._compat.pytree import same_structure
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import NUMBERS, has_roles, is_inexact, is_lifted, show_path
@@ -41,7 +42,7 @@ def shield(pred: Any, tree: Any) -> Any:
     for i, leaf in enumerate(leaves):
         if is_lifted(leaf):
             first = plated.setdefault(raw_of(leaf), i)
-            tied = first < i and tree_structure(leaves[first]) == tree_structure(leaf)
+            tied = first < i and same_structure(tree_structure(leaves[first]), tree_structure(leaf))
             results[i] = results[first] if tied else copy(leaf)
     return treedef.unflatten(results)
 
