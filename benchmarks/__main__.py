@@ -7,7 +7,7 @@ import torch
 from benchmarks.timing import compare
 
 JOBS = ["structs", "packing", "plates", "wrappers", "chains", "inference", "estimators", "training"]
-REPORTS = ["models", "checkpoint", "scaling", "files", "collectives"]
+REPORTS = ["models", "checkpoint", "compiling", "scaling", "files", "large_files", "collectives"]
 
 
 def main():

@@ -299,3 +299,36 @@ def test_it_lowers_the_peak_memory(route):
     with_it, without = [ode_gradient(route, wrap, 10, 10) for wrap in (func.checkpoint, plain)]
     assert_close(with_it(), without())
     assert peak_bytes(with_it) < peak_bytes(without) / 4
+
+
+def test_a_cache_that_grows_is_refused():
+    class Cache:
+        rows = torch.ones(1)
+
+    def attend(w, cache):
+        cache.rows = torch.cat([cache.rows.detach(), w])
+        return cache.rows.softmax(0)[-1]
+
+    with pytest.raises(RuntimeError, match="appends to a cache"):
+        func.checkpoint(attend)(torch.ones(1, requires_grad=True), Cache()).backward()
+
+
+@pytest.mark.parametrize("make", [dict, tt.TensorStruct])
+def test_a_change_to_an_argument_is_refused(make):
+    def step(w, state):
+        state["s"] = state["s"] * w
+        return state["s"].exp()
+
+    with pytest.raises(RuntimeError, match="Return the new value"):
+        func.checkpoint(step)(torch.ones((), requires_grad=True), make({"s": torch.ones(())}))
+
+
+def test_a_distribution_scores_its_last_draw_through_its_cache():
+    def score(wrap, loc):
+        tanh = torch.distributions.TanhTransform(cache_size=1)
+        base = torch.distributions.Normal(loc, 0.1)
+        policy = torch.distributions.TransformedDistribution(base, tanh)
+        return wrap(lambda policy, action: policy.log_prob(action))(policy, policy.rsample())
+
+    run = func.grad_and_value(random.seeded(score), argnums=2)
+    assert_close(run(KEY, func.checkpoint, torch.tensor(12.0)), run(KEY, plain, torch.tensor(12.0)))

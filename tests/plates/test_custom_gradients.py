@@ -173,3 +173,12 @@ def test_a_tensor_hook_is_refused_with_code_that_works(name):
     y.register_hook(lambda gradient: 2 * gradient)
     tt.tag(y, *x.plates).sum("data").backward()
     assert w.grad == 6
+
+
+def test_a_backward_hook_of_the_old_kind_is_refused_in_a_map():
+    layer, x = torch.nn.Tanh(), torch.zeros(2, 1, requires_grad=True)
+    layer.register_backward_hook(lambda module, inputs, outputs: (-inputs[0],))
+    with pytest.raises(tt.PlateError, match="Tanh has a backward hook"):
+        tt.vmap(layer)(tt.tag(x, "data"))
+    tt.untag(tt.make_left_broadcastable(lambda x: layer(x + 0))(tt.tag(x, "data"))).sum().backward()
+    assert x.grad.tolist() == [[-1], [-1]]

@@ -181,3 +181,12 @@ def test_wrappers_and_structs_refuse_to_cut_a_packed_sequence():
     ):
         with pytest.raises(tt.StructureError, match=r"Cannot cut.*'b'"):
             call()
+
+
+def test_a_vector_that_is_packed_differently_is_refused():
+    primal, other = packed((1, 3, 2)), packed((2, 2, 2))
+    with pytest.raises(tt.StructureError, match="packed differently"):
+        func.jvp(lambda x: x, (primal,), (other,))
+    with pytest.raises(tt.StructureError, match="packed differently"):
+        func.vjp(lambda x: x, primal)[1](other)
+    assert_close(func.jvp(lambda x: x, (primal,), (primal,))[1].data, primal.data)

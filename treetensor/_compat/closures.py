@@ -18,6 +18,7 @@ from treetensor._compat.names import is_write
 
 _NORMS = ("batch_norm", "instance_norm")  # these write to their running statistics
 _CONTAINERS = (list, tuple)
+_JOINS = {torch.cat, torch.concat, torch.concatenate, torch.stack, torch.hstack, torch.vstack}
 # These read no values. The library asks them of unwrapped tensors, which are not closures.
 _DESCRIPTIONS = {
     *[getattr(Tensor, name).__get__ for name in "_version device dtype grad_fn ndim shape".split()],
@@ -52,11 +53,13 @@ class Substitution(TorchFunctionMode):
     Attributes:
         stand_ins: For the id of a tensor, its stand-in. Someone must keep that tensor alive.
         met: The ids in `stand_ins` that have come up.
+        joined: The sizes of what `cat` and its kin made, which show when a cache has grown.
     """
 
     def __init__(self, stand_ins: dict[int, Tensor]) -> None:
         super().__init__()
         self.stand_ins, self.met = stand_ins, set[int]()
+        self.joined: set[int] = set()
         self.level = levels.current_level() or 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,7 +68,10 @@ class Substitution(TorchFunctionMode):
         if func in _DESCRIPTIONS:
             return func(self.stand_ins.get(id(args[0]), args[0]), *args[1:], **(kwargs or {}))
         kwargs = {key: self.replace(x) for key, x in kwargs.items()} if kwargs else {}
-        return self.call(func, self.replace(args), kwargs)
+        result = self.call(func, self.replace(args), kwargs)
+        if func in _JOINS:
+            self.joined.add(result.shape.numel())
+        return result
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)

@@ -77,6 +77,20 @@ def watch_backward_hooks(check: Callable[[Any, tuple[Any, ...]], None]) -> None:
     BackwardHook._apply_on_tensors = apply_on_tensors  # type: ignore[method-assign]
 
 
+def watch_old_backward_hooks(refuse: Callable[[Any], None]) -> None:
+    """Call `refuse(module)` where one of our vmaps would hide a `register_backward_hook`."""
+    original = torch.nn.Module._get_backward_hooks
+
+    @functools.wraps(original)
+    def get_backward_hooks(self: torch.nn.Module) -> Any:
+        full, old = original(self)
+        if old and torch.is_grad_enabled() and not is_compiling() and is_batchable():
+            refuse(self)
+        return full, old
+
+    torch.nn.Module._get_backward_hooks = get_backward_hooks  # type: ignore[method-assign]
+
+
 def hides_gradient(value: Any) -> bool:
     """Whether one of our vmaps makes `requires_grad` false on a tensor that has a gradient."""
     if is_compiling() or not isinstance(value, Tensor) or not levels.is_batched(value):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.distributions import Distribution, Transform
 
 from treetensor import _compat
 from treetensor._compat.closures import (
@@ -22,8 +23,10 @@ from treetensor._compat.closures import (
     version_of,
 )
 from treetensor._compat.replay import Conditions, without_function_modes
+from treetensor._distributions.last_draw import caching_transforms
 from treetensor._tree.describe import describe
-from treetensor._tree.walk import Tree, flatten_checked, tree_flatten
+from treetensor._tree.leaves import has_own_axes
+from treetensor._tree.walk import Tree, flatten_checked, tree_flatten, tree_leaves
 from treetensor.func._flat_calls import P, SplitTree, _is_tensor, _merge_identical, named_after
 
 FlatFunction = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -59,9 +62,16 @@ def checkpoint(fn: Callable[P, Tree]) -> Callable[P, Tree]:
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         if is_compiling() or not torch.is_grad_enabled() or _compat.in_dual_level():
             return fn(*args, **kwargs)
+        if caching_transforms(tree_leaves((args, kwargs), _may_cache)):
+            # A cache knows a draw by identity, so these must stay the very objects.
+            return _RepeatableCall(lambda: fn(*args, **kwargs)).first_run((), {})
         return _RepeatableCall(fn).first_run(args, kwargs)
 
     return named_after(fn, checkpointed)
+
+
+def _may_cache(value: Any) -> bool:
+    return isinstance(value, (Distribution, Transform))
 
 
 class _RepeatableCall:
@@ -86,6 +96,7 @@ class _RepeatableCall:
 
         search.check_graph(result.tensors)
         self.conditions.rewind_too(search.generators)
+        self.joined = search.joined
         self.closed_over = search.closed_over  # kept alive, so that their ids stay theirs
         self.needed = {key for key, x in search.stand_ins.items() if is_differentiated(x)}
         inputs, self.written = _inputs_before_writes(search)
@@ -99,8 +110,10 @@ class _RepeatableCall:
 
     def _run(self, tensors: Sequence[Tensor], substitution: Substitution) -> SplitTree:
         args, kwargs = self.arguments.fill(tensors)
+        before = tree_flatten((args, kwargs), has_own_axes)
         with substitution:
             leaves, treedef = flatten_checked(self.fn(*args, **kwargs))
+        _check_unchanged(before, tree_flatten((args, kwargs), has_own_axes))
         result = SplitTree((leaves, treedef), _is_tensor, _merge_identical)
         result.tensors = substitution.replace(result.tensors)
         return result
@@ -117,12 +130,23 @@ class _RepeatableCall:
                 "did not meet a tensor again that it closed over in its first run. A loop "
                 "variable or a module's parameter may have been replaced since"
             )
-        if [(x.shape, x.dtype) for x in outputs] != self.forms:
+        forms = [(x.shape, x.dtype) for x in outputs]
+        if forms != self.forms or not substitution.joined <= self.joined:
             raise RuntimeError(
-                "The function of func.checkpoint returned other shapes or dtypes when it ran "
-                "again. Pass all that it depends on as arguments."
+                "The function of func.checkpoint computed other shapes or dtypes when it ran "
+                "again, as it does if it appends to a cache. Pass all that it depends on as "
+                "tensors, and return what it changes."
             )
         return [outputs[i] for i in self.chosen]
+
+
+def _check_unchanged(before: tuple[list[Any], Any], after: tuple[list[Any], Any]) -> None:
+    """The function gets copies of its arguments' containers, so a change to them would be lost."""
+    if before[1] != after[1] or any([x is not y for x, y in zip(before[0], after[0])]):
+        raise RuntimeError(
+            "The function of func.checkpoint changed a dict, list or other node among its "
+            "arguments, so it cannot run again. Return the new value instead."
+        )
 
 
 def _inputs_before_writes(search: ClosureSearch) -> tuple[list[Tensor], set[int]]:

@@ -13,9 +13,10 @@ from treetensor._compat.pytree import match_exactly
 from treetensor._errors import PlateError, StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import NUMBERS, Lifted, is_inexact, show_path
+from treetensor._tree.packed import packing_error
 from treetensor._tree.pairing import pair_with_prefix
 from treetensor._tree.ties import same_values
-from treetensor._tree.walk import Path, Tree, show_leaf_path, tree_leaves
+from treetensor._tree.walk import Path, Tree, paths_of, show_leaf_path, tree_leaves
 from treetensor.func._flat_calls import Argnums, FlatCall, P, SplitTree, named_after, or_dummy
 from treetensor.func._plain_gradient import can_use_plain_autograd, plain_grad_and_value
 
@@ -153,6 +154,7 @@ def jvp(
     for i, split in enumerate(call.variables):
         entries = _entry_per_leaf(split, tangents[i], "tangents", (i,))
         _check_unused_tangents(split, entries, (i,))
+        _check_packing(split, entries, (i,))
         vectors += _vector_per_tensor(split, split.tensors, entries, "tangents", (i,))
     outputs, output_tangents, kept = outside_inference(torch.func.jvp)(
         lambda xs: _run_within(mended_derivatives(), call, xs),
@@ -196,6 +198,7 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
         cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None
     ) -> Any:
         entries = _entry_per_leaf(call.output, cotangents, "cotangents", ())
+        _check_packing(call.output, entries, ())
         vectors = _vector_per_tensor(call.output, outputs, entries, "cotangents", ())
         return call.derivative(pull(or_dummy(vectors), retain_graph, create_graph)[0])
 
@@ -206,6 +209,13 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
 def _run_within(context: Any, call: FlatCall, primals: list[Tensor]) -> Any:
     with context:
         return call.run_flat(primals, call.fixed)
+
+
+def _check_packing(split: SplitTree, entries: Sequence[Any], root: Path) -> None:
+    """Refuse a vector whose `PackedSequence` has its rows in other places."""
+    for i in split.packing:
+        if entries[i] is not None and not same_values(split.others[i], entries[i]):
+            raise packing_error((*root, *paths_of(split.treedef)[i][:-1]))
 
 
 def _check_unused_tangents(split: SplitTree, tangents: Sequence[Any], root: Path) -> None:

@@ -23,6 +23,7 @@ def install_guards() -> None:
         _installed = True
         tensor_checks.watch_functions(_check_function)
         tensor_checks.watch_backward_hooks(_check_backward_hooks)
+        tensor_checks.watch_old_backward_hooks(_refuse_hook)
         tensor_checks.accept_as_masks(Lifted)
 
 
@@ -69,8 +70,12 @@ def _check_backward_hooks(module: Any, values: tuple[Any, ...]) -> None:
     for value in values if torch.is_grad_enabled() else ():
         is_plated = isinstance(value, Lifted) and _has_derivative(value)
         if is_plated or tensor_checks.hides_gradient(value):
-            raise PlateError(
-                f"This {type(module).__name__} has a backward hook, which torch would skip for a "
-                "plated or mapped value. Call tt.loop(module), where the hook sees each element, "
-                "or tt.make_left_broadcastable(module), where it sees them as one batch."
-            )
+            _refuse_hook(module)
+
+
+def _refuse_hook(module: Any) -> None:
+    raise PlateError(
+        f"This {type(module).__name__} has a backward hook, which torch would skip for a plated or "
+        "mapped value. Call tt.loop(module), where the hook sees each element, or "
+        "tt.make_left_broadcastable(module), where it sees them as one batch."
+    )
