@@ -23,7 +23,7 @@ from treetensor._compat import levels
 
 # torch sets this key aside for modes that live outside it, and has no kernels on it.
 DISPATCH_KEY_NAME = "TESTING_ONLY_GenericMode"
-DISPATCH_KEY = torch._C._parse_dispatch_key(DISPATCH_KEY_NAME)
+DISPATCH_KEY: Any = torch._C._parse_dispatch_key(DISPATCH_KEY_NAME)
 _DISPATCH_KEYS = torch._C.DispatchKeySet(DISPATCH_KEY)
 _TRACING_MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 _dispatch_mode = torch._C._get_dispatch_mode

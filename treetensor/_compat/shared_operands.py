@@ -220,7 +220,7 @@ def gather_shared(func: Any, input: Tensor, dim: int, index: Tensor, **kwargs: A
         mapped = table.ndim - rank
         return table.gather(mapped, places.expand(*table.shape[:mapped], *places.shape[mapped:]))
 
-    result = beneath_vmaps(lambda *xs: _as_rows(look_up, *xs, xs[0].ndim - rank), table, places)
+    result = beneath_vmaps(lambda a, b: _as_rows(look_up, a, b, a.ndim - rank), table, places)
     return result.movedim(0, dim).contiguous()
 
 
@@ -235,7 +235,7 @@ def _take_along_dim(func: Any, input: Tensor, indices: Tensor, dim: Any = None) 
         return func(table, places, table.ndim - rank)
 
     table, places = input.movedim(dim, 0), indices.movedim(dim, 0)
-    result = beneath_vmaps(lambda *xs: _as_rows(look_up, *xs, xs[0].ndim - rank), table, places)
+    result = beneath_vmaps(lambda a, b: _as_rows(look_up, a, b, a.ndim - rank), table, places)
     return result.movedim(0, dim).contiguous()
 
 

@@ -92,13 +92,13 @@ def ancestors_in_time(graph: DrawGraph, chain: Chain) -> int:
 def step_table(graph: DrawGraph, moves: Moves) -> Factor:
     """The table for each step: the transition, or staying put at the start and at padding."""
     chain, size = moves.chain, moves.chain.plate.size
-    axes = (chain.plate.name, previous_of(chain)) if size != 1 else ()
+    axes: Names = (chain.plate.name, previous_of(chain)) if size != 1 else ()
     eye = torch.eye(size, dtype=moves.data.dtype, device=moves.data.device)
     stay = Factor(eye.log() if axes else eye[0, 0].log(), axes, 0, ())
     moving = _factor(graph, chain, chain._steps()[1])
     axes = merge_names(merge_names(moves.axes, moving.axes), stay.axes)
     graph.check_size(axes)
-    data = torch.where(*[arranged(factor, axes) for factor in (moving, moves, stay)])
+    data = torch.where(arranged(moving, axes), arranged(moves, axes), arranged(stay, axes))
     return Factor(data, axes, moves.draws, moves.plates)
 
 

@@ -1,7 +1,7 @@
 """Pick elements of a data plate by an index, as a hierarchical model does with its groups."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -53,7 +53,8 @@ def take(tree: Tree, plate: str | Plate, index: Tensor | Plated | int) -> Tree:
     positions = _checked_index(index, found)
     has_plate = [x for x in leaves if frame_of(x).get(found.name) is not None]
     taken = {value: _take(value, found, positions) for value in has_plate}  # ties stay
-    return treedef.unflatten([taken.get(x, x) if isinstance(x, Plated) else x for x in leaves])
+    picked = [taken.get(x, x) if isinstance(x, Plated) else x for x in leaves]
+    return cast(Tree, treedef.unflatten(picked))
 
 
 def _is_whole(value: Any) -> bool:

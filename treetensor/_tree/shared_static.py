@@ -5,11 +5,10 @@ So a loaded tree must share whatever the saved one may have shared, or it would 
 """
 
 import weakref
-from collections.abc import Hashable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_loaded: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_loaded: weakref.WeakValueDictionary[tuple[type, str], Any] = weakref.WeakValueDictionary()
 
 
 def shared(value: T, text: str) -> T:

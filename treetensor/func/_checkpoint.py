@@ -233,7 +233,7 @@ class _PullBack:
 
         variables, again = [inputs[i] for i in self.wanted], torch.is_grad_enabled()
         if _compat.in_transform():
-            _, pull = torch.func.vjp(run, *variables)
+            pull = torch.func.vjp(run, *variables)[1]
             return dict(zip(self.wanted, pull(cotangents, retain_graph=again)))
         # Plain autograd also takes hooks and old-style functions, and tells of unused inputs.
         variables = [x if x.requires_grad else x.detach().requires_grad_() for x in variables]

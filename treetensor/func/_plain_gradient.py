@@ -55,7 +55,8 @@ class _Outside:
             return False
         if tensor.grad_fn is None:
             return id(tensor) not in self.variables
-        seen, pending = {tensor.grad_fn}, [tensor.grad_fn]
+        pending: list[Any] = [tensor.grad_fn]
+        seen = set(pending)
         for node in pending:  # grows as it is read
             children = node.next_functions
             if not children and id(getattr(node, "variable", None)) not in self.variables:

@@ -113,7 +113,7 @@ def fill(
         return torch.from_numpy(_integers(keys, run, purpose, count, option).reshape(shape))
     if law == "mask":
         mask = _mask(keys, run, purpose, count, option[0])
-        values = mask.astype(np.float64 if dtype is torch.float64 else np.float32)
+        values: Any = mask.astype(np.float64 if dtype is torch.float64 else np.float32)
         values *= option[1]
     elif dtype.is_complex:
         parts = fill(purpose, keys, run, law, [*shape, 2], dtype.to_real())

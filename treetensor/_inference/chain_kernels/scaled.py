@@ -55,8 +55,7 @@ def _summed_outer_products(left: Tensor, right: Tensor) -> Tensor:
     """Turn two tensors of shape (T, B, K) into one of shape (B, K, K)."""
     steps, _, size = left.shape
     if suits_numpy(steps, size, left.is_cpu):  # it is quicker at small products too
-        first, second = [np.ascontiguousarray(x.numpy().swapaxes(0, 1)) for x in (left, right)]
-        return torch.from_numpy(first.swapaxes(1, 2) @ second)
+        return torch.from_numpy(left.numpy().transpose(1, 2, 0) @ right.numpy().swapaxes(0, 1))
     return left.transpose(0, 1).contiguous().mT @ right.transpose(0, 1).contiguous()
 
 

@@ -252,7 +252,7 @@ def _index_plain_table(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> 
     return from_labels(rows, labels, frame)
 
 
-FAST_PATHS = {
+FAST_PATHS: dict[str, Callable[..., Any]] = {
     "__getitem__": _index_plain_table,
     "__matmul__": _times_plain_matrix,
     "binary_cross_entropy_with_logits": _binary_cross_entropy,
