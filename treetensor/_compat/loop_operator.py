@@ -241,7 +241,8 @@ def pull_back(
     if not wanted:
         return {}
     # vjp only opens a level here, in which autograd composes with the transforms around it.
-    return torch.func.vjp(differentiate, *[args[i] for i in wanted], has_aux=True)[-1]
+    results: Any = torch.func.vjp(differentiate, *[args[i] for i in wanted], has_aux=True)
+    return dict(results[-1])
 
 
 def _backward_scan(

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.compiler import is_dynamo_compiling
 
 from treetensor._compat.compiler import resume_record, run_while_tracing, tracer
@@ -129,7 +130,7 @@ def _add_loop(frame: Any, step: Any, examples: list[Any], carry: list[Any], xs: 
     operands = [*[x.realize().as_proxy() for x in (*carry, *xs)], *closed]
     modes = torch.is_grad_enabled(), _autocasts()
     values = [x.node.meta["example_value"] for x in (*[x.as_proxy() for x in arguments], *closed)]
-    with frame.fake_mode, torch._dispatch.python.enable_python_dispatcher():
+    with frame.fake_mode, enable_python_dispatcher():
         _rehearse(loops.in_modes(module, *modes), values, len(carry), bool(xs), loops)
         # Running torch's while_loop here would make up a size that nothing in the graph defines.
         example = None if xs else tuple([x.clone() for x in values[: len(carry)]])

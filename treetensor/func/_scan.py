@@ -55,7 +55,8 @@ def scan(
     >>> func.scan(lambda total, x: (total + x, total), torch.tensor(0), torch.tensor([1, 2, 3]))
     (tensor(6), tensor([0, 1, 3]))
     """
-    carry, ys = init, []
+    carry = init
+    ys: list[Any] = []
     if can_trace_loops():
         inputs = ScanInputs(xs, length, reverse)
         if inputs.length > 0:
