@@ -252,10 +252,24 @@ def test_a_closure_that_no_mode_sees_is_refused():
             func.checkpoint(lambda x, hidden=hidden: Scale.apply(x, hidden).sin() * w)(x)
 
 
-def test_a_closure_that_was_rebound_is_refused():
+def test_the_loop_variables_of_the_function_keep_their_values():
+    def product(wrap, weights):
+        h = torch.ones(())
+        for power, (w, key) in enumerate(zip(weights, KEYS)):
+            h = wrap(lambda h: h * w**power * random.normal(key))(h)  # noqa: B023
+        return h
+
+    gradient, weights = func.grad(product, argnums=1), torch.tensor([2.0, 3.0, 4.0])
+    assert_close(gradient(func.checkpoint, weights), gradient(plain, weights))
+
+
+def test_a_closure_that_was_rebound_in_another_function_is_refused():
+    def weight():
+        return w
+
     h = torch.ones(())
-    for w in torch.tensor([2.0, 3.0], requires_grad=True):
-        h = func.checkpoint(lambda h: h * w)(h)  # noqa: B023
+    for w in torch.tensor([2.0, 3.0], requires_grad=True):  # noqa: B007
+        h = func.checkpoint(lambda h: h * weight())(h)
     with pytest.raises(RuntimeError, match="loop variable"):
         h.backward()
 

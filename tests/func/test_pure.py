@@ -243,3 +243,44 @@ def test_on_the_meta_device(name):
     apply, params, state = func.pure(MODELS[name]().double().to("meta"))
     output, state = apply(params, state, inputs(name).to("meta"))
     assert all(x.is_meta for x in tt.tree_leaves((output, state))) and output.shape == (8, 3)
+
+
+def test_where_must_agree_on_a_tied_weight():
+    model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3))
+    model[1].weight = model[0].weight
+    with pytest.raises(tt.StructureError, match=r"picks .*'1', 'weight'.* but not .*'0', 'weight'"):
+        func.pure(model, where=lambda path, _: path[0] == "1")
+    assert func.pure(model, lambda path, _: path[1] == "weight")[1].keys() == [("0", "weight")]
+
+
+def test_a_gradient_hook_is_not_dropped_in_silence():
+    model = nn.Linear(2, 2)
+    model.bias.register_hook(torch.neg)
+    with pytest.warns(UserWarning, match="'bias'.* has a gradient hook"):
+        func.pure(model)
+
+
+def test_an_ensemble_with_spectral_norm():
+    models = [nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)) for _ in range(2)]
+    members, x = tt.tag(tt.stack([func.pure(m)[1:] for m in models]), "model"), torch.randn(3)
+    y, state = func.pure(models[0])[0](*members, x)
+    torch.testing.assert_close(tt.untag(y), torch.stack([model(x) for model in models]))
+    assert tt.tree_allclose(tt.untag(state), tt.stack([func.pure(model)[2] for model in models]))
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_a_mapped_gradient_of_attention_under_autocast(need_weights):
+    (apply, params, state), x = func.pure(nn.MultiheadAttention(8, 2)), torch.randn(4, 5, 8)
+
+    def loss(params):
+        with torch.autocast("cpu"):
+            return apply(params, state, x, x, x, need_weights=need_weights)[0][0].float().sum()
+
+    found = func.vmap(func.grad(loss))(tt.stack([params, params]))[1]
+    assert tt.tree_norm(found - func.grad(loss)(params)) < 0.02 * tt.tree_norm(found)
+
+
+def test_the_gradient_of_a_recurrent_layer_compiles(compiled):
+    (apply, params, state), x = func.pure(nn.LSTM(3, 2)), torch.randn(2, 4, 3)
+    gradient = func.grad(lambda params: apply(params, state, x)[0][0].sum())
+    assert tt.tree_allclose(compiled(gradient)(params), gradient(params), atol=1e-6)

@@ -210,6 +210,14 @@ def _clamp(func: Any, args: Any, kwargs: Any) -> Any:
     return args[0].clamp_min_(kwargs["min"])
 
 
+def _normalize(func: Any, args: Any, kwargs: Any) -> Any:
+    """Spectral norm calls this with `out=`, which vmap does not take."""
+    out = kwargs.get("out")
+    if type(out) is not Tensor or not levels.is_mapped(out):
+        return NotImplemented
+    return out.copy_(func(*args, **{**kwargs, "out": None}))
+
+
 def _isclose(func: Any, args: Any, kwargs: Any) -> Any:
     """`isclose` has no batching rule either."""
     if [type(arg) for arg in args] != [Tensor, Tensor] or set(kwargs) - {"atol"}:
@@ -325,6 +333,7 @@ _REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
     Tensor.__setitem__: _write_masked,
     Tensor.__bool__: _truth_value,
     Tensor.clamp_: _clamp,
+    F.normalize: _normalize,
     F.one_hot: _one_hot,
     torch.binomial: _binomial,
     torch._standard_gamma: _gamma,

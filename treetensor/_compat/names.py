@@ -39,3 +39,7 @@ _WRITING_OPERATORS = {"__setitem__", *[f"__i{name}__" for name in (*ARITHMETIC, 
 def is_write(name: str) -> bool:
     """Whether the torch function of this name writes to its first argument."""
     return name in _WRITING_OPERATORS or (name[-1:] == "_" and name[-2:] != "__")
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

@@ -122,8 +122,8 @@ def call_with_casts(call: Callable[..., Any], func: Any, args: Any, kwargs: Any)
         return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
 
     args, kwargs = replace_tensors(cast, args, kwargs)
-    # Attention is made of several calls, and some devices run its softmax in float32.
-    is_composite = name == "multi_head_attention_forward"
+    # Attention that returns its weights calls softmax, which some devices run in float32.
+    is_composite = name == "multi_head_attention_forward" and kwargs.get("need_weights", True)
     with contextlib.nullcontext() if is_composite else without_autocast(device):
         return call(func, args, kwargs)
 

@@ -220,9 +220,9 @@ def _attention(
         dropout = args[1] if len(args) > 1 else kwargs.get("dropout_p")
         query = mapped_like(query, value) if dropout and is_mapped(value) else query
     learned = [x for x in masks if x is not None and is_differentiated(x) and not x.requires_grad]
-    would_loop = query.is_cpu and any(
-        [x is not None and is_mapped(x) for x in (query, key, value, *masks)]
-    )
+    # Multi-head attention also gets its weights, which alone are mapped in an ensemble.
+    operands = tensors_in([query, key, value, *args, *kwargs.values()])
+    would_loop = query.is_cpu and any([isinstance(x, Tensor) and is_mapped(x) for x in operands])
     with sdpa_kernel(SDPBackend.MATH) if learned or would_loop else contextlib.nullcontext():
         return func(query, key, value, *args, **kwargs)
 

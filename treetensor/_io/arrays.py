@@ -67,7 +67,10 @@ def check_array(array: Any, path: Path, error: type[Exception] = FormatError) ->
     elif array.is_nested:
         kind, fix = "nested tensor", "Use list(tensor.unbind())"
     elif type(array) not in (Tensor, torch.nn.Parameter):
-        kind, fix = type(array).__name__, "Pass a plain tensor, such as a DTensor's full_tensor()"
+        kind, fix = (
+            type(array).__name__,
+            "Pass a plain tensor: its clone(), or a DTensor's full_tensor()",
+        )
     elif array.layout is not torch.strided:
         kind, fix = f"{array.layout} tensor", "Use tensor.to_dense()"
     elif array.is_quantized:

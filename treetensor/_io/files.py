@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, TensorSpec, serialize_file
+from torch import Tensor
 
 from treetensor._compat.levels import without_transforms
 from treetensor._errors import FormatError
@@ -113,6 +114,8 @@ def load(
     ({'ids': tensor([0, 1]), 'names': ['a', 'b']}, 'b')
     """
     keys = tuple(at) if isinstance(at, (tuple, list)) else (at,)
+    if any([isinstance(key, (slice, list, Tensor)) for key in keys]):
+        raise TypeError(f"at= takes keys, not {at!r}. For some rows, index a load with mmap=True.")
     with without_transforms():  # which would wrap the buffers that are read into
         return _load(os.fspath(path), device, keys, mmap)
 

@@ -24,6 +24,9 @@ _TENSOR_ATTRIBUTES = frozenset(name for name in dir(Tensor) if not name.startswi
 _TENSOR_METHODS = frozenset(name for name in _TENSOR_ATTRIBUTES if callable(getattr(Tensor, name)))
 _MAX_KEYS = 12  # the most keys of one dict that a repr shows
 
+# Names that users of dicts and of tensordict reach for.
+_INSTEAD = {"update": "s = s.assign(...)", "exclude": "s.drop(...)", "batch_size": "len(s)"}
+
 
 class _PropertyError(StructureError, AttributeError):
     """A struct lacks a tensor property. It is an `AttributeError` too, so `hasattr` works."""
@@ -116,7 +119,8 @@ class TensorLike(Store):
         if name in ("_leaves", "_treedef"):
             return tree_flatten(self)[name == "_treedef"]
         if name not in _TENSOR_ATTRIBUTES:
-            raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+            hint = f". Use {_INSTEAD[name]}." if name in _INSTEAD else ""
+            raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'{hint}")
         if self._is_bare():
             return getattr(self._values()[0], name)
         raise _PropertyError(

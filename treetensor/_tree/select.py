@@ -31,6 +31,13 @@ def tree_at(tree: Tree, path: Sequence[Any] | str | int, value: Any) -> Tree:
     >>> tt.tree_at({"a": [1, 2], "b": 3}, ("a", 0), 10)
     {'a': [10, 2], 'b': 3}
     """
+    if (
+        callable(tree)
+        and not is_node(tree)
+        and is_node(path)
+        and not isinstance(path, (tuple, list))
+    ):
+        raise StructureError("Call tree_at(tree, path, value), with a tuple of keys as the path.")
     keys = tuple(path) if isinstance(path, (tuple, list)) else (path,)
     ancestors = []
     for depth, key in enumerate(keys):

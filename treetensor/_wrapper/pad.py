@@ -74,6 +74,11 @@ def pad(wrappers: Iterable[Row], value: Any = 0, side: str = "right", multiple_o
     ([[-1, 5], [6, 7]], [['', 'a'], ['b', 'c']])
     """
     padding = Padding(value, side, multiple_of)
+    if isinstance(wrappers, Mapping):
+        raise TypeError(
+            "pad takes a list of dicts, structs or wrappers, but found one dict. For columns, pass "
+            "[dict(zip(columns, row)) for row in zip(*columns.values())]."
+        )
     rows = [_checked_row(row) for row in wrappers]
     if not rows:
         raise StructureError("There is nothing to pad. Pass at least one row.")
@@ -163,6 +168,13 @@ def _pad_arrays(column: Sequence[Any], padding: Padding, path: Path) -> Any:
         rebuild([padding.grow(slot, length - size, {}) for slot in slots])
         for (slots, rebuild), size in zip(views, sizes)
     ]
+    ranks = {x.ndim if isinstance(x, ARRAYS) else None for x in grown}
+    if len(ranks) == 1 and None not in ranks and len({x.shape for x in grown}) > 1:
+        raise StructureError(
+            f"The rows at {show_path(path)} have the shapes "
+            f"{list(dict.fromkeys([tuple(x.shape) for x in column]))[:4]}, but only axis 0 is "
+            "padded. Put the sequence first, and drop a leading batch axis of size 1."
+        )
     slots, rebuild = slots_of_leaf(grown, 0, ADD, path)
     return rebuild([join_slot(slot, new_axis=True) for slot in slots])
 

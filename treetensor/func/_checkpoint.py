@@ -27,6 +27,7 @@ from treetensor._distributions.last_draw import caching_transforms
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import has_own_axes
 from treetensor._tree.walk import Tree, flatten_checked, tree_flatten, tree_leaves
+from treetensor.func._bound_variables import with_present_variables
 from treetensor.func._flat_calls import P, SplitTree, _is_tensor, _merge_identical, named_after
 
 FlatFunction = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -89,7 +90,9 @@ class _RepeatableCall:
         search = ClosureSearch()
         given = [search.enter(x) for x in self.arguments.tensors]
         self.arguments.tensors, self.count = [], len(given)
+        later = with_present_variables(self.fn)
         result = self.conditions.first_run(functools.partial(self._run, given, search))
+        self.fn = later
         self.chosen = [i for i, x in enumerate(result.tensors) if is_differentiated(x)]
         if not self.chosen:
             return result.fill(result.tensors)

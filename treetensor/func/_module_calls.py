@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from treetensor._compat import in_transform
 from treetensor._compat import norm_statistics as norms
 from treetensor._compat.buffer_assignment import allow_buffer_assignment
 from treetensor._compat.function_mode import batchable
@@ -52,6 +53,7 @@ class ModuleCaller:
             if names != ["training"] and getattr(nn, type(part).__name__, None) is not type(part):
                 read = operator.attrgetter(*names, "training")
                 self.numbers.append((at, names, read, read(part)))
+        self.is_recurrent = any([isinstance(x, nn.RNNBase) for x in module.modules()])
         self.with_buffers = sorted({at for places in self.holders.values() for at, _ in places})
         self.scratch = sorted({*self.holders, *renormalised})
         self.fixed = [i for i in range(len(tensors)) if i not in self.scratch]
@@ -66,7 +68,9 @@ class ModuleCaller:
         """The output, all tensors after the call, and the copies that the buffers started as."""
         mapped = len(self.scratch) > 0 and norms.in_vmap()
         # The mode gives a copy the mapped axes of whatever is written to it.
-        with batchable() if mapped else _NOTHING:
+        # It also spells recurrent layers out, whose fused kernels have no compiled gradient.
+        traces_recurrent = self.is_recurrent and is_compiling() and in_transform()
+        with batchable() if mapped or traces_recurrent else _NOTHING:
             own = self._with_copies(tensors, mapped, (args, kwargs))
             watched = [*[own[i] for i in self.fixed], *self.attributes]
             counts, values = norms.write_counts(watched), self.copier.build(own)

@@ -1,5 +1,6 @@
 """An `nn.Module` as a pure function of its parameters and its state."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -9,6 +10,7 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from treetensor import _compat
+from treetensor._compat.names import has_gradient_hooks
 from treetensor._compat.norm_statistics import write_counts
 from treetensor._errors import PlateError, StructureError
 from treetensor._struct.allowed_values import all_plain
@@ -37,14 +39,14 @@ def pure(
     return new functions, and `apply.module(params, state)` returns an ordinary module.
 
     Args:
-        module: Any `nn.Module`. Later changes to it do not reach `apply`.
+        module: Any `nn.Module`. `apply` does not see later changes to its layers or modes.
         where: Picks the parameters to train, as `where(path, tensor)`. By default they are those
-            that require grad.
+            that require grad. It must answer alike for all the paths of a tied tensor.
 
     Returns:
         `(apply, params, state)`. The state holds the other parameters and all buffers. Both are
         keyed as by `TensorStruct.from_module`, with a tied tensor once. Their tensors are detached
-        and share the module's memory.
+        and share the module's memory, so a write to one side shows on the other.
 
     Raises:
         TypeError: If `module` is not a module.
@@ -74,6 +76,9 @@ def _choose(module: nn.Module, where: Any) -> tuple[dict[Path, Tensor], dict[Pat
     rest: dict[Path, Tensor] = {}
     parameters = {id(x) for x in module.parameters()}
     buffers = [(name, x) for name, x in module.named_buffers() if id(x) not in parameters]
+    paths: dict[int, list[Path]] = {}
+    for name, tensor in module.named_parameters(remove_duplicate=False):
+        paths.setdefault(id(tensor), []).append(tuple(name.split(".")))
     rescaled = {id(part.weight) for part in module.modules() if renormalises(part)}
     for name, tensor in (*module.named_parameters(), *buffers):
         path = tuple(name.split("."))
@@ -83,7 +88,13 @@ def _choose(module: nn.Module, where: Any) -> tuple[dict[Path, Tensor], dict[Pat
                 "before func.pure, so that its lazy layers learn their shapes."
             )
         train = id(tensor) in parameters
-        train = train and (tensor.requires_grad if where is None else where(path, tensor))
+        train = train and (tensor.requires_grad if where is None else _picks(where, tensor, paths))
+        if train and has_gradient_hooks(tensor):
+            warnings.warn(
+                f"The parameter at {show_path(path)} has a gradient hook, which apply does not "
+                "run. Change the gradients that func.grad returns instead.",
+                stacklevel=3,
+            )
         if train and id(tensor) in rescaled:
             raise StructureError(
                 f"The embedding at {show_path(path)} has max_norm, so each call would change a "
@@ -92,6 +103,17 @@ def _choose(module: nn.Module, where: Any) -> tuple[dict[Path, Tensor], dict[Pat
             )
         (trained if train else rest)[path] = tensor
     return trained, rest
+
+
+def _picks(where: Any, tensor: Tensor, paths: dict[int, list[Path]]) -> bool:
+    """What `where` says of a parameter, under each of its names."""
+    answers = {bool(where(path, tensor)): path for path in paths[id(tensor)]}
+    if len(answers) > 1:
+        raise StructureError(
+            f"where picks {show_path(answers[True])} but not {show_path(answers[False])}, which "
+            "is the same tensor. Pick both or neither, or untie them in the module."
+        )
+    return True in answers
 
 
 def _nested(tensors: dict[Path, Tensor]) -> TensorStruct:
@@ -209,8 +231,8 @@ def _values(given: Any, layout: KeyLayout, name: str) -> list[Any]:
         return layout.arrange(*take_apart(given))
     except StructureError as error:
         raise StructureError(
-            f"The {name} do not fit this module. {error} Call apply(params, state, ...) with those "
-            "that func.pure returned for this model."
+            f"The tensors in {name} do not fit this module. {error} Call apply(params, state, ...) "
+            "with those that func.pure returned for this model."
         ) from None
 
 
