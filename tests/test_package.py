@@ -61,6 +61,18 @@ def test_the_import_pulls_in_no_extra_and_no_compiler():
     assert heavy.isdisjoint(loaded)
 
 
+def test_the_hooks_for_torchs_control_flow_wait_for_the_first_struct():
+    code = """
+import sys, torch, treetensor as tt
+def hooks(): return [x for x in sys.meta_path if "treetensor" in type(x).__module__]
+assert not hooks()
+s = tt.TensorStruct({"a": torch.ones(2)})
+assert torch.cond(torch.tensor(True), lambda s: s * 2, lambda s: s * 3, (s,))["a"].sum() == 4
+assert not hooks()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
 @pytest.mark.slow
 def test_the_quickstart_learns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

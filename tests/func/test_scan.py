@@ -76,3 +76,30 @@ def test_the_backward_pass_joins_the_rows_once():
 def test_refusals(step, options, message):
     with pytest.raises(tt.StructureError, match=message):
         func.scan(step, {"h": torch.zeros(2)}, **{"xs": torch.ones(3), **options})
+
+
+@pytest.mark.parametrize("make", [dict, tt.TensorStruct])
+def test_a_step_may_assign_to_its_carry(make):
+    def step(carry, x):
+        carry["total"] = carry["total"] + x
+        return carry, carry
+
+    init = make({"total": torch.tensor(0)})
+    assert func.scan(step, init, torch.tensor([1, 2, 3]))[1]["total"].tolist() == [1, 3, 6]
+    assert func.cond(True, step, step, init, 1)[0]["total"] == 1
+    assert func.while_loop(lambda c: c["total"] < 3, lambda c: step(c, 2)[0], init)["total"] == 4
+    assert init["total"] == 0
+
+
+def test_a_carry_that_is_written_in_place_gives_each_step_its_own_output():
+    def step(total, x):
+        total += x
+        return total, total
+
+    assert func.scan(step, torch.tensor(0), torch.tensor([1, 2, 3]))[1].tolist() == [1, 3, 6]
+
+
+@pytest.mark.parametrize("xs", [5, range(3), tt.tag(torch.ones(3), "time")])
+def test_xs_without_an_axis(xs):
+    with pytest.raises(tt.StructureError, match="length="):
+        func.scan(lambda carry, x: (carry, x), 0.0, xs)

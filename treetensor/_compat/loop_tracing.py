@@ -92,7 +92,7 @@ def _trace_loop_of_caller() -> None:
     except restart:
         raise
     except Exception as error:  # a fault of the user's own shows again in the next trace
-        _LOG.info("A loop's body cannot be compiled once for all steps: %s", error, exc_info=True)
+        _LOG.info("A loop's body cannot be compiled once for all steps: %s", error)
         failed.add(place)
         log.clear()  # the new trace takes another path
         raise restart(restart_reason="unroll a loop") from None

@@ -2,8 +2,8 @@
 
 The compiler traces the functions of all three, even in eager code. It takes only Python's
 containers as operands, and forgets the attributes of each object that a function builds before it
-flattens the result. No code of ours runs before it refuses, so the hooks go in when the compiler is
-imported. They change no call that is free of our nodes.
+flattens the result. No code of ours runs before it refuses, so once a program has nodes, the hooks
+go in as soon as the compiler is imported. They change no call that is free of our nodes.
 """
 
 import dataclasses
@@ -19,10 +19,15 @@ from treetensor._compat.compiler import resume_record
 
 _OPERATORS = "torch._dynamo.variables.higher_order_ops"
 _NEEDED = ("speculate_subgraph", "only_consist_of", "find_mismatched_vars", "_make_inlined")
+_admitted = False
 
 
 def admit_to_control_flow(classes: Container[type]) -> None:
     """Admit the instances of `classes`, which may still grow. This does not import the compiler."""
+    global _admitted
+    if _admitted:
+        return
+    _admitted = True
     if _OPERATORS in sys.modules:
         _add_hooks(classes, sys.modules[_OPERATORS])
     else:
@@ -44,6 +49,7 @@ class _AfterImport:
         def exec_module(module: Any) -> None:
             run(module)
             self.callback(module)
+            sys.meta_path.remove(self)
 
         spec.loader.exec_module = exec_module
         return spec

@@ -13,7 +13,7 @@ from torch import Tensor
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import show_path
 from treetensor._tree.pairing import check_keys
-from treetensor._tree.registry import Keys
+from treetensor._tree.registry import Keys, nodes_in_use
 from treetensor._tree.shared_static import shared
 from treetensor._tree.walk import Path
 
@@ -111,6 +111,7 @@ def check_depth(depth: int) -> None:
 
 def load_layout(outline: Any, depth: int = 0) -> KeyLayout:
     """The layout of an outline, which may come from a damaged file."""
+    nodes_in_use()
     if outline is None:
         return BARE
     check_depth(depth)

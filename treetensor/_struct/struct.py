@@ -21,7 +21,7 @@ from treetensor._struct.key_layout import KeyLayout, load_layout
 from treetensor._struct.store import Store, as_dict, take_apart
 from treetensor._struct.tensor_like import TensorLike
 from treetensor._tree.leaves import show_path
-from treetensor._tree.registry import Node, qualified_name, register
+from treetensor._tree.registry import Node, nodes_in_use, qualified_name, register
 
 Key = str | tuple[str, ...]
 Shape = int | Sequence[int] | dict[str, Any]
@@ -78,6 +78,7 @@ class TensorStruct(TensorLike):
     _treedef: Any
 
     def __init__(self, data: Any = None, *, _leaves: Any = (), _treedef: Any = None) -> None:
+        nodes_in_use()
         if _treedef is not None:
             self._hold(*take_apart(_treedef.unflatten(_leaves)))
             return

@@ -78,7 +78,12 @@ class Node:
 _BUILTIN = (dict, list, tuple, collections.OrderedDict, collections.defaultdict, collections.deque)
 NODES: dict[type, Node] = {}
 NODES_BY_NAME: dict[str, Node] = {}
-admit_to_control_flow(NODES)
+
+
+@_compat.run_while_tracing
+def nodes_in_use() -> None:
+    """Note that the program uses our nodes. Until then, torch's control flow is left alone."""
+    admit_to_control_flow(NODES)
 
 
 def qualified_name(cls: type) -> str:
@@ -188,6 +193,7 @@ def register_node(
     >>> tt.tree_map(abs, Point(-1, 2)).x
     1
     """
+    nodes_in_use()
     register(Node(cls, qualified_name(cls), flatten, lambda aux, xs: unflatten(aux, tuple(xs))))
     return _add_pin_memory(cls)
 
@@ -219,6 +225,7 @@ def register_dataclass(cls: type[T]) -> type[T]:
     """
     if not (inspect.isclass(cls) and dataclasses.is_dataclass(cls)):
         raise TypeError(f"register_dataclass needs a dataclass, not {cls!r}. Add @dataclass.")
+    nodes_in_use()
     register(dataclass_node(cls))
     return _add_pin_memory(cls)
 

@@ -13,7 +13,7 @@ from treetensor._errors import StructureError
 from treetensor._tree.arithmetic import map_tensors, to_torch, tree_detach, tree_to
 from treetensor._tree.describe import clipped, describe
 from treetensor._tree.leaves import ARRAYS
-from treetensor._tree.registry import Node, qualified_name, register
+from treetensor._tree.registry import Node, nodes_in_use, qualified_name, register
 from treetensor._wrapper import blueprint, boxes, conversion, dataclass_setup, field_slots, fields
 from treetensor._wrapper.equality import equal
 from treetensor._wrapper.roles import BATCH, NAMES, SEQUENCE, field
@@ -43,6 +43,7 @@ class TensorWrapper(fields.WrapperBase):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        nodes_in_use()
         dataclass_setup.check_names(cls, TensorWrapper)
         dataclass_setup.defer(cls)
         if not hasattr(cls.__post_init__, "_records_fields"):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.distributions import Distribution, Transform
 
 from treetensor._compat.pytree import same_structure
 from treetensor._errors import StructureError
@@ -27,6 +28,18 @@ def snapshot(tree: Any) -> Snapshot:
     leaves, treedef = tree_flatten(tree, is_plated_or_wrapper)
     inner = [snapshot(one_level(leaf)[0]) if has_roles(leaf) else None for leaf in leaves]
     return leaves, treedef, inner
+
+
+def with_new_containers(tree: Any) -> Any:
+    """`tree` with the same leaves, for a function that may assign to the keys of its argument."""
+    if isinstance(tree, Tensor):
+        return tree
+    leaves, treedef = tree_flatten(tree, _is_kept_whole)
+    return treedef.unflatten(leaves)
+
+
+def _is_kept_whole(value: Any) -> bool:
+    return is_lifted(value) or isinstance(value, (Distribution, Transform))
 
 
 def first_misfit(

@@ -14,7 +14,13 @@ from treetensor._compat.loop_tracing import can_trace_loops, traced_loop, traces
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import NUMBERS, is_lifted, show_path
-from treetensor.func._carries import FlatCarry, Snapshot, first_misfit, snapshot
+from treetensor.func._carries import (
+    FlatCarry,
+    Snapshot,
+    first_misfit,
+    snapshot,
+    with_new_containers,
+)
 from treetensor.func._raw_tensors import raw_of
 from treetensor.func._scan import scan
 from treetensor.func._selection import can_be_selected, select, shield
@@ -54,7 +60,7 @@ def cond(
     pred = _as_predicate(pred, "The predicate of cond")
     if_true, if_false = on_side_stream(if_true, if_false)
     if isinstance(pred, bool):
-        return if_true(*operands) if pred else if_false(*operands)
+        return (if_true if pred else if_false)(*with_new_containers(operands))
     first = if_true(*shield(pred, operands))
     form = snapshot(first)
     second = if_false(*shield(torch.logical_not(pred), operands))
@@ -140,7 +146,7 @@ class _WhileLoop:
 
     def advance(self, active: Any, carry: Any) -> tuple[Any, Any]:
         before = snapshot(carry)  # taken before the call, since the body may change its carry
-        after = self.body(carry if active is True else shield(active, carry))
+        after = self.body(with_new_containers(carry) if active is True else shield(active, carry))
         problem = "The body of while_loop changed the carry"
         _check_body(before, after, problem)
         after = after if active is True else select(active, after, carry, problem)

@@ -9,16 +9,24 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.compiler import is_compiling
 
 from treetensor._axes.indexing import unstack
 from treetensor._axes.joining import stack
 from treetensor._axes.slots import has_own_rules, leaf_columns
 from treetensor._compat.loop_tracing import can_trace_loops
+from treetensor._compat.norm_statistics import write_counts
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import NUMBERS, is_lifted, show_path
-from treetensor._tree.walk import tree_leaves
-from treetensor.func._carries import Snapshot, first_misfit, keeps_shape_and_dtype, snapshot
+from treetensor._tree.leaves import ARRAYS, NUMBERS, is_lifted, show_path
+from treetensor._tree.walk import tree_flatten, tree_leaves
+from treetensor.func._carries import (
+    Snapshot,
+    first_misfit,
+    keeps_shape_and_dtype,
+    snapshot,
+    with_new_containers,
+)
 from treetensor.func._compiled_scan import CompiledScan, ScanInputs
 
 Carry = TypeVar("Carry")
@@ -75,14 +83,26 @@ def scan(
 
 def _take_step(fn: Any, carry: Any, x: Any, step: int) -> tuple[Any, Any]:
     before = snapshot(carry)  # taken before the call, since fn may change its carry
-    result = fn(carry, x)
+    tensors = [leaf for leaf in before[0] if isinstance(leaf, torch.Tensor)]
+    writes = write_counts(tensors)
+    result = fn(with_new_containers(carry), x)
     if not (isinstance(result, (tuple, list)) and len(result) == 2):
         raise StructureError(
             f"scan's function must return (carry, y), but it returned {describe(result)}. "
             "Return (carry, None) if there is no y."
         )
     _check_carry(before, result[0], step)
+    if is_compiling() or writes != write_counts(tensors):  # the compiler does not count writes
+        return result[0], _apart_from(result[1], tensors)
     return result[0], result[1]
+
+
+def _apart_from(y: Any, carried: list[torch.Tensor]) -> Any:
+    """`y` with copies in place of the carry's tensors, which the next step may write to again."""
+    leaves, treedef = tree_flatten(y, has_own_rules)
+    is_carried = [any([leaf is tensor for tensor in carried]) for leaf in leaves]
+    copies: list[Any] = [x.clone() if shared else x for x, shared in zip(leaves, is_carried)]
+    return treedef.unflatten(copies) if any(is_carried) else y
 
 
 def _with_tensors(ys: list[Any]) -> list[Any]:
@@ -111,6 +131,11 @@ def _inputs_per_step(xs: Any, length: int | None) -> list[Any]:
         if length is None:
             raise StructureError("scan has nothing to loop over. Pass xs or length.")
         return [xs] * length
+    if not any([isinstance(leaf, ARRAYS) and leaf.ndim for leaf in tree_leaves(xs, is_lifted)]):
+        raise StructureError(
+            f"scan loops over axis 0 of the tensors in xs, but xs is {describe(xs)}. Pass a "
+            "tensor, tt.untag a plated series, or give a number of steps as length=."
+        )
     rows = unstack(xs)
     if length is not None and length != len(rows):
         raise StructureError(

@@ -10,6 +10,7 @@ from treetensor._compat import tensor_checks
 from treetensor._compat.traced_tuples import find_in_tuples
 from treetensor._errors import PlateError
 from treetensor._tree.leaves import Lifted
+from treetensor._tree.registry import nodes_in_use
 
 _installed = False
 
@@ -21,6 +22,7 @@ def install_guards() -> None:
     find_in_tuples(Lifted)
     if not _installed:
         _installed = True
+        nodes_in_use()
         tensor_checks.watch_functions(_check_function)
         tensor_checks.watch_backward_hooks(_check_backward_hooks)
         tensor_checks.watch_old_backward_hooks(_refuse_hook)
