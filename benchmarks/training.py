@@ -82,6 +82,7 @@ def jobs(device):
     """Contenders draw other dropout masks, so their losses agree only roughly."""
     root = random.key(0)
     for name, build in (("MLP", mlp), ("Transformer", transformer)):
+        torch.compiler.reset()  # or the second model would be compiled for dynamic sizes
         model, batch = build()
         model, batch = model.to(device), tt.tree_to(batch, device)
         apply, params, state = func.pure(model)

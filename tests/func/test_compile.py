@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch import nn
 from torch.distributions import Normal
 from torch.testing import assert_close
 
@@ -60,3 +61,18 @@ def test_new_tokens_do_not_recompile(compiled):
         assert_close(found.x, 2 * w.x)
         assert found.tokens == list(text)
     assert len(compiled.graphs) == 1
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.Dropout, nn.Dropout1d, nn.AlphaDropout, nn.FeatureAlphaDropout]
+)
+def test_dropout_with_a_dynamic_batch_size(layer, compiled):
+    drop = layer(0.25)
+    run = compiled(func.grad(lambda x: (drop(x).sum(), drop(x)), has_aux=True), dynamic=True)
+    x = torch.ones(500, 8, 3)
+    for found, expected in zip(run(x), func.grad(lambda x: (drop(x).sum(), drop(x)), 0, True)(x)):
+        torch.testing.assert_close(found.unique(), expected.unique())
+        assert (found == found.min()).float().mean() == pytest.approx(0.25, abs=0.03)
+        assert torch.equal(found[..., 0], found[..., 1]) == (
+            layer not in (nn.Dropout, nn.AlphaDropout)
+        )

@@ -162,14 +162,7 @@ def descend(opt, params, state):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "container"),
-    [
-        ("chain", dict),
-        pytest.param(
-            "nesterov",
-            tt.TensorStruct,
-            marks=pytest.mark.xfail(strict=True, reason="load gives each struct its own layout"),
-        ),
-    ],
+    [("chain", dict), ("nesterov", tt.TensorStruct)],
 )
 def test_a_compiled_step_never_recompiles(name, container, compiled, tmp_path):
     shared = torch.randn(2, 3).T

@@ -29,6 +29,7 @@ from treetensor._compat.nested_vmap import beneath_vmaps
 from treetensor._compat.recurrent import RECURRENT
 from treetensor._compat.scalar_operands import device_for_scalars
 from treetensor._compat.shared_operands import SHARING_RULES, broadcast_cross_entropy
+from treetensor._compat.traced_dropout import allow_dynamic_dropout
 from treetensor._compat.vmap_autocast import (
     AUTOCAST_FUNCTIONS,
     any_autocast,
@@ -48,7 +49,9 @@ def batchable(over_outcomes: bool = False) -> contextlib.AbstractContextManager[
 
     `over_outcomes` says that the map runs over the outcomes of a draw.
     """
-    if not (is_compiling() or over_outcomes) and type(current_function_mode()) is _Batchable:
+    if is_compiling():
+        allow_dynamic_dropout()
+    elif not over_outcomes and type(current_function_mode()) is _Batchable:
         return _NOTHING
     return _Batchable(over_outcomes)
 

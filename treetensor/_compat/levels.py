@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from treetensor._compat.compiler import TORCH_2_11, in_export, run_while_tracing
+from treetensor._compat.traced_dropout import allow_dynamic_dropout
 
 in_transform = torch._C._are_functorch_transforms_active
 without_transforms = torch._C._DisableFuncTorch
@@ -65,6 +66,8 @@ def differentiating(fn: Callable[..., Any]) -> Callable[..., Any]:
             "torch.export cannot record a gradient or a Jacobian, and tt.marginals takes one too. "
             "Export the forward pass alone, or use torch.compile."
         )
+    if is_compiling():
+        allow_dynamic_dropout()
     return outside_inference(fn)
 
 
