@@ -35,8 +35,20 @@ def tie_key(tensor: Tensor) -> Hashable:
     return address, *kind, *base.shape, *base.stride(), *axes
 
 
+def _start_apart(tensors: Sequence[Tensor]) -> bool:
+    """A quick proof that no two of these are tied, as is usual: each has an address of its own."""
+    if not _compat.is_eager() or set(map(type, tensors)) != {Tensor}:
+        return False
+    try:
+        return len(set(map(Tensor.data_ptr, tensors))) == len(tensors)
+    except RuntimeError:  # a sparse tensor has no address
+        return False
+
+
 def find_ties(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
     """The distinct tensors, and for each given one its position among them."""
+    if _start_apart(tensors):
+        return list(tensors), list(range(len(tensors)))
     positions: dict[Hashable, int] = {}
     distinct: list[Tensor] = []
     slots = []
@@ -82,6 +94,8 @@ def untie(derivatives: Sequence[Tensor], owners: Sequence[Tensor] | None = None)
                 copies[owner] = x.clone() if copies else x
         return [copies[owner] for owner in owners]
     results = list(derivatives)
+    if _start_apart(results):
+        return results
     addresses = [memory_key(x) for x in results]
     if len(set(addresses)) == len(addresses):
         return results

@@ -88,7 +88,10 @@ class SplitTree:
 
     def fill_derivative(self, tensors: Sequence[Any]) -> Any:
         """Like `derivative`, for tensors that are known to share no memory."""
-        return mark_derivative(self.fill(tensors, [None] * len(self.others)))
+        tree = self.fill(tensors, [None] * len(self.others))
+        if is_compiling() or self.treedef.num_nodes > len(self.others) + 1:
+            return mark_derivative(tree)
+        return mark_derivative(tree) if _has_derivative_hook(tree) else tree  # it is the only node
 
 
 def mark_derivative(tree: Any) -> Any:
@@ -271,7 +274,7 @@ def _running_statistics(leaves: list[Any], treedef: Any) -> set[Tensor]:
 
     torch refuses to differentiate by these, so they are treated as constants.
     """
-    if not any(_is_tensor(x) and x.dtype == torch.int64 for x in leaves):
+    if not any([isinstance(x, Tensor) and x.dtype == torch.int64 for x in leaves]):
         return set()
     named = {".".join([str(key) for key in path]): x for path, x in zip(paths_of(treedef), leaves)}
     layers = [name.removesuffix(_NORM_COUNTER) for name in named if name.endswith(_NORM_COUNTER)]
