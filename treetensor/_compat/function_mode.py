@@ -2,17 +2,15 @@
 
 torch's samplers fill an unmapped buffer in place, its densities write through boolean masks, and
 its checks branch on values. A `TorchFunctionMode` sees those calls without replacing anything in
-torch, and lasts only as long as the transform that opened it. It also applies `vmap_rules`,
-`shared_operands`, `vmap_autocast` and `recurrent`.
+torch, and lasts only as long as the transform that opened it. It applies `call_rewrites`,
+`vmap_rules`, `shared_operands`, `vmap_autocast` and `recurrent`.
 
 A rewrite gives what the call would give for each element, whoever makes it. The exceptions change
 a call's meaning, and so serve only the functions of torch that `callers` lists.
 """
 
 import contextlib
-import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,14 +19,14 @@ from torch.compiler import is_compiling
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from treetensor._compat import callers, levels, samplers
-from treetensor._compat.callers import called_from
+from treetensor._compat import levels
+from treetensor._compat.call_rewrites import REWRITES
+from treetensor._compat.compiler import run_while_tracing
 from treetensor._compat.fast_paths import current_function_mode
-from treetensor._compat.names import RANDOM_CALLS, all_true, is_write
-from treetensor._compat.nested_vmap import beneath_vmaps
+from treetensor._compat.names import RANDOM_CALLS, is_write
 from treetensor._compat.recurrent import RECURRENT
 from treetensor._compat.scalar_operands import device_for_scalars
-from treetensor._compat.shared_operands import SHARING_RULES, broadcast_cross_entropy
+from treetensor._compat.shared_operands import SHARING_RULES
 from treetensor._compat.traced_dropout import allow_dynamic_dropout
 from treetensor._compat.vmap_autocast import (
     AUTOCAST_FUNCTIONS,
@@ -37,11 +35,12 @@ from treetensor._compat.vmap_autocast import (
     replace_tensors,
     tensors_in,
 )
-from treetensor._compat.vmap_rules import RULES, apply_rule, apply_sharing_rule, mapped_like
+from treetensor._compat.vmap_rules import RULES, mapped_like
 
 _NOTHING = contextlib.nullcontext()
 _UNFLATTEN = Tensor.unflatten
 _ALLOCATORS = {torch.empty, Tensor.new, Tensor.new_empty, Tensor.clone}
+_PLAIN, _ALLOCATE, _CAST = -1, -2, -3
 
 
 def batchable(over_outcomes: bool = False) -> contextlib.AbstractContextManager[Any]:
@@ -80,14 +79,15 @@ class _Batchable(TorchFunctionMode):
         if func is _UNFLATTEN:  # under a mode, the compiler cannot trace its call to super()
             func = torch.unflatten
         try:
-            if func not in _SPECIAL:
+            route = _route_of(func)
+            if route == _PLAIN:
                 return func(*args, **kwargs) if kwargs else func(*args)
-            if func in _ALLOCATORS:
+            if route == _ALLOCATE:
                 return self._allocate(func, args, kwargs or {})
-            if func in AUTOCAST_FUNCTIONS:
+            if route == _CAST:
                 return _call(func, args, kwargs or {})
             # No helper may stand between this method and a rewrite that asks who called.
-            result = _REWRITES[func](func, args, kwargs or {})
+            result = _REWRITE_LIST[route](func, args, kwargs or {})
             return func(*args, **(kwargs or {})) if result is NotImplemented else result
         except RuntimeError:
             moved = _with_scalars_moved(func, args, kwargs or {})
@@ -129,14 +129,28 @@ class _Batchable(TorchFunctionMode):
                 self._made[id(target)] = weakref.ref(target), level
 
 
+# The compiler would guard every key of a table that it looks a function up in. These hide theirs.
+@run_while_tracing
+def _route_of(func: Any) -> int:
+    """`_PLAIN`, `_ALLOCATE`, `_CAST`, or a position in `_REWRITE_LIST`."""
+    return _ROUTES.get(func, _PLAIN)
+
+
+@run_while_tracing
+def _rewrite_of(func: Any) -> int:
+    """A position in `_REWRITE_LIST`, or `_PLAIN`."""
+    return _POSITIONS.get(func, _PLAIN)
+
+
 def _call(func: Any, args: Any, kwargs: Any) -> Any:
-    if func in AUTOCAST_FUNCTIONS and any_autocast():
+    if any_autocast() and _route_of(func) == _CAST:
         return call_with_casts(_call_rewritten, func, args, kwargs)
     return _call_rewritten(func, args, kwargs)
 
 
 def _call_rewritten(func: Any, args: Any, kwargs: Any) -> Any:
-    result = _REWRITES[func](func, args, kwargs) if func in _REWRITES else NotImplemented
+    position = _rewrite_of(func)
+    result = NotImplemented if position == _PLAIN else _REWRITE_LIST[position](func, args, kwargs)
     return func(*args, **kwargs) if result is NotImplemented else result
 
 
@@ -157,118 +171,6 @@ def _with_scalars_moved(func: Any, args: Any, kwargs: Any) -> Any:
 def _no_noise(like: Tensor) -> Tensor:
     """A draw of no numbers. It has the axes along which draws differ, and uses no randomness."""
     return torch.rand(0, device=like.device)
-
-
-def _is_mapped_mask(index: Any) -> bool:
-    return isinstance(index, Tensor) and index.dtype == torch.bool and levels.is_mapped(index)
-
-
-def _read_masked(func: Any, args: Any, kwargs: Any) -> Any:
-    """A mapped mask would give each element its own shape, so all entries are kept."""
-    keep_all = _is_mapped_mask(args[1]) and called_from(callers.READ_THROUGH_MASK)
-    return args[0] if keep_all else NotImplemented
-
-
-def _write_masked(func: Any, args: Any, kwargs: Any) -> Any:
-    """vmap cannot write through a mapped mask, but it can fill or choose by one."""
-    target, mask, value = args
-    if not _is_mapped_mask(mask) or mask.shape != target.shape[: mask.ndim]:
-        return NotImplemented
-    mask = mask.reshape(mask.shape + (1,) * (target.ndim - mask.ndim))
-    if isinstance(value, (int, float)):
-        target.masked_fill_(mask, value)
-    elif called_from(callers.READ_THROUGH_MASK):
-        target.copy_(torch.where(mask, value, target))
-    else:
-        return NotImplemented
-    return None
-
-
-def _reduce(func: Any, args: Any, kwargs: Any) -> Any:
-    """Where torch goes on to branch on the result, reduce over the mapped axes too."""
-    if len(args) > 1 or kwargs:
-        return apply_rule(func, args, kwargs) if func in RULES else NotImplemented
-    if called_from(callers.REDRAW_SINGULAR):
-        return False
-    if (
-        func is Tensor.all
-        and called_from(callers.DETECT_CAUSAL_MASK)
-        and isinstance(args[0], Tensor)
-    ):
-        return False if levels.is_mapped(args[0]) else NotImplemented
-    over_all = called_from(callers.BRANCH_ON_VALUES) and levels.is_mapped(args[0])
-    return func(levels.physical(args[0])) if over_all else NotImplemented
-
-
-def _truth_value(func: Any, args: Any, kwargs: Any) -> Any:
-    """An attention mask that differs between elements is kept, even if it masks nothing."""
-    keep = levels.is_mapped(args[0]) and called_from(callers.DROP_FULL_MASK)
-    return False if keep else NotImplemented
-
-
-def _clamp(func: Any, args: Any, kwargs: Any) -> Any:
-    """`clamp_` has no batching rule, so vmap would loop and warn."""
-    if len(args) > 1 or list(kwargs) != ["min"]:
-        return NotImplemented
-    return args[0].clamp_min_(kwargs["min"])
-
-
-def _normalize(func: Any, args: Any, kwargs: Any) -> Any:
-    """Spectral norm calls this with `out=`, which vmap does not take."""
-    out = kwargs.get("out")
-    if type(out) is not Tensor or not levels.is_mapped(out):
-        return NotImplemented
-    return out.copy_(func(*args, **{**kwargs, "out": None}))
-
-
-def _isclose(func: Any, args: Any, kwargs: Any) -> Any:
-    """`isclose` has no batching rule either."""
-    if [type(arg) for arg in args] != [Tensor, Tensor] or set(kwargs) - {"atol"}:
-        return NotImplemented
-    (a, b), atol = args, kwargs.get("atol", 1e-8)
-    if is_compiling() or a.dtype != b.dtype or not a.is_floating_point() or atol < 0:
-        return NotImplemented
-    distance = (a - b).abs()
-    return (a == b) | (distance.isfinite() & (distance <= atol + (1e-5 * b).abs()))
-
-
-def _one_hot(func: Any, args: Any, kwargs: Any) -> Any:
-    """Under vmap of grad, `one_hot` raises when it reads its indices to check their range."""
-    count = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
-    if is_compiling() or not args or type(args[0]) is not Tensor or args[0].dtype != torch.int64:
-        return NotImplemented
-    if type(count) is not int or count < 1 or not levels.is_mapped(args[0]):
-        return NotImplemented
-    hot = args[0][..., None] == torch.arange(count, device=args[0].device)
-    if hot.is_cpu and not all_true(hot.any(-1)):  # elsewhere, reading it would stall the device
-        raise RuntimeError(f"one_hot needs class values from 0 to {count - 1}.")
-    return hot.long()
-
-
-def _binomial(func: Any, args: Any, kwargs: Any) -> Any:
-    """The batching rule of `binomial` sizes the result by the count alone."""
-    if len(args) != 2 or kwargs:
-        return NotImplemented
-    return func(args[0] + torch.zeros_like(args[1]), args[1])
-
-
-def _gamma(func: Any, args: Any, kwargs: Any) -> Any:
-    """The derivative of a gamma draw has no batching rule, so vmap would loop."""
-    if is_compiling() or len(args) != 1 or not args[0].requires_grad:
-        return NotImplemented
-    return samplers.gamma(args[0], **kwargs)
-
-
-def _cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
-    """vmap would split this kernel of `Bernoulli.log_prob` into a dozen, at four times the cost."""
-    others = [value for key, value in kwargs.items() if key != "reduction"]
-    if kwargs.get("reduction") != "none" or any([x is not None for x in others]):
-        return NotImplemented
-    if [type(arg) for arg in args] != [Tensor, Tensor] or args[0].shape != args[1].shape:
-        return NotImplemented
-    if is_compiling():
-        return (1 - args[1]) * args[0] + F.softplus(-args[0], threshold=40)
-    return beneath_vmaps(functools.partial(broadcast_cross_entropy, func), *args)
 
 
 def _linear_cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
@@ -308,47 +210,14 @@ def _linear_cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
     return total.to(losses.dtype)
 
 
-def _left_aligned(func: Any, args: Any, kwargs: Any) -> Any:
-    """`TransformerEncoder` asks this before it makes a nested tensor, which cannot be mapped."""
-    is_mapped = any([isinstance(x, Tensor) and levels.is_mapped(x) for x in args])
-    return False if is_mapped else NotImplemented
-
-
-def _data(func: Any, args: Any, kwargs: Any) -> Any:
-    """vmap refuses `.data`, which `Geometric` reads to word an error."""
-    return NotImplemented if is_compiling() or not levels.is_mapped(args[0]) else args[0].detach()
-
-
-def _format(func: Any, args: Any, kwargs: Any) -> Any:
-    """Show the values of all elements, so that a failed validation can finish its message."""
-    if is_compiling() or args[1] or not levels.is_mapped(args[0]):
-        return NotImplemented
-    with levels.without_transforms():
-        return str(levels.physical(args[0]).detach())
-
-
-_REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
-    **dict.fromkeys(RULES, apply_rule),
-    **dict.fromkeys(SHARING_RULES, apply_sharing_rule),
-    **dict.fromkeys([Tensor.all, Tensor.any, Tensor.max, Tensor.min], _reduce),
-    **RECURRENT,
-    Tensor.__getitem__: _read_masked,
-    Tensor.__setitem__: _write_masked,
-    Tensor.__bool__: _truth_value,
-    Tensor.clamp_: _clamp,
-    F.normalize: _normalize,
-    F.one_hot: _one_hot,
-    torch.binomial: _binomial,
-    torch._standard_gamma: _gamma,
-    torch.isclose: _isclose,
-    F.binary_cross_entropy_with_logits: _cross_entropy,
-    Tensor.data.__get__: _data,  # type: ignore[attr-defined]
-    Tensor.__format__: _format,
-    torch._nested_tensor_from_mask_left_aligned: _left_aligned,
-}
+_REWRITES = dict(REWRITES)
 if hasattr(F, "linear_cross_entropy"):  # from torch 2.13
     _REWRITES[F.linear_cross_entropy] = _linear_cross_entropy
-_SPECIAL = {*_REWRITES, *_ALLOCATORS, *AUTOCAST_FUNCTIONS}
+_REWRITE_LIST = tuple(_REWRITES.values())
+_POSITIONS = {func: position for position, func in enumerate(_REWRITES)}
+_ROUTES = (
+    _POSITIONS | dict.fromkeys(AUTOCAST_FUNCTIONS, _CAST) | dict.fromkeys(_ALLOCATORS, _ALLOCATE)
+)
 # The functions that a lifted call must run under this mode.
 MENDED = frozenset(
     [func.__name__ for func in (*RULES, *SHARING_RULES, *RECURRENT)]
