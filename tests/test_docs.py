@@ -33,7 +33,8 @@ def blocks(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=page_id)
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
+    module = types.ModuleType("example_" + page.stem.replace("-", "_"))  # compilers cache by name
+    monkeypatch.setitem(sys.modules, module.__name__, module)
     for number, block in enumerate(blocks(page), 1):
         if "torch.compile(" in block:  # torch does this itself, but only once in a process
             torch.distributions.Distribution.set_default_validate_args(False)

@@ -95,6 +95,8 @@ def _build_before_expand(original: Callable[..., Any], self: Any, *args: Any, **
     """
     if STAGE in self.__dict__ and not build(self):
         raise not_built_error(self, "expand")
+    if is_compiling() and args == (type(self), None):  # torch 2.11 cannot trace `self.__new__`
+        return object.__new__(type(self))
     return original(self, *args, **kwargs)
 
 

@@ -193,8 +193,20 @@ class Apply(Generic[Module]):
 
     def train(self, mode: bool = True) -> "Apply[Module]":
         """Return this function with the modes that `module.train(mode)` sets."""
-        _prepare_mode(self, mode)
+        self._prepare_mode(mode)
         return self._modes[mode]
+
+    @_compat.run_while_tracing
+    def _prepare_mode(self, mode: bool) -> bool:
+        """Let the module set its modes itself, as a class may keep some layers in evaluation."""
+        if mode not in self._modes:
+            forms, old = [_form_of(form) for form in self._forms], self._caller
+            module = old.copier.build(forms)[old.copier.plan.root]
+            with _RefuseWrites():
+                module.train(mode)
+            caller = ModuleCaller(module, forms, old.paths)
+            self._modes.setdefault(mode, Apply(caller, self._params, self._state, self._forms))
+        return True
 
     def eval(self) -> "Apply[Module]":
         """Return this function with the modes that `module.eval()` sets."""
@@ -241,19 +253,6 @@ def _may_differ(copy: Tensor, original: Tensor) -> bool:
     if is_compiling():
         return _compat.is_batched(copy)
     return write_counts([copy]) != [0] or not same_values(copy, original)
-
-
-@_compat.run_while_tracing
-def _prepare_mode(apply: Apply[Any], mode: bool) -> bool:
-    """Let the module set its modes itself, as a class may keep some layers in evaluation."""
-    if mode not in apply._modes:
-        forms, old = [_form_of(form) for form in apply._forms], apply._caller
-        module = old.copier.build(forms)[old.copier.plan.root]
-        with _RefuseWrites():
-            module.train(mode)
-        caller = ModuleCaller(module, forms, old.paths)
-        apply._modes.setdefault(mode, Apply(caller, apply._params, apply._state, apply._forms))
-    return True
 
 
 class _RefuseWrites(TorchFunctionMode):
