@@ -4,8 +4,7 @@ import statistics
 
 import torch
 
-from benchmarks.scaling import peak_bytes
-from benchmarks.timing import seconds
+from benchmarks.timing import peak_bytes, seconds
 from treetensor import func
 
 BLOCKS, STEPS_PER_BLOCK = 40, 25

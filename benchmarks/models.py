@@ -16,8 +16,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import treetensor as tt
-from benchmarks.scaling import peak_bytes
-from benchmarks.timing import seconds
+from benchmarks.timing import peak_bytes, seconds
 from treetensor.estimators import Enumerate
 
 PARALLEL = {"enumerate": "parallel"}

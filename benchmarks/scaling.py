@@ -4,16 +4,14 @@ import gc
 import statistics
 import subprocess
 import sys
-import tracemalloc
 
 import torch
 from torch.distributions import Bernoulli
-from torch.profiler import ProfilerActivity, profile
 
 import treetensor as tt
 from benchmarks import chains
 from benchmarks.inference import gradient, hmm
-from benchmarks.timing import seconds
+from benchmarks.timing import peak_bytes, seconds
 from treetensor import func
 from treetensor.estimators import ScoreFunction
 
@@ -86,20 +84,6 @@ JOBS = [
     ("Steps: its `most_likely` path", 10_000, chain_path),
     ("Steps: gradient of a sampled rollout", 100, rollout),
 ]
-
-
-def peak_bytes(fn):
-    """The peak of Python's objects plus the peak of torch's tensors."""
-    gc.collect()
-    tracemalloc.start()
-    fn()
-    objects = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        fn()
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
-    return objects + int(torch.tensor([0, *changes]).cumsum(0).max())
 
 
 def growth(small, large, collector):

@@ -1,11 +1,14 @@
 """Time several ways of doing one job, in turn, after checking that they agree."""
 
 import dataclasses
+import gc
 import statistics
 import time
+import tracemalloc
 from collections.abc import Callable
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 ROUNDS = 31
 SECONDS_PER_ROUND = 0.02
@@ -57,3 +60,17 @@ def compare(job):
     peers = ", ".join(f"{name} {ratios[name]:.2f}" for name in job.peers)
     ours = ratios["treetensor"]
     return f"| {job.name} | {base * 1e6:,.0f} µs | {ours:.2f} | {job.target} | {peers} |"
+
+
+def peak_bytes(fn):
+    """The peak of Python's objects plus the peak of torch's tensors."""
+    gc.collect()
+    tracemalloc.start()
+    fn()
+    objects = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        fn()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
+    return objects + int(torch.tensor([0, *changes]).cumsum(0).max())

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import treetensor as tt
 from benchmarks.checkpoint import ROUTES, ode_gradient
-from benchmarks.scaling import peak_bytes
+from benchmarks.timing import peak_bytes
 from treetensor import func, random
 
 KEY = random.key(0)

@@ -183,7 +183,15 @@ def mixed(x):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "derivative",
-    [lambda x: func.jvp(mixed, (x,), (x.cos(),))[1], func.jacrev(func.jacfwd(mixed))],
+    [
+        lambda x: func.jvp(mixed, (x,), (x.cos(),))[1],
+        pytest.param(
+            func.jacrev(func.jacfwd(mixed)),
+            marks=pytest.mark.xfail(
+                torch.__version__ >= "2.15", reason="torch cannot compile this for constant @ x"
+            ),
+        ),
+    ],
     ids=["jvp", "jacrev of jacfwd"],
 )
 def test_compiled(compiled, derivative):

@@ -75,6 +75,13 @@ def test_a_function_is_refused_under_a_transform(transform):
     assert mapped(torch.tensor(1.2)) == -3
 
 
+# The compiler's own warnings must not stand in for our refusal.
+quiet_compiler = pytest.mark.filterwarnings(
+    "ignore:.*should not be instantiated", "ignore:The .grad attribute of a Tensor"
+)
+
+
+@quiet_compiler
 def test_a_compiled_function_acts_or_is_refused(compiled):
     w, x = weight(), ones()
     try:
@@ -82,6 +89,14 @@ def test_a_compiled_function_acts_or_is_refused(compiled):
     except (tt.PlateError, torch._dynamo.exc.TorchDynamoException):
         return
     assert w.grad == 3
+
+
+@quiet_compiler
+def test_a_compiled_function_is_refused_for_a_plated_input(compiled):
+    run = compiled(lambda x: RoundThrough.apply(x).sum("data"))
+    assert run(ones()) == 3
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="was given a Plated"):
+        run(ones() * weight())
 
 
 def test_a_plated_result_of_a_plain_argument_is_refused():

@@ -121,6 +121,7 @@ def _add_loop(frame: Any, step: Any, examples: list[Any], carry: list[Any], xs: 
         source_target=torch.ops.higher_order.scan,
         set_subgraph_inputs="flatten_manual",
         supports_input_mutation=False,
+        supports_aliasing=True,  # the loop copies the step's results
     )
     resume_record(frame.output, record)
     _make_levels_relative(graph)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from treetensor import _compat
 from treetensor._compat import tensor_checks
+from treetensor._compat.traced_functions import watch_traced_functions
 from treetensor._compat.traced_tuples import find_in_tuples
 from treetensor._errors import PlateError
 from treetensor._tree.leaves import Lifted
@@ -20,6 +21,7 @@ def install_guards() -> None:
     """Hook into torch, once. A program that makes no plate never gets here."""
     global _installed
     find_in_tuples(Lifted)
+    watch_traced_functions(Lifted, "_data")
     if not _installed:
         _installed = True
         nodes_in_use()
