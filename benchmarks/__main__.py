@@ -2,6 +2,7 @@ import argparse
 import importlib
 import platform
 
+import pyro  # noqa: F401 (it replaces HalfCauchy.log_prob, so it must come before treetensor)
 import torch
 
 from benchmarks.timing import compare
