@@ -12,7 +12,6 @@ shows what the flush of a default `save` costs, against the same unflushed safet
 
 import functools
 import multiprocessing
-import resource
 import statistics
 import tempfile
 import time
@@ -84,9 +83,14 @@ def time_small_leaves(path):
 def peak_growth(job, count, path):
     """How far one call raises the peak memory of a fresh process, in multiples of the data."""
     args = (make_tree(count), path) if job == "save" else (path,)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_kilobytes()
     getattr(tt, job)(*args)
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / BYTES
+    return (peak_kilobytes() - before) * 1024 / BYTES
+
+
+def peak_kilobytes():
+    """Linux's own count. That of `getrusage` would start at the peak of the parent process."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def row(job, count, bare, ours):
@@ -97,7 +101,6 @@ def main():
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "tree.safetensors")
-        # First, as a child inherits the peak of its parent.
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             growth = [pool.apply(peak_growth, (job, 64, path)) for job in ("save", "load")]
         print("| Job | Tensors | safetensors | treetensor | Ratio |\n|---|---|---|---|---|")
