@@ -77,8 +77,8 @@ def _choose(module: nn.Module, where: Any) -> tuple[dict[Path, Tensor], dict[Pat
     parameters = {id(x) for x in module.parameters()}
     buffers = [(name, x) for name, x in module.named_buffers() if id(x) not in parameters]
     paths: dict[int, list[Path]] = {}
-    for name, tensor in module.named_parameters(remove_duplicate=False):
-        paths.setdefault(id(tensor), []).append(tuple(name.split(".")))
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        paths.setdefault(id(parameter), []).append(tuple(name.split(".")))
     rescaled = {id(part.weight) for part in module.modules() if renormalises(part)}
     for name, tensor in (*module.named_parameters(), *buffers):
         path = tuple(name.split("."))
