@@ -13,7 +13,7 @@ ROOT = Path(treetensor.__file__).parent
 SOURCES = {
     path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
     for path in ROOT.rglob("*.py")
-    if path.parent != ROOT / "_compat" and path.name != "_old_pickles.py"
+    if ROOT / "_compat" not in path.parents and path.name != "_old_pickles.py"
 }
 PRIVATE = re.compile(r"(?<![\w}])_[A-Za-z]\w*")
 # Python's own, and those that notebooks ask for.
@@ -81,7 +81,7 @@ def test_no_other_package_knows_torchs_insides():
         "sys._getframe(1)",
         "inspect.stack()",
         "torch.__version__ < '3'",
-        "from treetensor._compat.compiler import TORCH_2_11",
+        "from treetensor._compat.dynamo.compiler import TORCH_2_11",
     ],
 )
 def test_the_check_notices(line):

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import treetensor as tt
 from treetensor import func
-from treetensor._compat import callers
+from treetensor._compat.rules import callers
 
 X = torch.tensor([[1.0, -2.0, 3.0], [-4.0, 5.0, 6.0]])
 MODULES = ["user", "torch.distributions.mine", "torch.distributions.kl", "torch.nn.modules.mine"]

@@ -1,6 +1,6 @@
 import pytest
 
-from treetensor._compat.compiler import release_of
+from treetensor._compat.dynamo.compiler import release_of
 
 
 @pytest.mark.parametrize(

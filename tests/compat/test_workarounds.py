@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from tests.compat.test_batching_rules import CASES, SIZES, operands
 from tests.plates.oracle import assert_same, by_hand
-from treetensor._compat import vmap_rules
+from treetensor._compat.rules import vmap_rules
 
 # Older and newer versions have other faults, and the rules serve them all.
 pytestmark = pytest.mark.skipif(

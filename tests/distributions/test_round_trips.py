@@ -15,7 +15,7 @@ import treetensor as tt
 from tests.distributions.stock_programs import largest_allocation, scaled_policy, tanh_policy
 from tests.distributions.table import EVERYTHING, assert_same, draw, each, raw
 from treetensor import func
-from treetensor._compat.broadcast_duals import STOCK_MAKE_DUAL
+from treetensor._compat.patches.broadcast_duals import STOCK_MAKE_DUAL
 
 MAPS = pytest.mark.parametrize("tree_map", [tt.tree_map, _pytree.tree_map], ids=["ours", "stock"])
 FLATTENS = pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import treetensor as tt
 from treetensor import func, random
-from treetensor._compat import loop_tracing
+from treetensor._compat.dynamo import loop_tracing
 
 STEPS = 8
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import treetensor as tt
 from tests.sweep.derivative_checks import transforms, verdicts
 from treetensor import func
-from treetensor._compat.compiler import TORCH_RELEASE
+from treetensor._compat.dynamo.compiler import TORCH_RELEASE
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 pinned = pytest.mark.skipif(TORCH_RELEASE != (2, 13), reason="records the pinned torch's faults")

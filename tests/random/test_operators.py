@@ -8,8 +8,8 @@ from scipy import stats
 from torch.testing import assert_close
 
 from treetensor import func, random
-from treetensor._compat.keyed_operators import random_operators
-from treetensor._compat.keyed_stream import DISPATCH_KEY_NAME
+from treetensor._compat.keyed.operators import random_operators
+from treetensor._compat.keyed.stream import DISPATCH_KEY_NAME
 
 KEY = random.key(0)
 KEYS = random.split(KEY, 3)

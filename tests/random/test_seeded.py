@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint as stock_checkpoint
 
 import treetensor as tt
 from treetensor import estimators, func, random
-from treetensor._compat.keyed_stream import on_side_stream
+from treetensor._compat.keyed.stream import on_side_stream
 
 KEY = random.key(0)
 KEYS = random.split(KEY, 3)

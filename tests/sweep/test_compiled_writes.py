@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import treetensor as tt
-from treetensor._compat.compiler import TORCH_RELEASE
+from treetensor._compat.dynamo.compiler import TORCH_RELEASE
 
 ROWS, COLUMNS = 64, 37
 DTYPES = {"f": torch.float32, "b": torch.bool, "i": torch.int64, "h": torch.bfloat16}
@@ -183,7 +183,7 @@ def test_arguments_that_overlap_compile():
 @pytest.mark.usefixtures("compiled")
 @pytest.mark.skipif(TORCH_RELEASE != (2, 13), reason="records the faults of the pinned torch")
 class TestStockInductor:
-    """When one of these fails, remove its part of `_compat.compiled_writes`."""
+    """When one of these fails, remove its part of `_compat.dynamo.compiled_writes`."""
 
     def test_it_still_drops_a_needed_clone_when_compiling(self):
         x, order = make("f")["f"], indices()["order"]

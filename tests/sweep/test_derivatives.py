@@ -10,7 +10,7 @@ import torch
 
 from tests.sweep.derivative_checks import verdicts
 from tests.sweep.derivative_samples import NAMES, points_of
-from treetensor._compat.compiler import TORCH_RELEASE
+from treetensor._compat.dynamo.compiler import TORCH_RELEASE
 
 # torch's samples use deprecated calls, and vmap warns where it loops.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from treetensor._axes import slots as slot_tools
 from treetensor._axes import tensordict_slots
-from treetensor._compat.transformers_objects import cache_parts
+from treetensor._compat.neighbours.transformers_objects import cache_parts
 from treetensor._errors import StructureError
 from treetensor._tree.foreign import COLLECTION, KINDS, PACKED, UNKNOWN
 from treetensor._tree.leaves import ARRAYS, is_lifted, show_path, unregistered_error, without_cache

@@ -19,8 +19,8 @@ from treetensor._axes.slots import (
     slots_along,
 )
 from treetensor._axes.tensordict_slots import holds_lazy_stack
-from treetensor._compat import tensordicts
-from treetensor._compat.transformers_objects import cache_parts
+from treetensor._compat.neighbours import tensordicts
+from treetensor._compat.neighbours.transformers_objects import cache_parts
 from treetensor._errors import StructureError
 from treetensor._tree.foreign import COLLECTION, KINDS, OUTPUT, PACKED, UNKNOWN
 from treetensor._tree.leaves import ARRAYS, is_lifted, show_path

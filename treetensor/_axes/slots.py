@@ -21,7 +21,7 @@ from torch.compiler import is_compiling
 
 from treetensor._axes import foreign_slots
 from treetensor._axes.rows import Rows, derive_rows, lengths
-from treetensor._compat.transformers_objects import cache_parts
+from treetensor._compat.neighbours.transformers_objects import cache_parts
 from treetensor._errors import StructureError
 from treetensor._tree.foreign import KINDS
 from treetensor._tree.leaves import ARRAYS, has_own_axes, is_lifted, show_path

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from treetensor._axes import slots as slot_tools
-from treetensor._compat import tensordicts
+from treetensor._compat.neighbours import tensordicts
 from treetensor._errors import StructureError
 from treetensor._tree.foreign import COLLECTION, KINDS
 from treetensor._tree.leaves import ARRAYS, show_path

@@ -6,8 +6,13 @@ The names that most layers need are gathered here, and the rest are imported fro
 """
 
 # ruff: noqa: F401
-from treetensor._compat.compiler import bind_method, export_resumed, name_of, run_while_tracing
-from treetensor._compat.instance_dicts import attributes, discard
+from treetensor._compat.dynamo.compiler import (
+    bind_method,
+    export_resumed,
+    name_of,
+    run_while_tracing,
+)
+from treetensor._compat.dynamo.instance_dicts import attributes, discard
 from treetensor._compat.levels import (
     beneath_constant,
     beneath_grad,
@@ -25,5 +30,7 @@ from treetensor._compat.levels import (
     is_wrapped,
     outside_inference,
     physical,
+    values_hidden,
+    write_count,
 )
 from treetensor._compat.names import COLLATE_FUNCTIONS, all_true, assert_async, is_write

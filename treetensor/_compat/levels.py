@@ -7,7 +7,7 @@ inside `vmap(grad(f))` has up to two wrappers around its plain, or physical, ten
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,8 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from treetensor._compat.compiler import TORCH_2_11, in_export, run_while_tracing
-from treetensor._compat.traced_dropout import allow_dynamic_dropout
+from treetensor._compat.dynamo.compiler import TORCH_2_11, in_export, run_while_tracing
+from treetensor._compat.patches.traced_dropout import allow_dynamic_dropout
 
 in_transform = torch._C._are_functorch_transforms_active
 without_transforms = torch._C._DisableFuncTorch
@@ -26,6 +26,15 @@ current_level = _functorch.maybe_current_level
 VMAP, _GRAD = _functorch.TransformType.Vmap, _functorch.TransformType.Grad
 _JVP = _functorch.TransformType.Jvp
 _PLAIN_GRADIENT = contextvars.ContextVar("plain_gradient", default=False)
+
+
+def values_hidden() -> bool:
+    """Whether this run stands for later ones, so Python must not read a tensor's values.
+
+    Ask this before a check or a shortcut that depends on values. Ask torch's `is_compiling` only
+    where the compiler cannot trace the Python that would run otherwise.
+    """
+    return is_compiling()
 
 
 def is_eager() -> bool:
@@ -81,6 +90,12 @@ def physical(tensor: Tensor) -> Tensor:
     while is_wrapped(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
+
+
+def write_count(tensor: Tensor) -> int:
+    """How often `tensor` or a view of it was written to. Inference tensors do not count."""
+    plain = physical(tensor)
+    return 0 if plain.is_inference() else plain._version
 
 
 def is_mapped(tensor: Tensor) -> bool:
@@ -162,15 +177,26 @@ def beneath_grad(tensor: Tensor) -> Tensor:
     return _functorch._unwrap_for_grad(tensor, top.level()) if top.key() == _GRAD else tensor
 
 
+class Vmap(NamedTuple):
+    """A running vmap. `randomness` is "error", "different" or "same"."""
+
+    level: int
+    size: int
+    randomness: str
+
+
+def running_vmaps() -> list[Vmap]:
+    """The vmaps that are running, outermost first."""
+    stack = _functorch.get_interpreter_stack() or ()  # it must outlive the pointers into it
+    vmaps = [_functorch.CVmapInterpreterPtr(x) for x in stack if x.key() == VMAP]
+    return [Vmap(x.level(), x.batchSize(), x.randomness().name.lower()) for x in vmaps]
+
+
 @run_while_tracing
 def draws_differ() -> bool:
     """Whether some running vmap draws anew for each element, and none forbids drawing."""
-    stack = _functorch.get_interpreter_stack() or ()  # it must outlive the pointers into it
-    kinds = [_functorch.CVmapInterpreterPtr(x).randomness() for x in stack if x.key() == VMAP]
-    return (
-        _functorch.RandomnessType.Different in kinds
-        and _functorch.RandomnessType.Error not in kinds
-    )
+    kinds = [vmap.randomness for vmap in running_vmaps()]
+    return "different" in kinds and "error" not in kinds
 
 
 def shares_memory(tensor: Any) -> bool:

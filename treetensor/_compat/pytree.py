@@ -8,7 +8,7 @@ import torch.utils._cxx_pytree
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 
-from treetensor._compat.compiler import TORCH_2_11
+from treetensor._compat.dynamo.compiler import TORCH_2_11
 
 # torch's public call would also register the class with optree, but without the keys.
 register_with_torch = _pytree._private_register_pytree_node

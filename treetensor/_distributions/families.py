@@ -19,9 +19,9 @@ from torch.distributions.relaxed_categorical import ExpRelaxedCategorical
 from torch.distributions.utils import lazy_property
 
 from treetensor import _compat
-from treetensor._compat.broadcast_duals import is_broadcast
-from treetensor._compat.function_mode import batchable
 from treetensor._compat.names import GIVEN, LIMITS, VALIDATE
+from treetensor._compat.patches.broadcast_duals import is_broadcast
+from treetensor._compat.rules.function_mode import batchable
 from treetensor._distributions.batch_expansion import TransformExpander
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import Lifted

@@ -16,8 +16,9 @@ from torch.distributions import Distribution
 from torch.distributions.utils import lazy_property
 
 from treetensor import _compat
-from treetensor._compat import names, samplers
-from treetensor._compat.function_mode import maps_outcomes
+from treetensor._compat import names
+from treetensor._compat.rules import samplers
+from treetensor._compat.rules.function_mode import maps_outcomes
 from treetensor._distributions import plated, rebuilt
 from treetensor._distributions.plated import RECIPE, TWIN
 from treetensor._distributions.rebuilt import STAGE, build, not_built_error

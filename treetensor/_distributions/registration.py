@@ -11,10 +11,10 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution, Transform
 
 from treetensor import _compat
-from treetensor._compat.function_mode import batchable
 from treetensor._compat.names import VALIDATE
 from treetensor._compat.pytree import is_registered
-from treetensor._compat.unanimous_branches import UnanimousBranches
+from treetensor._compat.rules.function_mode import batchable
+from treetensor._compat.rules.unanimous_branches import UnanimousBranches
 from treetensor._distributions import families, hooks
 from treetensor._distributions.families import FAMILIES, Arguments, Family
 from treetensor._distributions.nodes import register_family

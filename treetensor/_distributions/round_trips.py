@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution, Transform
 
 from treetensor import _compat
-from treetensor._compat.stock_nodes import write_count
+from treetensor._compat.levels import write_count
 from treetensor._tree.walk import tree_leaves
 
 

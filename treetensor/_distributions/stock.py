@@ -13,8 +13,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributions import Distribution
 
 from treetensor import _compat
-from treetensor._compat.broadcast_duals import allow_broadcast_duals
-from treetensor._compat.stock_nodes import set_stock_functions
+from treetensor._compat.patches.broadcast_duals import allow_broadcast_duals
+from treetensor._compat.patches.stock_nodes import set_stock_functions
 from treetensor._distributions.added_attributes import added_attributes
 from treetensor._distributions.nodes import flags_of
 from treetensor._distributions.plated import TWIN

@@ -14,8 +14,8 @@ from torch.distributions import AffineTransform, Distribution, Transform
 from torch.distributions.utils import lazy_property
 
 from treetensor import _compat
-from treetensor._compat.broadcast_duals import is_broadcast
 from treetensor._compat.names import CACHE, CACHE_SIZE, INVERSE, InverseTransform
+from treetensor._compat.patches.broadcast_duals import is_broadcast
 from treetensor._distributions.round_trips import InheritedCache, LeafSnapshot, Remembering
 from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import Node, register

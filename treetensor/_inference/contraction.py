@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from treetensor._compat import differentiating
-from treetensor._compat.recomputation import without_saved_tensor_hooks
+from treetensor._compat.replay.recomputation import without_saved_tensor_hooks
 from treetensor._errors import PlateError
 from treetensor._inference.chain_factors import JointChain, chain_priors, connected
 from treetensor._inference.chains import Chain

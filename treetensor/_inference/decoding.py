@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treetensor import _compat
-from treetensor._compat.generator_mode import DrawFrom
+from treetensor._compat.keyed.generator_mode import DrawFrom
 from treetensor._errors import PlateError
 from treetensor._inference import chain_kernels
 from treetensor._inference.chain_factors import JointChain, Moves, arranged, previous_of

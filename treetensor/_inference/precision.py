@@ -15,7 +15,7 @@ from torch.distributions import Binomial, Distribution, MixtureSameFamily, Trans
 
 from treetensor import _compat
 from treetensor._compat.names import GIVEN
-from treetensor._compat.vmap_autocast import any_autocast, without_autocast
+from treetensor._compat.rules.vmap_autocast import any_autocast, without_autocast
 from treetensor._distributions.last_draw import parts_of
 from treetensor._distributions.transforms import is_broadcast
 from treetensor._plates.core.plated import Plated

@@ -14,9 +14,9 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution, Transform
 
 from treetensor import _compat
-from treetensor._compat.function_mode import batchable
-from treetensor._compat.generator_mode import DrawFrom
-from treetensor._compat.samplers import redraws_in_place
+from treetensor._compat.keyed.generator_mode import DrawFrom
+from treetensor._compat.rules.function_mode import batchable
+from treetensor._compat.rules.samplers import redraws_in_place
 from treetensor._distributions.nodes import batch_rank, independent
 from treetensor._distributions.plated import holds_lifted
 from treetensor._errors import PlateError, StructureError

@@ -15,9 +15,9 @@ from treetensor import _compat
 from treetensor._axes.foreign_slots import check_all_leafwise
 from treetensor._axes.joining import cat, stack
 from treetensor._axes.slots import KEEP, Slot, Slots, concat_slots, leaf_columns, slots_along
-from treetensor._compat.compiled_writes import mended_write
+from treetensor._compat.dynamo.compiled_writes import mended_write
 from treetensor._compat.names import ARITHMETIC
-from treetensor._compat.operators import in_written_order
+from treetensor._compat.patches.traced_operators import in_written_order
 from treetensor._errors import StructureError
 from treetensor._struct.allowed_values import TENSORS, all_plain, without_caches
 from treetensor._struct.fast_paths import FUSED, fused_operator

@@ -20,7 +20,7 @@ from treetensor._axes.indexing import axes_used, one_axis_index
 from treetensor._axes.joining import agreed_value, stack
 from treetensor._axes.rows import Rows, derive_rows, python_values
 from treetensor._axes.slots import KEEP, Slot, Slots, concat_slots, leaf_columns, slots_along
-from treetensor._compat.compiled_writes import lasting_copy, safe_operand, surely
+from treetensor._compat.dynamo.compiled_writes import lasting_copy, safe_operand, surely
 from treetensor._errors import PlateError, StructureError
 from treetensor._struct.allowed_values import TENSORS, all_plain, is_expanded, without_caches
 from treetensor._struct.fast_paths import write_plain

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 
 from treetensor._axes.slots import leaf_columns
 from treetensor._compat.levels import without_transforms
-from treetensor._compat.tensordicts import is_collection_class
+from treetensor._compat.neighbours.tensordicts import is_collection_class
 from treetensor._errors import StructureError
 from treetensor._struct.allowed_values import TENSORS, admit, without_caches
 from treetensor._struct.key_layout import BARE, KeyLayout, check_depth

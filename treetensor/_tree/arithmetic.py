@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treetensor._compat.tensordicts import is_non_tensor
-from treetensor._compat.transformers_objects import cache_parts
+from treetensor._compat.neighbours.tensordicts import is_non_tensor
+from treetensor._compat.neighbours.transformers_objects import cache_parts
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import NUMBERS, hides_tensors, is_lifted, show_path, unregistered_error
 from treetensor._tree.lifted_values import TENSORS, KeptPlates, element_mismatch, inside, widen

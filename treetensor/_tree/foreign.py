@@ -14,7 +14,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from treetensor import _compat
-from treetensor._compat import pytree, tensordicts, transformers_objects
+from treetensor._compat import pytree
+from treetensor._compat.neighbours import tensordicts, transformers_objects
 from treetensor._tree.registry import NAMESPACE, NODES, dataclass_node, register_with_optree
 
 COLLECTION, OUTPUT, PACKED, UNKNOWN = "tensordict", "transformers", "packed", "unknown"

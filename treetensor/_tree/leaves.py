@@ -13,7 +13,7 @@ from torch.distributions import Distribution, Transform
 from torch.nn import Module
 
 from treetensor import _compat
-from treetensor._compat.transformers_objects import is_cache
+from treetensor._compat.neighbours.transformers_objects import is_cache
 from treetensor._errors import StructureError
 from treetensor._tree.registry import NODES, Keys
 

@@ -19,7 +19,7 @@ import torch
 
 from treetensor import _compat
 from treetensor._compat import pytree
-from treetensor._compat.stock_control_flow import admit_to_control_flow
+from treetensor._compat.patches.stock_control_flow import admit_to_control_flow
 from treetensor._errors import StructureError
 from treetensor._tree.saved_dataclasses import SavedNames, complete_dataclass
 

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from treetensor._compat.transformers_objects import output_of
+from treetensor._compat.neighbours.transformers_objects import output_of
 from treetensor._errors import StructureError
 from treetensor._tree.foreign import KINDS, OUTPUT
 from treetensor._tree.leaves import is_inexact, show_path

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treetensor._compat.list_kernels import add_all, can_fuse
+from treetensor._compat.neighbours.tensordicts import is_non_tensor
 from treetensor._compat.pytree import match_exactly
-from treetensor._compat.tensordicts import is_non_tensor
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import Lifted, is_lifted
 from treetensor._tree.lifted_values import TENSORS, element_mismatch, holds_tensor, inside, widen

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treetensor._compat.transformers_objects import cache_parts
+from treetensor._compat.neighbours.transformers_objects import cache_parts
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import hides_tensors, unregistered_error
 from treetensor._tree.packed import packing_positions

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, dataclass_transform
 from torch.compiler import is_compiling
 
 from treetensor._axes.indexing import change_by, cut_slots, one_axis_index
-from treetensor._compat.callers import REBUILD_DATACLASS, called_from
+from treetensor._compat.rules.callers import REBUILD_DATACLASS, called_from
 from treetensor._errors import StructureError
 from treetensor._tree.arithmetic import map_tensors, to_torch, tree_detach, tree_to
 from treetensor._tree.describe import clipped, describe

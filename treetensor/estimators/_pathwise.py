@@ -5,7 +5,7 @@ import dataclasses
 from torch import Tensor
 from torch.distributions import ContinuousBernoulli, Distribution, TransformedDistribution
 
-from treetensor._compat.samplers import correct_continuous_bernoulli
+from treetensor._compat.rules.samplers import correct_continuous_bernoulli
 from treetensor._plates.core.plated import flatten_parameters
 from treetensor.estimators import _kinds as kinds
 from treetensor.estimators._cached_draws import detach_through_caches

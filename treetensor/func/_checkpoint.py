@@ -15,14 +15,14 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution, Transform
 
 from treetensor import _compat
-from treetensor._compat.closures import (
+from treetensor._compat.replay.closures import (
     ClosureSearch,
     Substitution,
     closure_error,
     is_differentiated,
     version_of,
 )
-from treetensor._compat.replay import Conditions, without_function_modes
+from treetensor._compat.replay.conditions import Conditions, without_function_modes
 from treetensor._distributions.last_draw import caching_transforms
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import has_own_axes

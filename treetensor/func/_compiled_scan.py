@@ -13,7 +13,7 @@ from torch import Tensor
 
 from treetensor._axes.joining import agreed_value
 from treetensor._axes.slots import ADD, DROP, Slot, common_size, slots_along
-from treetensor._compat.loop_tracing import traced_loop, traces_transform
+from treetensor._compat.dynamo.loop_tracing import traced_loop, traces_transform
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import ARRAYS, is_lifted
 from treetensor._tree.ties import same_values

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treetensor import _compat
-from treetensor._compat.keyed_stream import on_side_stream
-from treetensor._compat.loop_tracing import can_trace_loops, traced_loop, traces_transform
+from treetensor._compat.dynamo.loop_tracing import can_trace_loops, traced_loop, traces_transform
+from treetensor._compat.keyed.stream import on_side_stream
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import NUMBERS, is_lifted, show_path

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from treetensor._compat import differentiating, outside_inference
-from treetensor._compat.derivative_mode import mended_derivatives, mended_if_nested
 from treetensor._compat.pytree import match_exactly
+from treetensor._compat.rules.derivative_mode import mended_derivatives, mended_if_nested
 from treetensor._errors import PlateError, StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import NUMBERS, Lifted, is_inexact, show_path

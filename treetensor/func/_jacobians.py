@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from treetensor._compat import differentiating
-from treetensor._compat.derivative_mode import mended_derivatives, mended_if_tracked
-from treetensor._compat.function_mode import batchable
+from treetensor._compat.rules.derivative_mode import mended_derivatives, mended_if_tracked
+from treetensor._compat.rules.function_mode import batchable
 from treetensor._tree.leaves import is_inexact, is_lifted
 from treetensor._tree.walk import tree_flatten
 from treetensor.func._flat_calls import Argnums, FlatCall, P, mark_derivative, named_after

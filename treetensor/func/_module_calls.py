@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from treetensor._compat import in_transform
-from treetensor._compat import norm_statistics as norms
-from treetensor._compat.buffer_assignment import allow_buffer_assignment
-from treetensor._compat.function_mode import batchable
+from treetensor._compat.dynamo.buffer_assignment import allow_buffer_assignment
 from treetensor._compat.names import BUFFERS
+from treetensor._compat.rules import norm_statistics as norms
+from treetensor._compat.rules.function_mode import batchable
 from treetensor._packing.module_copies import ModuleCopier
 from treetensor._tree.leaves import show_path
 from treetensor._tree.walk import Path, tree_leaves

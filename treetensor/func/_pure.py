@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from treetensor import _compat
 from treetensor._compat.names import has_gradient_hooks
-from treetensor._compat.norm_statistics import write_counts
+from treetensor._compat.rules.norm_statistics import write_counts
 from treetensor._errors import PlateError, StructureError
 from treetensor._struct.allowed_values import all_plain
 from treetensor._struct.key_layout import KeyLayout

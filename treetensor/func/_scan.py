@@ -14,8 +14,8 @@ from torch.compiler import is_compiling
 from treetensor._axes.indexing import unstack
 from treetensor._axes.joining import stack
 from treetensor._axes.slots import has_own_rules, leaf_columns
-from treetensor._compat.loop_tracing import can_trace_loops
-from treetensor._compat.norm_statistics import write_counts
+from treetensor._compat.dynamo.loop_tracing import can_trace_loops
+from treetensor._compat.rules.norm_statistics import write_counts
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import ARRAYS, NUMBERS, is_lifted, show_path

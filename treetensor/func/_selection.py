@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from treetensor import _compat
 from treetensor._axes.joining import tree_where
-from treetensor._compat.loop_tracing import traces_transform
+from treetensor._compat.dynamo.loop_tracing import traces_transform
 from treetensor._compat.pytree import same_structure
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe

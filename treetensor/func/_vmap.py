@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from treetensor import _compat
 from treetensor._axes.rows import Rows
 from treetensor._axes.slots import HIDE, REVEAL, common_size, concat_slots, fixed_slot, slots_along
-from treetensor._compat.function_mode import batchable
+from treetensor._compat.rules.function_mode import batchable
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import Lifted, is_inexact, show_path

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from treetensor._compat import keyed_operators, keyed_python
-from treetensor._compat.keyed_stream import Stream, refuse_compiled
+from treetensor._compat.keyed import operators, python_samplers
+from treetensor._compat.keyed.stream import Stream, refuse_compiled
 from treetensor._plates import Plated, plates_of, vmap
 from treetensor._tree.describe import describe
 from treetensor.func._flat_calls import named_after
@@ -47,9 +47,9 @@ def seeded(fn: Callable[..., Any]) -> Callable[..., Any]:
         check_key(key, "A seeded function")
         if isinstance(key, Plated):
             return vmap(with_key, plates_of(key))(key, *args, **kwargs)
-        keyed_operators.install()
+        operators.install()
         stream = Stream(key, _FILL, draw_given)
-        with keyed_python.mapped_buffers(stream):
+        with python_samplers.mapped_buffers(stream):
             return stream.run(fn, *args, **kwargs)
 
     return named_after(fn, with_key)

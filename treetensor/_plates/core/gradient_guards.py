@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from treetensor import _compat
-from treetensor._compat import tensor_checks
-from treetensor._compat.traced_functions import watch_traced_functions
-from treetensor._compat.traced_tuples import find_in_tuples
+from treetensor._compat.patches import tensor_checks
+from treetensor._compat.patches.traced_functions import watch_traced_functions
+from treetensor._compat.patches.traced_tuples import find_in_tuples
 from treetensor._errors import PlateError
 from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import nodes_in_use

@@ -19,7 +19,7 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution
 
 from treetensor import _compat
-from treetensor._compat.scalar_operands import device_for_scalars
+from treetensor._compat.rules.scalar_operands import device_for_scalars
 from treetensor._errors import PlateError
 from treetensor._plates.core.frame import EMPTY, Frame, dump_frame, load_frame
 from treetensor._plates.core.plate import Plate

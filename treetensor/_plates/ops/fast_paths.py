@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from treetensor._compat import in_transform, is_mapped
-from treetensor._compat.shared_operands import broadcast_cross_entropy
-from treetensor._compat.vmap_autocast import any_autocast
+from treetensor._compat.rules.shared_operands import broadcast_cross_entropy
+from treetensor._compat.rules.vmap_autocast import any_autocast
 from treetensor._plates.core.frame import EMPTY, Frame
 from treetensor._plates.core.plated import (
     Names,

@@ -13,12 +13,12 @@ from torch.compiler import is_compiling
 
 from treetensor import _compat
 from treetensor._compat import is_write
-from treetensor._compat.callers import CONVERT_NUMBERS, called_from
-from treetensor._compat.function_mode import MENDED
 from treetensor._compat.names import ARITHMETIC
-from treetensor._compat.operators import in_written_order, traced_assignment
-from treetensor._compat.tensor_checks import ALIASES_ESCAPE
-from treetensor._compat.vmap_autocast import AUTOCAST_NAMES, any_autocast
+from treetensor._compat.patches.tensor_checks import ALIASES_ESCAPE
+from treetensor._compat.patches.traced_operators import in_written_order, traced_assignment
+from treetensor._compat.rules.callers import CONVERT_NUMBERS, called_from
+from treetensor._compat.rules.function_mode import MENDED
+from treetensor._compat.rules.vmap_autocast import AUTOCAST_NAMES, any_autocast
 from treetensor._errors import PlateError
 from treetensor._plates.core.frame import Frame
 from treetensor._plates.core.gradient_guards import check_operands

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treetensor._compat import callers, is_write
-from treetensor._compat.callers import called_from
+from treetensor._compat import is_write
 from treetensor._compat.names import ARITHMETIC
-from treetensor._compat.tensor_checks import ALIASES_ESCAPE
+from treetensor._compat.patches.tensor_checks import ALIASES_ESCAPE
+from treetensor._compat.rules import callers
+from treetensor._compat.rules.callers import called_from
 from treetensor._plates.core.gradient_guards import check_operands
 from treetensor._plates.core.plated import Plated, data_and_axes, install
 from treetensor._plates.core.writes import refuse_write

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treetensor._compat.vmap_autocast import without_autocast
+from treetensor._compat.rules.vmap_autocast import without_autocast
 from treetensor._errors import PlateError, StructureError
 from treetensor._plates.core import plated
 from treetensor._plates.core.frame import Frame

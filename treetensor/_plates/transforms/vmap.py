@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treetensor._axes.slots import first_value
-from treetensor._compat.function_mode import batchable
 from treetensor._compat.nested_vmap import Labelled, vmap_levels
+from treetensor._compat.rules.function_mode import batchable
 from treetensor._errors import PlateError
 from treetensor._plates.core import plated
 from treetensor._plates.core.frame import EMPTY, Frame

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, linalg
 
-from treetensor._compat.derivative_formulas import Formula, cumprod
+from treetensor._compat.rules.derivative_formulas import Formula, cumprod
 
 
 def _identity_like(a: Tensor) -> Tensor:

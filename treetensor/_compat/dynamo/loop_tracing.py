@@ -17,9 +17,9 @@ from torch._C import _functorch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.compiler import is_dynamo_compiling
 
-from treetensor._compat.compiler import resume_record, run_while_tracing, tracer
+from treetensor._compat.dynamo.compiler import resume_record, run_while_tracing, tracer
+from treetensor._compat.dynamo.loop_bodies import UnfitStep, repeatable_graph
 from treetensor._compat.levels import in_dual_level, in_transform
-from treetensor._compat.loop_bodies import UnfitStep, repeatable_graph
 
 _LOG = logging.getLogger("treetensor.loops")
 # The position of the argument by which each of these names the level of its transform.
@@ -107,7 +107,7 @@ def _place_of(frame: Any) -> tuple[Any, ...]:
 
 def _add_loop(frame: Any, step: Any, examples: list[Any], carry: list[Any], xs: list[Any]) -> Any:
     """Trace the step and add the loop to the graph. All values are the compiler's variables."""
-    loops = importlib.import_module("treetensor._compat.loop_operator")
+    loops = importlib.import_module("treetensor._compat.dynamo.loop_operator")
     variables = sys.modules["torch._dynamo.variables.higher_order_ops"]
     with variables.discard_graph_changes(frame):
         arguments = [x.realize().call_method(frame, "clone", [], {}) for x in examples]

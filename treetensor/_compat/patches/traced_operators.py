@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from treetensor._compat.compiler import run_while_tracing, tracer
+from treetensor._compat.dynamo.compiler import run_while_tracing, tracer
 
 _BUILTINS = "torch._dynamo.variables.builtin"
 

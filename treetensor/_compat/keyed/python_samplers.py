@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from treetensor._compat import levels
-from treetensor._compat.keyed_stream import Stream, current_stream
+from treetensor._compat.keyed.stream import Stream, current_stream
 from treetensor._compat.names import RANDOM_CALLS
 
 _NOTHING = contextlib.nullcontext()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from treetensor._compat.compiler import run_while_tracing
+from treetensor._compat.dynamo.compiler import run_while_tracing
 from treetensor._compat.levels import is_mapped
 
 # Where autocast has a rule for these, it casts to its own dtype, to float32, or to the widest.

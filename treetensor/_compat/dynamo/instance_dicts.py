@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from treetensor._compat.compiler import TORCH_2_11, TORCH_RELEASE, run_while_tracing, tracer
+from treetensor._compat.dynamo.compiler import TORCH_2_11, TORCH_RELEASE, run_while_tracing, tracer
 
 _ASK_TRACER = TORCH_2_11 or TORCH_RELEASE >= (2, 15)
 

@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional as F
 
-from treetensor._compat import callers, levels, samplers
-from treetensor._compat.callers import called_from
+from treetensor._compat import levels
 from treetensor._compat.names import all_true
 from treetensor._compat.nested_vmap import beneath_vmaps
-from treetensor._compat.recurrent import RECURRENT
-from treetensor._compat.shared_operands import SHARING_RULES, broadcast_cross_entropy
-from treetensor._compat.vmap_rules import RULES, apply_rule, apply_sharing_rule
+from treetensor._compat.rules import callers, samplers
+from treetensor._compat.rules.callers import called_from
+from treetensor._compat.rules.recurrent import RECURRENT
+from treetensor._compat.rules.shared_operands import SHARING_RULES, broadcast_cross_entropy
+from treetensor._compat.rules.vmap_rules import RULES, apply_rule, apply_sharing_rule
 
 
 def _is_mapped_mask(index: Any) -> bool:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from treetensor._compat import levels
-from treetensor._compat.function_mode import batchable
-from treetensor._compat.keyed_samplers import require
-from treetensor._compat.keyed_stream import Stream
+from treetensor._compat.keyed.samplers import require
+from treetensor._compat.keyed.stream import Stream
+from treetensor._compat.rules.function_mode import batchable
 
 _SELU_FLOOR = 1.7580993408473766  # minus the value that SELU tends to on the left
 _ATTENTION = torch.ops.aten._scaled_dot_product_attention_math.default

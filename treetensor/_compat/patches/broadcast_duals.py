@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from treetensor._compat.compiler import run_while_tracing
+from treetensor._compat.dynamo.compiler import run_while_tracing
 
 STOCK_MAKE_DUAL = forward_ad.make_dual
 

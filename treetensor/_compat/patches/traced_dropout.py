@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treetensor._compat.compiler import run_while_tracing
+from treetensor._compat.dynamo.compiler import run_while_tracing
 
 _KEY = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode
 _SELU_FLOOR = -1.7580993408473766  # what alpha dropout puts in place of an entry

@@ -13,8 +13,8 @@ from torch._C import _functorch
 from torch.compiler import is_compiling
 
 from treetensor._compat import levels
-from treetensor._compat.compiler import run_while_tracing
-from treetensor._compat.vmap_rules import mapped_like
+from treetensor._compat.dynamo.compiler import run_while_tracing
+from treetensor._compat.rules.vmap_rules import mapped_like
 
 AVERAGES, COUNTER = ("running_mean", "running_var"), "num_batches_tracked"
 

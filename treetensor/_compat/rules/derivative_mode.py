@@ -16,9 +16,10 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from treetensor._compat import derivative_formulas, levels, matrix_formulas
-from treetensor._compat.derivative_formulas import Formula
+from treetensor._compat import levels
 from treetensor._compat.fast_paths import current_function_mode
+from treetensor._compat.rules import derivative_formulas, matrix_formulas
+from treetensor._compat.rules.derivative_formulas import Formula
 
 _FIRST_ORDER = {**derivative_formulas.FIRST_ORDER, **matrix_formulas.FIRST_ORDER}
 _SECOND_ORDER = {**derivative_formulas.SECOND_ORDER, **matrix_formulas.SECOND_ORDER}

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from torch.utils.hooks import BackwardHook
 
 from treetensor._compat import levels
-from treetensor._compat.function_mode import is_batchable
+from treetensor._compat.rules.function_mode import is_batchable
 
 # From torch 2.14 `Function.apply` is C++, and an alias that is older than our hook escapes it.
 ALIASES_ESCAPE = not isinstance(vars(function.Function)["apply"], classmethod)

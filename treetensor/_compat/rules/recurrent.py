@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from treetensor._compat.levels import in_dual_level, is_mapped, physical
 from treetensor._compat.nested_vmap import beneath_vmaps, only_vmaps
-from treetensor._compat.vmap_autocast import any_autocast, call_with_casts, tensors_in
+from treetensor._compat.rules.vmap_autocast import any_autocast, call_with_casts, tensors_in
 
 State = Sequence[Tensor]  # the hidden state, and for an LSTM the cell state too
 # From the input's and the hidden state's share of the gates, and the state, to the next state.

@@ -22,8 +22,8 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
+from treetensor._compat.dynamo.loop_bodies import Step, fresh, repeatable_graph
 from treetensor._compat.levels import physical
-from treetensor._compat.loop_bodies import Step, fresh, repeatable_graph
 
 Autocasts = tuple[tuple[str, torch.dtype, bool], ...]
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch._C import _functorch
 
 from treetensor._compat import levels
-from treetensor._compat.closures import Substitution
-from treetensor._compat.keyed_stream import current_stream, run_without_stream, vmap_sizes
+from treetensor._compat.keyed.stream import current_stream, run_without_stream, vmap_sizes
+from treetensor._compat.replay.closures import Substitution
 
 # How to get the state of a generator, how to set it, and its state before the first run.
 Rewind = tuple[Callable[[], Tensor], Callable[[Tensor], Any], Tensor]

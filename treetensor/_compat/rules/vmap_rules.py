@@ -19,14 +19,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from treetensor._compat.levels import is_differentiated, is_mapped
 from treetensor._compat.names import all_true
-from treetensor._compat.scalar_operands import promoted
-from treetensor._compat.shared_operands import (
+from treetensor._compat.rules.scalar_operands import promoted
+from treetensor._compat.rules.shared_operands import (
     SHARING_RULES,
     gather_shared,
     lu_solve_shared,
     solve_shared,
 )
-from treetensor._compat.vmap_autocast import replace_tensors, tensors_in
+from treetensor._compat.rules.vmap_autocast import replace_tensors, tensors_in
 
 # torch's parser also takes NumPy's names.
 _KEYWORDS = {"a": "input", "axis": "dim", "keepdims": "keepdim", "x": "input", "x1": "input"}

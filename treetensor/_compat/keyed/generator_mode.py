@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from treetensor._compat.levels import without_transforms
 from treetensor._compat.names import RANDOM_CALLS
-from treetensor._compat.recomputation import is_recomputing, may_be_recomputed
+from treetensor._compat.replay.recomputation import is_recomputing, may_be_recomputed
 
 # The latest draws that may be recomputed, each as a hash of its name and its generator's state.
 _STARTS: collections.OrderedDict[int, None] = collections.OrderedDict()

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treetensor._compat import keyed_python
-from treetensor._compat.keyed_layers import LAYERS
-from treetensor._compat.keyed_samplers import SAMPLERS
-from treetensor._compat.keyed_stream import (
+from treetensor._compat.keyed import python_samplers
+from treetensor._compat.keyed.layers import LAYERS
+from treetensor._compat.keyed.samplers import SAMPLERS
+from treetensor._compat.keyed.stream import (
     DISPATCH_KEY,
     DISPATCH_KEY_NAME,
     current_stream,
@@ -56,7 +56,7 @@ def install() -> None:
         torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(DISPATCH_KEY)
         for higher_order in list(torch._ops._higher_order_ops.values()):
             higher_order.fallthrough(DISPATCH_KEY)
-        keyed_python.install_hooks()
+        python_samplers.install_hooks()
         _libraries.extend([others, aten])
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch.utils import _pytree
 
-from treetensor._compat.compiler import resume_record
+from treetensor._compat.dynamo.compiler import resume_record
 
 _OPERATORS = "torch._dynamo.variables.higher_order_ops"
 _NEEDED = ("speculate_subgraph", "only_consist_of", "find_mismatched_vars", "_make_inlined")

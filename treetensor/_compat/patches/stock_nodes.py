@@ -3,16 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.utils import _pytree
-
-from treetensor._compat.levels import physical
-
-
-def write_count(tensor: Tensor) -> int:
-    """How often `tensor` or a view of it was written to. Inference tensors do not count."""
-    plain = physical(tensor)
-    return 0 if plain.is_inference() else plain._version
 
 
 def set_stock_functions(

@@ -20,22 +20,22 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from treetensor._compat import levels
-from treetensor._compat.call_rewrites import REWRITES
-from treetensor._compat.compiler import run_while_tracing
+from treetensor._compat.dynamo.compiler import run_while_tracing
 from treetensor._compat.fast_paths import current_function_mode
 from treetensor._compat.names import RANDOM_CALLS, is_write
-from treetensor._compat.recurrent import RECURRENT
-from treetensor._compat.scalar_operands import device_for_scalars
-from treetensor._compat.shared_operands import SHARING_RULES
-from treetensor._compat.traced_dropout import allow_dynamic_dropout
-from treetensor._compat.vmap_autocast import (
+from treetensor._compat.patches.traced_dropout import allow_dynamic_dropout
+from treetensor._compat.rules.call_rewrites import REWRITES
+from treetensor._compat.rules.recurrent import RECURRENT
+from treetensor._compat.rules.scalar_operands import device_for_scalars
+from treetensor._compat.rules.shared_operands import SHARING_RULES
+from treetensor._compat.rules.vmap_autocast import (
     AUTOCAST_FUNCTIONS,
     any_autocast,
     call_with_casts,
     replace_tensors,
     tensors_in,
 )
-from treetensor._compat.vmap_rules import RULES, mapped_like
+from treetensor._compat.rules.vmap_rules import RULES, mapped_like
 
 _NOTHING = contextlib.nullcontext()
 _UNFLATTEN = Tensor.unflatten

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treetensor._compat import levels, samplers
-from treetensor._compat.keyed_stream import Stream
+from treetensor._compat import levels
+from treetensor._compat.keyed.stream import Stream
 from treetensor._compat.names import all_true
-from treetensor._compat.vmap_rules import mapped_like
+from treetensor._compat.rules import samplers
+from treetensor._compat.rules.vmap_rules import mapped_like
 
 
 def require(condition: bool | Tensor, message: str) -> None:

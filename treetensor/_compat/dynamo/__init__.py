@@ -1,0 +1,1 @@
+"""What only torch.compile and torch.export need."""

@@ -1,0 +1,1 @@
+"""Random operators served from a key or a generator."""

@@ -1,0 +1,1 @@
+"""The insides of tensordict and transformers, which are never imported."""

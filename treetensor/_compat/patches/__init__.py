@@ -1,0 +1,1 @@
+"""Every lasting change that treetensor makes to torch or optree."""

@@ -1,0 +1,1 @@
+"""Mended batching rules and derivatives, and the function modes that apply them."""
