@@ -262,7 +262,7 @@ def _cut_rows(rows: Rows, axis: int, index: int | slice | Tensor, path: Path) ->
 
 
 def _index_list(lists: list[Any], axis: int, index: Any, path: Path) -> Any:
-    """The recipe that indexes a list along axis 0, or each of its rows along axis 1."""
+    """Index a list along axis 0, or each of its rows along axis 1."""
     positions = python_values(index, path) if isinstance(index, Tensor) else index
     rows = lists[0] if axis else lists
     try:

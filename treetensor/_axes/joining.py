@@ -128,7 +128,7 @@ def _show_shapes(values: Sequence[Any]) -> str:
 
 
 def _join_lists(parts: list[Any], axis: int, new_axis: bool, path: Path) -> list[Any]:
-    """The recipe that stacks or concatenates lists along axis 0, or their rows along axis 1."""
+    """Stack or concatenate lists along axis 0, or their rows along axis 1."""
     if axis == 0:
         return parts if new_axis else [entry for part in parts for entry in part]
     if len({len(part) for part in parts}) > 1:
@@ -212,7 +212,7 @@ def _where_in_slot(mask: Any, slot: Slot) -> Any:
 
 
 def _where_in_lists(pair: list[Any], mask: Tensor, axis: int | None, path: Path) -> Any:
-    """The recipe that chooses each entry from one of two lists."""
+    """Choose each entry from one of two lists."""
     a, b = pair
     if not mask.ndim:
         return a if a == b or python_values(mask, path) else b

@@ -2,8 +2,8 @@
 
 The compiler specialises on the length of each list and on each string that it reads, so every new
 batch of text would cause a recompilation. Compiled code therefore only passes boxes on. A cut or a
-join there records a recipe: a function, its source boxes and its other arguments. The recipe runs
-when the value is first needed.
+join there gives a box with a pending call: a function, its source boxes and its other arguments.
+The call runs when the value is first needed.
 """
 
 import reprlib
@@ -17,7 +17,7 @@ from treetensor import _compat
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import show_path
 
-Recipe = tuple[Callable[..., Any], list["Rows"], tuple[Any, ...]]
+Call = tuple[Callable[..., Any], list["Rows"], tuple[Any, ...]]
 
 
 class Rows:
@@ -28,10 +28,10 @@ class Rows:
         length: The length that a list had when it was boxed, to detect later changes in place.
     """
 
-    __slots__ = ("_depth", "_recipe", "_value", "length", "sealed")
+    __slots__ = ("_depth", "_pending", "_value", "length", "sealed")
 
-    def __init__(self, value: Any, sealed: bool = False, recipe: Recipe | None = None) -> None:
-        self._value, self._recipe, self.sealed = value, recipe, sealed
+    def __init__(self, value: Any, sealed: bool = False, call: Call | None = None) -> None:
+        self._value, self._pending, self.sealed = value, call, sealed
         self._depth = None if is_compiling() else _depth(value)
         self.length = len(value) if not is_compiling() and type(value) is list else None
 
@@ -42,7 +42,7 @@ class Rows:
 
     @property
     def value(self) -> Any:
-        return self._value if self._recipe is None else _run_recipes(self)
+        return self._value if self._pending is None else _run_pending(self)
 
     def __eq__(self, other: object) -> bool:
         if self is other or not isinstance(other, Rows):
@@ -92,28 +92,28 @@ def derive_rows(
     return rows
 
 
-def _run_recipes(rows: Rows) -> Any:
+def _run_pending(rows: Rows) -> Any:
     """Compute the value of a box, and first those of the boxes that it is made from.
 
-    Outside compiled code this uses a loop, because repeating a compiled step can chain more recipes
+    Outside compiled code this uses a loop, because repeating a compiled step can chain more calls
     than recursion could follow.
     """
-    if is_compiling() and rows._recipe is not None:
-        fn, sources, args = rows._recipe
+    if is_compiling() and rows._pending is not None:
+        fn, sources, args = rows._pending
         return fn([source.value for source in sources], *args)
-    pending = [rows]
-    while pending:
-        top = pending.pop()
-        recipe = top._recipe
-        if recipe is None:
+    stack = [rows]
+    while stack:
+        top = stack.pop()
+        call = top._pending
+        if call is None:
             continue
-        fn, sources, args = recipe
-        waiting = [source for source in sources if source._recipe is not None]
+        fn, sources, args = call
+        waiting = [source for source in sources if source._pending is not None]
         if waiting:
-            pending += [top, *waiting]
+            stack += [top, *waiting]
         else:
             top._value = fn([source._value for source in sources], *args)
-            top._recipe = None
+            top._pending = None
     return rows._value
 
 

@@ -188,7 +188,7 @@ def _uneven_sizes_error(slots: list[Slot], tree: int) -> StructureError:
 
 
 def _checked_list(lists: list[Any], axis: int, size: int, path: Path, hint: str) -> Any:
-    """The recipe that returns a list unchanged, after checking its size along `axis`."""
+    """Return a list unchanged, after checking its size along `axis`."""
     for found in lengths(lists[0], axis):
         if found != size:
             raise _size_error(path, axis, found, "each tensor beside it", size, hint)

@@ -1,6 +1,6 @@
 """`flatten_params`: choose the tensors to pack, and number them.
 
-In this package, the *slot* of a tensor is its number among the packed ones. Tied tensors share one.
+A tensor's *number* is its position among the packed ones. Tied tensors share one.
 """
 
 from collections.abc import Callable, Sequence
@@ -56,18 +56,18 @@ def flatten_params(
     graph = ObjectGraph(tree if like is None else like)
     needs_paths = not unique or where is not None or like is not None
     by_path = graph.by_path() if needs_paths else graph
-    packed, slots = _assign_slots(by_path.places, unique, where)
+    packed, numbers = _assign_numbers(by_path.places, unique, where)
     tensors = [place.tensor for place in packed]
     layout = VectorLayout(tensors, [place.path for place in packed])
     if like is not None:
         graph = ObjectGraph(tree).by_path()
-        tensors, slots = match_gradient(graph, by_path, slots, packed)
+        tensors, numbers = match_gradient(graph, by_path, numbers, packed)
     elif unique:  # a container that was shared is shared in the copy too
-        by_tensor = {id(place.tensor): slot for place, slot in zip(by_path.places, slots)}
-        slots = [by_tensor[id(place.tensor)] for place in graph.places]
+        by_tensor = {id(place.tensor): number for place, number in zip(by_path.places, numbers)}
+        numbers = [by_tensor[id(place.tensor)] for place in graph.places]
     else:
         graph = by_path
-    plan = Plan(graph, slots, len(packed))
+    plan = Plan(graph, numbers, len(packed))
 
     def unflatten(flat: Any) -> T:
         """Build the tree from a vector, or from a batch of them."""
@@ -76,29 +76,29 @@ def flatten_params(
     return layout.pack(tensors), unflatten
 
 
-def _assign_slots(
+def _assign_numbers(
     places: Sequence[Place], unique: bool, where: Where
 ) -> tuple[list[Place], list[int | None]]:
-    """Return the first place of each tensor to pack, and the slot of each place.
+    """Return the first place of each tensor to pack, and the number of each place.
 
-    The slot is None for a tensor that is not packed.
+    The number is None for a tensor that is not packed.
     """
     groups = find_ties([place.tensor for place in places])[1] if unique else range(len(places))
     packed: list[Place] = []
-    slots: list[int | None] = []
+    numbers: list[int | None] = []
     first: dict[int, int] = {}
     for i, (place, group) in enumerate(zip(places, groups)):
         wanted = is_inexact(place.tensor) and (where is None or where(place.path, place.tensor))
         if first.setdefault(group, i) == i:
-            slot = len(packed) if wanted else None
+            number = len(packed) if wanted else None
             packed += [place] if wanted else []
         else:
-            slot = slots[first[group]]
-        if bool(wanted) != (slot is not None):
+            number = numbers[first[group]]
+        if bool(wanted) != (number is not None):
             other = places[first[group]]
             raise StructureError(
                 f"The tensors at {show_path(other.path)} and {show_path(place.path)} are tied, but "
                 "`where` picks only one. Pick both or neither, or untie them with unique=False."
             )
-        slots.append(slot)
-    return packed, slots
+        numbers.append(number)
+    return packed, numbers

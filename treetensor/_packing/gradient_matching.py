@@ -15,21 +15,21 @@ from treetensor._tree.walk import Path
 
 
 def match_gradient(
-    given: ObjectGraph, like: ObjectGraph, slots: Sequence[int | None], packed: Sequence[Place]
+    given: ObjectGraph, like: ObjectGraph, numbers: Sequence[int | None], packed: Sequence[Place]
 ) -> tuple[list[Tensor], list[int | None]]:
-    """Return the gradient for each slot of `like`, and the slot of each place in `given`.
+    """Return the gradient for each number of `like`, and the number of each place in `given`.
 
     Paths match if they are equal or have the same dotted name, so a dict of named gradients matches
     a module. A None in `given` stands for zeros for all the parameters below it.
     """
     exact: dict[Path, int | None] = dict.fromkeys(like.buffers)
-    exact |= {place.path: slot for place, slot in zip(like.places, slots)}
+    exact |= {place.path: number for place, number in zip(like.places, numbers)}
     dotted: dict[str, set[int | None]] = {}
-    for path, slot in exact.items():
-        dotted.setdefault(_dotted(path), set()).add(slot)
+    for path, number in exact.items():
+        dotted.setdefault(_dotted(path), set()).add(number)
 
     found: dict[int, Place] = {}
-    given_slots = []
+    given_numbers = []
     for place in given.places:
         options = {exact[place.path]} if place.path in exact else dotted.get(_dotted(place.path))
         if (options is None and is_inexact(place.tensor)) or len(options or ()) > 1:
@@ -37,29 +37,29 @@ def match_gradient(
                 f"There is a tensor at {show_path(place.path)}, but like= has no single one there. "
                 "Give both the same structure."
             )
-        slot = next(iter(options)) if options else None
-        if slot is not None:
-            _check_gradient(place, found.setdefault(slot, place), packed[slot].tensor)
-        given_slots.append(slot)
+        number = next(iter(options)) if options else None
+        if number is not None:
+            _check_gradient(place, found.setdefault(number, place), packed[number].tensor)
+        given_numbers.append(number)
 
     none_paths = {_dotted(path) for path in given.none_paths}
-    zero_slots = {
-        slot
-        for place, slot in zip(like.places, slots)
-        if slot not in found
+    zero_numbers = {
+        number
+        for place, number in zip(like.places, numbers)
+        if number not in found
         if any(_dotted(place.path[:n]) in none_paths for n in range(len(place.path) + 1))
     }
-    for slot, place in enumerate(packed):
-        if slot not in found and slot not in zero_slots:
+    for number, place in enumerate(packed):
+        if number not in found and number not in zero_numbers:
             raise StructureError(
                 f"like= has a tensor at {show_path(place.path)}, but the tree has none. Add it, "
                 "put None there for zeros, or leave it out with where=."
             )
     tensors = [
-        found[slot].tensor if slot in found else torch.zeros_like(place.tensor)
-        for slot, place in enumerate(packed)
+        found[number].tensor if number in found else torch.zeros_like(place.tensor)
+        for number, place in enumerate(packed)
     ]
-    return tensors, given_slots
+    return tensors, given_numbers
 
 
 def _dotted(path: Sequence[Any]) -> str:

@@ -30,10 +30,10 @@ class ModuleCopier:
     """
 
     def __init__(self, module: nn.Module, tensors: Sequence[Tensor]) -> None:
-        slots = {id(tensor): slot for slot, tensor in enumerate(tensors)}
+        numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
         graph = ObjectGraph(module)
-        graph.places = [Place((), x.value, x) for x in graph.vertices if id(x.value) in slots]
-        self.plan = plan = Plan(graph, [slots[id(x.tensor)] for x in graph.places], len(tensors))
+        graph.places = [Place((), x.value, x) for x in graph.vertices if id(x.value) in numbers]
+        self.plan = plan = Plan(graph, [numbers[id(x.tensor)] for x in graph.places], len(tensors))
         self.steps: list[Any] = []
         self.modules: list[Any] = []
         ready = dict(enumerate(plan.constants))

@@ -141,15 +141,15 @@ class _View:
 
     def __init__(self, graph: ObjectGraph, unique: bool) -> None:
         self.tensors = [place.tensor for place in graph.places]
-        slots = list(range(len(self.tensors)))
+        numbers = list(range(len(self.tensors)))
         if unique:
-            self.tensors, slots = find_ties(self.tensors)
-        paths = {slot: place.path for slot, place in reversed(list(zip(slots, graph.places)))}
-        self.paths = [paths[slot] for slot in range(len(self.tensors))]
+            self.tensors, numbers = find_ties(self.tensors)
+        paths = {number: place.path for number, place in reversed(list(zip(numbers, graph.places)))}
+        self.paths = [paths[number] for number in range(len(self.tensors))]
         self.shapes = [tensor.shape for tensor in self.tensors]
         lone = len(self.tensors) == 1
         self.packed = [i for i, tensor in enumerate(self.tensors) if lone or is_inexact(tensor)]
-        self.plan = Plan(graph, slots, len(self.tensors)).isolated()
+        self.plan = Plan(graph, numbers, len(self.tensors)).isolated()
         self._layout: VectorLayout | None = None
 
     def layout(self) -> VectorLayout:

@@ -24,11 +24,11 @@ Step = tuple[Callable[[Any, list[Any]], Any], Any, tuple[int, ...]]
 
 
 class Plan:
-    """How to rebuild a graph in which the tensor at `graph.places[i]` becomes number `slots[i]`.
+    """How to rebuild a graph so that `graph.places[i]` holds the new tensor `numbers[i]`.
 
     `build` fills one list: the constants, the `count` new tensors, the empty objects, and then the
-    result of each step. A place whose slot is None keeps its tensor, and an object that leads to no
-    new tensor is a constant. A module is always copied, or `eval()` on the copy would reach the
+    result of each step. A place whose number is None keeps its tensor, and an object that leads to
+    no new tensor is a constant. A module is always copied, or `eval()` on the copy would reach the
     original.
 
     Attributes:
@@ -41,14 +41,14 @@ class Plan:
         with_rows: The steps that build a wrapper, whose static data holds its lists.
     """
 
-    def __init__(self, graph: ObjectGraph, slots: Sequence[int | None], count: int) -> None:
-        replaced = _replaced_slots(graph, slots)
+    def __init__(self, graph: ObjectGraph, numbers: Sequence[int | None], count: int) -> None:
+        replaced = _replaced_numbers(graph, numbers)
         holders = _ancestors(graph, replaced)
         _check_closures(graph, holders)
         copied = _ancestors(graph, [*holders, *graph.modules])
         constants, objects, containers = _build_order(graph.root, copied, replaced)
         position = {vertex: i for i, vertex in enumerate(constants)}
-        position |= {vertex: len(constants) + slot for vertex, slot in replaced.items()}
+        position |= {vertex: len(constants) + number for vertex, number in replaced.items()}
         start = len(constants) + count
         position |= {vertex: start + i for i, vertex in enumerate(objects + containers)}
         self.constants = [vertex.value for vertex in constants]
@@ -101,16 +101,16 @@ class Plan:
         return plan
 
 
-def _replaced_slots(graph: ObjectGraph, slots: Sequence[int | None]) -> dict[Vertex, int]:
-    """The slot of each tensor that is replaced: at its places, and wherever else it is held."""
+def _replaced_numbers(graph: ObjectGraph, numbers: Sequence[int | None]) -> dict[Vertex, int]:
+    """The number of each tensor that is replaced: at its places, and wherever else it is held."""
     first: dict[int, int] = {}
     at_places = {}
-    for place, slot in zip(graph.places, slots):
-        at_places[place.vertex] = slot
-        if slot is not None:
-            first.setdefault(id(place.tensor), slot)
+    for place, number in zip(graph.places, numbers):
+        at_places[place.vertex] = number
+        if number is not None:
+            first.setdefault(id(place.tensor), number)
     found = {v: at_places.get(v, first.get(id(v.value))) for v in graph.vertices}
-    return {vertex: slot for vertex, slot in found.items() if slot is not None}
+    return {vertex: number for vertex, number in found.items() if number is not None}
 
 
 def _ancestors(graph: ObjectGraph, vertices: Iterable[Vertex]) -> set[Vertex]:

@@ -28,19 +28,21 @@ class Blueprint:
 
     Attributes:
         outlines: The outline of each field, as `boxes.py` defines it.
-        frame: The wrapper's `LostAxes`, or None if it has lost none. Pickles hold this name.
+        lost: The wrapper's `LostAxes`, or None if it has both of its axes.
         keys: The fields that have a child.
         ranks: The number of axes in each child when it was flattened. If there are fewer later,
             `torch.func.vmap` has taken one.
         batched: Whether a join made the wrapper. If not, `pad` takes it for one row.
     """
 
-    __slots__ = ("batched", "frame", "keys", "outlines", "ranks")
+    __slots__ = ("batched", "keys", "lost", "outlines", "ranks")
+    # Stored pickles hold `lost` under this name.
+    frame = property(lambda self: self.lost, lambda self, lost: setattr(self, "lost", lost))
 
     def __init__(
         self, outlines: dict[str, Any], lost: LostAxes | None, old: "Blueprint | None" = None
     ) -> None:
-        self.outlines, self.frame = outlines, lost
+        self.outlines, self.lost = outlines, lost
         self.ranks: dict[str, int] | None = None if old is None else old.ranks
         self.batched: bool = False if old is None else old.batched
         self.keys = tuple([name for name in outlines if has_child(outlines[name])])
@@ -60,7 +62,7 @@ class Blueprint:
 
 def dump(blueprint: Blueprint) -> tuple[Any, Any]:
     fields = {name: _dump_outline(outline) for name, outline in blueprint.outlines.items()}
-    lost = blueprint.frame
+    lost = blueprint.lost
     if lost is None:
         return fields, _BATCHED if blueprint.batched else None
     roles = [(path, *role) for path, role in lost.roles.items()]
@@ -83,7 +85,7 @@ def load(cls: Any, data: Any) -> Blueprint:
         case (dict(fields), lost) if all(type(name) is str for name in fields):
             pass
         case _:
-            raise _malformed("fields and a frame", data)
+            raise _malformed("fields and lost axes", data)
     _check_names(cls, fields)
     batched = type(lost) is str and lost == _BATCHED
     outlines = {name: _load_outline(fields[name]) for name in fields}

@@ -44,7 +44,7 @@ def _copy_data(value: Any) -> Any:
     if not isinstance(value, WrapperBase):
         return tree_map(_copy_leaf, value, is_leaf=lambda x: isinstance(x, WrapperBase))
     boxed, old = {k: _copy_data(v) for k, v in fields.boxed_fields(value).items()}, value._blueprint
-    return fields.build(type(value), boxed, fields.blueprint_of(boxed, old.frame, old))
+    return fields.build(type(value), boxed, fields.blueprint_of(boxed, old.lost, old))
 
 
 def _copy_leaf(leaf: Any) -> Any:

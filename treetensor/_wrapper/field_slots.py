@@ -80,7 +80,7 @@ def _shared_lost_axes(column: Sequence[Any], path: Path) -> LostAxes | None:
     for wrapper in column:
         if type(wrapper) is not cls:
             raise _mismatch_error(path, column[0], wrapper)
-        lost = wrapper._blueprint.frame
+        lost = wrapper._blueprint.lost
         if shared is None:
             shared = lost
         elif lost is not None and (lost.live(), lost.hidden) != (shared.live(), shared.hidden):

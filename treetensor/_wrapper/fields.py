@@ -132,13 +132,13 @@ def record_change(wrapper: Any, name: str, outline: Any) -> None:
     names = [key for key in declared if key in outlines]
     names += sorted([key for key in outlines if key not in declared])
     outlines = {key: outlines[key] for key in names if outlines[key] is not UNKNOWN}
-    object.__setattr__(wrapper, "_blueprint", Blueprint(outlines, old.frame, old))
+    object.__setattr__(wrapper, "_blueprint", Blueprint(outlines, old.lost, old))
     object.__setattr__(wrapper, "_held", {k: v for k, v in wrapper._held.items() if k != name})
 
 
 def flatten(wrapper: Any) -> tuple[list[Any], Blueprint]:
     boxed, old = boxed_fields(wrapper), wrapper._blueprint
-    blueprint = blueprint_of(boxed, old.frame, old)
+    blueprint = blueprint_of(boxed, old.lost, old)
     children = [boxes.child_of(blueprint.outlines[name], boxed[name]) for name in blueprint.keys]
     if not under_stock_vmap(wrapper, boxed):
         named = zip(blueprint.keys, children)
@@ -158,7 +158,7 @@ def unflatten(cls: type, blueprint: Blueprint, children: Sequence[Any]) -> Any:
         mixed = mixed or boxed[name] is not CHILD
         boxed[name] = boxes.fill(boxed[name], child)
     if mixed:
-        blueprint = blueprint_of(boxed, blueprint.frame, blueprint)
+        blueprint = blueprint_of(boxed, blueprint.lost, blueprint)
     return build(cls, boxed, blueprint)
 
 
@@ -177,7 +177,7 @@ def complete(
         if boxes.has_child(outlines[name]):
             by_name[name] = boxes.child_of(outlines[name], boxed)
     ordered = {name: outlines[name] for name in (*declared, *saved) if name in outlines}
-    whole = Blueprint(ordered, blueprint.frame, blueprint)
+    whole = Blueprint(ordered, blueprint.lost, blueprint)
     return whole, [by_name[name] for name in whole.keys]
 
 

@@ -135,7 +135,7 @@ def _pad_column(column: Sequence[Any], padding: Padding, path: Path) -> Any:
                 f"{type(other).__name__}. Give them all the same structure."
             )
     if isinstance(first, TensorWrapper):
-        if any(row._blueprint.frame is None and row._blueprint.batched for row in column):
+        if any(row._blueprint.lost is None and row._blueprint.batched for row in column):
             raise StructureError(
                 f"The {type(first).__name__} at {show_path(path)} is a batch, but the tree around "
                 "it is one row. Pad the wrappers on their own, or pass the rows, tt.unstack(tree)."
@@ -231,7 +231,7 @@ def _as_batches(given: Sequence[Any]) -> list[Any]:
     for other in given:
         if not isinstance(other, TensorWrapper):
             raise TypeError(f"pad cannot join a TensorWrapper and a {type(other).__name__}.")
-    all_lost = [wrapper._blueprint.frame for wrapper in given]
+    all_lost = [wrapper._blueprint.lost for wrapper in given]
     if any(lost is not None and (lost.gone, lost.hidden) != ((BATCH,), ()) for lost in all_lost):
         raise StructureError(
             "pad takes rows or batches that have their sequence axis, outside vmap. To join single "
@@ -245,7 +245,7 @@ def _as_batches(given: Sequence[Any]) -> list[Any]:
 
 def _with_row_hint(error: StructureError, given: Sequence[Any]) -> StructureError:
     """Add to `error` how `pad` treats a wrapper that was built by hand, if there is one."""
-    if all(w._blueprint.frame is not None or w._blueprint.batched for w in given):
+    if all(w._blueprint.lost is not None or w._blueprint.batched for w in given):
         return error
     return StructureError(
         f"{error} Note that pad takes a wrapper that was built by hand as one row, and gives it a "

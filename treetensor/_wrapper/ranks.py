@@ -17,7 +17,7 @@ from treetensor._wrapper.roles import SEQUENCE, UNDECLARED, Declared
 
 def _is_flat(wrapper: Any, outer: Declared) -> bool:
     """Whether nothing in a wrapper, nested ones included, has more than one axis."""
-    lost = wrapper._blueprint.frame
+    lost = wrapper._blueprint.lost
     if lost is not None:
         return lost.flat
     return are_flat(type(wrapper), fields.boxed_fields(wrapper), outer)

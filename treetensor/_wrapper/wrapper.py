@@ -269,7 +269,7 @@ class TensorWrapper(fields.WrapperBase):
                     f"{type(self).__name__} has no field {name!r}. Its fields are {list(boxed)}."
                 )
             boxed[name] = fields.box_field(type(self), name, value)
-        new = fields.blueprint_of(boxed, old.frame, old)
+        new = fields.blueprint_of(boxed, old.lost, old)
         return fields.build(type(self), boxed, new)
 
     def to_dict(self) -> dict[str, Any]:
