@@ -6,7 +6,7 @@ inside `vmap(grad(f))` has up to two wrappers around its plain, or physical, ten
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,8 +38,8 @@ def values_hidden() -> bool:
 
 
 def is_eager() -> bool:
-    """Whether plain tensors are in play: no torch.func transform and no compiler."""
-    return not (is_compiling() or in_transform())
+    """Whether plain tensors are in play: no torch.func transform, and values can be read."""
+    return not (values_hidden() or in_transform())
 
 
 @contextlib.contextmanager
@@ -172,7 +172,7 @@ def is_at_top_level(tensor: Tensor) -> bool:
 
 
 def beneath_grad(tensor: Tensor) -> Tensor:
-    """Take off the wrapper of the innermost `grad`, which fails on a leaf made as it flattens."""
+    """Unwrap a leaf made while `grad` flattens its arguments. `grad` would fail on the wrapper."""
     top = _functorch.peek_interpreter_stack()
     return _functorch._unwrap_for_grad(tensor, top.level()) if top.key() == _GRAD else tensor
 
@@ -190,6 +190,15 @@ def running_vmaps() -> list[Vmap]:
     stack = _functorch.get_interpreter_stack() or ()  # it must outlive the pointers into it
     vmaps = [_functorch.CVmapInterpreterPtr(x) for x in stack if x.key() == VMAP]
     return [Vmap(x.level(), x.batchSize(), x.randomness().name.lower()) for x in vmaps]
+
+
+def mapped_zero(vmaps: Sequence[Vmap], dtype: torch.dtype, device: Any) -> Tensor:
+    """A 0-D zero that each of `vmaps` maps."""
+    with without_transforms(), torch._C.DisableTorchFunction():
+        zero = torch.zeros([vmap.size for vmap in vmaps], dtype=dtype, device=device)
+    for vmap in vmaps:
+        zero = _functorch._add_batch_dim(zero, 0, vmap.level)
+    return zero
 
 
 @run_while_tracing

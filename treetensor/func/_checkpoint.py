@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.distributions import Distribution, Transform
 
 from treetensor import _compat
@@ -20,7 +19,6 @@ from treetensor._compat.replay.closures import (
     Substitution,
     closure_error,
     is_differentiated,
-    version_of,
 )
 from treetensor._compat.replay.conditions import Conditions, without_function_modes
 from treetensor._distributions.last_draw import caching_transforms
@@ -61,10 +59,10 @@ def checkpoint(fn: Callable[P, Tree]) -> Callable[P, Tree]:
         )
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not torch.is_grad_enabled() or _compat.in_dual_level():
+        if _compat.values_hidden() or not torch.is_grad_enabled() or _compat.in_dual_level():
             return fn(*args, **kwargs)
         if caching_transforms(tree_leaves((args, kwargs), _may_cache)):
-            # A cache knows a draw by identity, so these must stay the very objects.
+            # A transform finds its cached draw by identity, so the arguments must not be rebuilt.
             return _RepeatableCall(lambda: fn(*args, **kwargs)).first_run((), {})
         return _RepeatableCall(fn).first_run(args, kwargs)
 
@@ -102,8 +100,8 @@ class _RepeatableCall:
         self.joined = search.joined
         self.closed_over = search.closed_over  # kept alive, so that their ids stay theirs
         self.needed = {key for key, x in search.stand_ins.items() if is_differentiated(x)}
-        inputs, self.written = _inputs_before_writes(search)
         with without_function_modes():
+            inputs, self.written = _inputs_before_writes(search)
             self.forms = [(x.shape, x.dtype) for x in result.tensors]
             outputs = [result.tensors[i].detach() for i in self.chosen]
             tied = _tie(self.run_again, [*inputs, *self.conditions.markers], outputs)
@@ -162,7 +160,7 @@ def _inputs_before_writes(search: ClosureSearch) -> tuple[list[Tensor], set[int]
         if id(seen) in search.originals:
             inputs[i] = search.originals[id(seen)]
             written.add(i)
-        elif version_of(seen) != search.versions[id(seen)]:
+        elif _compat.write_count(seen) != search.versions[id(seen)]:
             raise RuntimeError(
                 f"The function of func.checkpoint wrote in place to its input {describe(seen)}, "
                 "so it cannot run again. Write to a clone, or turn inplace=True off."

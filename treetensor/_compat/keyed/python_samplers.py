@@ -8,7 +8,6 @@ a hook, which acts only inside a seeded function.
 import contextlib
 import functools
 import math
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Wishart, von_mises
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from treetensor._compat import levels
 from treetensor._compat.keyed.stream import Stream, current_stream
 from treetensor._compat.names import RANDOM_CALLS
+from treetensor._compat.rules.widening import WideningMode, mapped_like
 
 _NOTHING = contextlib.nullcontext()
 _ALLOCATORS = {torch.empty, torch.empty_like, Tensor.new_empty, Tensor.new}
@@ -35,12 +34,8 @@ def mapped_buffers(stream: Stream) -> contextlib.AbstractContextManager[Any]:
     return _MappedBuffers() if stream.outer_levels else _NOTHING
 
 
-class _MappedBuffers(TorchFunctionMode):
-    """An empty tensor is mapped at once. A constant is seldom filled, so it is swapped if it is."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._constants: dict[int, int | None] = {}  # by id, the level at which each was made
+class _MappedBuffers(WideningMode):
+    """An empty tensor is mapped at once. A constant, such as zeros, only when noise fills it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         stream = current_stream() if func in _SPECIAL else None
@@ -49,24 +44,14 @@ class _MappedBuffers(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _ALLOCATORS:
             return _allocate(stream, func, args, kwargs)
-        if func is F.gumbel_softmax:  # it makes its buffer like the logits, out of our sight
+        if func is F.gumbel_softmax:  # no mode sees its buffer, which is mapped as the logits are
             return func(args[0] + stream.mapped_zero(args[0]), *args[1:], **kwargs)
-        if func in _FILLS:
-            self._widen(stream, args[0])
-            return func(*args, **kwargs)
-        constant = func(*args, **kwargs)
-        if kwargs.get("out") is None:
-            self._constants[id(constant)] = levels.current_level()
-        return constant
-
-    def _widen(self, stream: Stream, target: Any) -> None:
-        """Swapping is safe only for a tensor of this call and level, which nothing else uses."""
-        if self._constants.pop(id(target), -1) != levels.current_level():
-            return
-        if type(target) is not Tensor or target.requires_grad or weakref.getweakrefcount(target):
-            return
-        if not levels.shares_memory(target):
-            torch.utils.swap_tensors(target, target + stream.mapped_zero(target))
+        if func in _FILLS and type(args[0]) is Tensor and not args[0].requires_grad:
+            self.widen(args[0], stream.mapped_zero(args[0]))
+        result = func(*args, **kwargs)
+        if func in _CONSTANTS and kwargs.get("out") is None:
+            self.note(result)
+        return result
 
 
 def _allocate(stream: Stream, func: Any, args: Any, kwargs: Any) -> Any:
@@ -79,9 +64,7 @@ def _allocate(stream: Stream, func: Any, args: Any, kwargs: Any) -> Any:
     if type(buffer) is not Tensor or buffer.requires_grad or kwargs.get("out") is not None:
         return buffer
     zero = stream.mapped_zero(buffer)
-    return (
-        (buffer.new_zeros(()) + zero).new_empty(buffer.shape) if levels.is_mapped(zero) else buffer
-    )
+    return mapped_like(zero, buffer).new_empty(buffer.shape) if levels.is_mapped(zero) else buffer
 
 
 def _von_mises(stream: Stream, loc: Tensor, concentration: Tensor, _: Tensor, x: Tensor) -> Tensor:

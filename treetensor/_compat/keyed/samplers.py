@@ -16,7 +16,8 @@ from treetensor._compat import levels
 from treetensor._compat.keyed.stream import Stream
 from treetensor._compat.names import all_true
 from treetensor._compat.rules import samplers
-from treetensor._compat.rules.vmap_rules import mapped_like
+from treetensor._compat.rules.widening import mapped_like
+from treetensor._compat.widest_float import widest_float
 
 
 def require(condition: bool | Tensor, message: str) -> None:
@@ -25,14 +26,6 @@ def require(condition: bool | Tensor, message: str) -> None:
         condition = condition.is_meta or bool(all_true(condition))
     if not condition:
         raise RuntimeError(message)
-
-
-def at_least_float32(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
-def _finest_float(like: Tensor) -> torch.dtype:
-    return torch.float32 if like.is_mps else torch.float64
 
 
 def _integers(
@@ -61,11 +54,8 @@ def _factory(law: str, stream: Stream, input: Tensor | None = None, **given: Any
     require(not given.get("names"), "Inside random.seeded, a random tensor cannot have names.")
     if input is None:
         default = torch.get_default_dtype() if law in ("uniform", "normal") else torch.int64
-        shape, dtype, device = (
-            given.get("size", ()),
-            dtype or default,
-            device or torch.device("cpu"),
-        )
+        shape, dtype = given.get("size", ()), dtype or default
+        device = device or torch.device("cpu")
     else:
         require(input.layout == torch.strided, "A random tensor must be strided.")
         shape, dtype, device = input.shape, dtype or input.dtype, device or input.device
@@ -125,12 +115,12 @@ def _log_normal(stream: Stream, input: Tensor, mean: float, std: float, **_: Any
 
 def _float_for(input: Tensor) -> torch.dtype:
     require(input.is_floating_point(), f"This draw needs a floating tensor, not {input.dtype}.")
-    return at_least_float32(input.dtype)
+    return torch.promote_types(input.dtype, torch.float32)
 
 
 def _unit_exponential(stream: Stream, like: Tensor) -> Tensor:
     """Positive and finite. float32 noise would cut the tail, and be 0 once in 17 million."""
-    dtype = _finest_float(like)
+    dtype = widest_float(like.device)
     noise = stream.draw("uniform", like.shape, dtype, like.device)
     return -(-noise).log1p().clamp_max(-torch.finfo(dtype).eps / 4)
 
@@ -139,9 +129,8 @@ def _exponential(stream: Stream, input: Tensor, lambd: float, **_: Any) -> Tenso
     require(lambd > 0, f"exponential_ needs lambd > 0, but got {lambd}.")
     _float_for(input)
     info = torch.finfo(input.dtype)
-    return (
-        (_unit_exponential(stream, input) / lambd).to(input.dtype).clamp_min(info.tiny * info.eps)
-    )
+    values = _unit_exponential(stream, input) / lambd
+    return values.to(input.dtype).clamp_min(info.tiny * info.eps)
 
 
 def _geometric(stream: Stream, input: Tensor, p: float, **_: Any) -> Tensor:
@@ -152,7 +141,7 @@ def _geometric(stream: Stream, input: Tensor, p: float, **_: Any) -> Tensor:
 def _cauchy(stream: Stream, input: Tensor, median: float, sigma: float, **_: Any) -> Tensor:
     require(sigma > 0, f"cauchy_ needs sigma > 0, but got {sigma}.")
     _float_for(input)
-    noise = stream.draw("uniform", input.shape, _finest_float(input), input.device)
+    noise = stream.draw("uniform", input.shape, widest_float(input.device), input.device)
     return (((noise - 0.5) * math.pi).tan() * sigma + median).to(input.dtype)
 
 
@@ -160,8 +149,8 @@ def _bernoulli(stream: Stream, input: Tensor, p: Any = None, **_: Any) -> Tensor
     p = input if p is None else p
     require((p >= 0) & (p <= 1), "bernoulli needs p from 0 to 1.")
     if not isinstance(p, Tensor):
-        return stream.draw("mask", input.shape, input.dtype, input.device, (p, 1.0))
-    noise = stream.draw("uniform", input.shape, _finest_float(input), input.device)
+        return stream.draw_mask(input.shape, input.dtype, input.device, p, 1.0)
+    noise = stream.draw("uniform", input.shape, widest_float(input.device), input.device)
     return (noise < p.to(input.device).expand(input.shape)).to(input.dtype)
 
 
@@ -171,7 +160,7 @@ def _multinomial(
     require(input.ndim in (1, 2), "multinomial needs weights with 1 or 2 axes.")
     require(num_samples > 0, "multinomial needs num_samples > 0.")
     _float_for(input)
-    weights = input.detach().to(_finest_float(input))
+    weights = input.detach().to(widest_float(input.device))
     is_valid = (weights >= 0).all(-1) & (weights.sum(-1) > 0) & weights.isfinite().all(-1)
     require(is_valid, "multinomial needs finite weights of 0 or more, with a positive sum.")
     if not replacement and num_samples > 1:

@@ -1,17 +1,18 @@
 """The state of one call of a seeded function: its keys, and how many draws it has made.
 
-While a stream runs, its thread carries one more dispatch key, on which `keyed_operators` puts a
+While a stream runs, its thread carries one more dispatch key, on which `operators.py` puts a
 kernel for each random operator. That key comes before torch.func's, so the kernels see mapped
 tensors as the user's code does, and before vmap can refuse to draw. All other operators skip it at
 no cost. A function mode would miss the noise inside composite calls, and slow every other call.
 """
 
+import contextlib
 import copy
 import functools
 import hashlib
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from torch._C import _functorch
 from torch.compiler import is_dynamo_compiling
 
 from treetensor._compat import levels
+from treetensor._compat.replay.recomputation import saved_tensor_hooks
 
 # torch sets this key aside for modes that live outside it, and has no kernels on it.
 DISPATCH_KEY_NAME = "TESTING_ONLY_GenericMode"
@@ -29,11 +31,7 @@ _TRACING_MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchMod
 _dispatch_mode = torch._C._get_dispatch_mode
 _CPU = torch.device("cpu")
 _STOCK_CHECKPOINT = "torch.utils.checkpoint"
-# These give every chunk of a vmap the same numbers by rewinding the global stream.
-_CHUNKED_MAPS = {
-    ("torch._functorch.vmap", "_chunked_vmap"),
-    ("treetensor._plates.transforms.vmap", "_map_chunks"),
-}
+_STOCK_CHUNKS = "_chunked_vmap"  # the function of torch.func.vmap that loops over chunks
 
 
 class _Running(threading.local):
@@ -49,10 +47,10 @@ def current_stream() -> "Stream | None":
 
 
 def on_side_stream(*functions: Callable[..., Any]) -> Sequence[Callable[..., Any]]:
-    """The functions, made to draw from the start of one new stream inside a seeded function.
+    """Wrap branches or loop bodies, so that each call draws from the start of one new stream.
 
-    This is for branches and loops, of which a mapped predicate runs more than an element needs.
-    Their numbers, and those drawn after them, then do not depend on how much was run.
+    Under a mapped predicate, more of them run than one element needs. This way neither their
+    numbers nor later ones depend on how many ran. Outside a seeded function it does nothing.
     """
     stream = current_stream()
     if stream is None:
@@ -63,9 +61,24 @@ def on_side_stream(*functions: Callable[..., Any]) -> Sequence[Callable[..., Any
     def run(fn: Callable[..., Any], *args: Any) -> Any:
         side = stream.copy()
         side.count = start
-        return stream.run_on(side, fn, *args)
+        return side.serve(fn, *args)
 
     return [functools.partial(run, fn) for fn in functions]
+
+
+@contextlib.contextmanager
+def repeating_draws() -> Iterator[None]:
+    """Rewind torch's global stream after one chunk of a vmap, so that the next draws the same."""
+    stream = current_stream()
+    with torch.random.fork_rng():
+        if stream is None:
+            yield
+            return
+        before, stream.in_chunk = stream.in_chunk, True
+        try:
+            yield
+        finally:
+            stream.in_chunk = before
 
 
 def kernels_off() -> Any:
@@ -102,18 +115,6 @@ def refuse_compiled() -> None:
         )
 
 
-def vmap_sizes() -> dict[int, int]:
-    """The size of each running vmap, by level, outermost first."""
-    stack = _functorch.get_interpreter_stack() or ()
-    maps = [x for x in stack if x.key() == levels.VMAP]
-    return {x.level(): _functorch.CVmapInterpreterPtr(x).batchSize() for x in maps}
-
-
-def _saved_tensor_hook() -> Any:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks and hooks[0]
-
-
 class Stream:
     """Serves the random calls of one seeded function, in the order in which they come.
 
@@ -126,15 +127,16 @@ class Stream:
         count: The number of draws so far.
         outer_levels: The levels of the vmaps around the seeded function.
         key_sizes: The size of each of those that maps the key, by level, outermost first.
+        in_chunk: Whether `repeating_draws` is running. A key's draws cannot be repeated so.
     """
 
     def __init__(
         self, key: Tensor, fill: Callable[..., Tensor], draw_given: Callable[..., Tensor]
     ) -> None:
         self._fill, self._draw_given, self.count = fill, draw_given, 0
-        self.outer_levels = set(vmap_sizes())
-        self._hook: Any = None
-        key = key.detach()  # a checkpoint notices that the key is used only by a torch call
+        self.outer_levels = {vmap.level for vmap in levels.running_vmaps()}
+        self.in_chunk, self._outer_hooks = False, None
+        key = key.detach()  # a torch call, by which func.checkpoint sees that the key is used
         labels = [sys.maxsize]  # for each axis, its level. The key's own axis sorts last.
         while levels.is_wrapped(key):
             if levels.is_batched(key):
@@ -147,8 +149,13 @@ class Stream:
             self._keys = key.reshape(-1, 2).tolist()
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `fn` as a whole seeded function, which a checkpoint around it may safely repeat."""
+        self._outer_hooks = saved_tensor_hooks()
+        return self.serve(fn, *args, **kwargs)
+
+    def serve(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn`, and serve its random calls."""
-        outer, self._hook = _running.stream, _saved_tensor_hook()
+        outer = _running.stream
         try:
             _running.stream = self
             with torch._C._IncludeDispatchKeyGuard(DISPATCH_KEY):
@@ -156,23 +163,15 @@ class Stream:
         finally:
             _running.stream = outer
 
-    def run_on(self, other: "Stream", fn: Callable[..., Any], *args: Any) -> Any:
-        """Call `fn` with `other`, which was derived from this stream and shares its fate."""
-        start = other.count
-        result = other.run(fn, *args)
-        if other.count != start:
-            self._refuse_rewinding()
-        return result
-
     def copy(self) -> "Stream":
         """A stream that goes on to draw what this one would."""
         return copy.copy(self)
 
     def renumbered(self, new_levels: dict[int, int]) -> "Stream":
-        """A copy for a replay, in which the vmaps have `new_levels`. Any other shares its draws."""
+        """A copy for a replay, where vmaps have `new_levels`. New vmaps share their draws."""
         stream = self.copy()
         inner = [new for old, new in new_levels.items() if old not in self.outer_levels]
-        stream.outer_levels = set(vmap_sizes()).difference(inner)
+        stream.outer_levels = {vmap.level for vmap in levels.running_vmaps()}.difference(inner)
         stream.key_sizes = {new_levels[old]: size for old, size in self.key_sizes.items()}
         return stream
 
@@ -185,9 +184,11 @@ class Stream:
         if not stack and not self.key_sizes:
             self._refuse_rewinding()
             return self._next(law, shape, dtype, device, option)
-        sizes, inner = self._mapped_sizes(stack or ())
+        vmaps = levels.running_vmaps()
+        inner = [vmap.randomness for vmap in vmaps if vmap.level not in self.outer_levels]
+        sizes = {vmap.level: vmap.size for vmap in vmaps if self._differs_along(vmap)}
         self._check_maps(sizes, inner)
-        self._refuse_rewinding(_functorch.RandomnessType.Same in inner)
+        self._refuse_rewinding("same" in inner)
         with levels.without_transforms():
             data = self._next(law, [*sizes.values(), *shape], dtype, device, option)
         for layer in stack:
@@ -211,6 +212,10 @@ class Stream:
             return torch.empty(shape, dtype=dtype, device=device)
         return self._fill(self._keys, run, law, shape, dtype, option).to(device)
 
+    def draw_mask(self, shape: Any, dtype: Any, device: Any, kept: float, scale: float) -> Tensor:
+        """Entries that are `scale` with the probability `kept`, and otherwise 0."""
+        return self.draw("mask", shape, dtype, device, (kept, scale))
+
     def draw_given(self, law: str, *parameters: Tensor) -> Tensor:
         """The next draw from a law of NumPy's, for each entry of its parameters."""
         key = self.draw("integers", (2,), torch.int64, _CPU, 2**64)
@@ -219,30 +224,16 @@ class Stream:
 
     def mapped_zero(self, like: Tensor) -> Tensor:
         """A 0-D zero with the dtype and device of `like`, mapped wherever a draw would be."""
-        sizes, _ = self._mapped_sizes(_functorch.get_interpreter_stack() or ())
-        with levels.without_transforms():
-            zero = torch.zeros([*sizes.values()], dtype=like.dtype, device=like.device)
-        for level in sizes:
-            zero = _functorch._add_batch_dim(zero, 0, level)
-        return zero
+        vmaps = [vmap for vmap in levels.running_vmaps() if self._differs_along(vmap)]
+        return levels.mapped_zero(vmaps, like.dtype, like.device)
 
-    def _mapped_sizes(self, stack: Any) -> tuple[dict[int, int], list[Any]]:
-        """The size of each vmap along which a draw differs, and the inner vmaps' `randomness`."""
-        sizes, inner = {}, []
-        for layer in stack:
-            if layer.key() == levels.VMAP:
-                level, vmap = layer.level(), _functorch.CVmapInterpreterPtr(layer)
-                if level in self.outer_levels:
-                    differs = level in self.key_sizes
-                else:
-                    inner.append(vmap.randomness())
-                    differs = inner[-1] == _functorch.RandomnessType.Different
-                if differs:
-                    sizes[level] = vmap.batchSize()
-        return sizes, inner
+    def _differs_along(self, vmap: levels.Vmap) -> bool:
+        if vmap.level in self.outer_levels:
+            return vmap.level in self.key_sizes
+        return vmap.randomness == "different"
 
-    def _check_maps(self, sizes: dict[int, int], inner: list[Any]) -> None:
-        if _functorch.RandomnessType.Error in inner:
+    def _check_maps(self, sizes: dict[int, int], inner: list[str]) -> None:
+        if "error" in inner:
             raise RuntimeError(
                 "A vmap inside a seeded function met a random call while in randomness error "
                 "mode. Give it randomness='different' or 'same', or map over keys instead."
@@ -255,20 +246,26 @@ class Stream:
             )
 
     def _refuse_rewinding(self, in_shared_map: bool = False) -> None:
-        """Raise inside code that repeats its draws by rewinding torch's global stream."""
-        hook = _saved_tensor_hook()
-        found = hook is not self._hook and getattr(hook, "__module__", "") == _STOCK_CHECKPOINT
+        """Raise inside code that repeats its draws by rewinding torch's global stream.
+
+        torch's chunked vmap and reentrant checkpoint leave no sure sign but their stack frames.
+        """
+        hooks, in_chunk = saved_tensor_hooks(), self.in_chunk
+        is_new = hooks and hooks != self._outer_hooks
+        in_checkpoint = is_new and getattr(hooks[0], "__module__", "") == _STOCK_CHECKPOINT
         frame: Any = sys._getframe(1)
-        while not found and frame is not None and frame.f_code is not _RUN:
-            module = frame.f_globals.get("__name__")
-            found = module == _STOCK_CHECKPOINT
-            if in_shared_map and (module, frame.f_code.co_name) in _CHUNKED_MAPS:
-                raise RuntimeError(
-                    "Inside a seeded function, a vmap cannot give its chunks the same numbers. "
-                    "Leave chunk_size out, or draw before the vmap."
-                )
+        while frame is not None and frame.f_code is not _RUN:
+            if frame.f_globals.get("__name__") == _STOCK_CHECKPOINT:
+                in_checkpoint = True
+            elif in_shared_map and frame.f_code.co_name in (_STOCK_CHUNKS, "_map_chunks"):
+                in_chunk = True
             frame = frame.f_back
-        if found:
+        if in_chunk:
+            raise RuntimeError(
+                "Inside a seeded function, a vmap cannot give its chunks the same numbers. "
+                "Leave chunk_size out, or draw before the vmap."
+            )
+        if in_checkpoint:
             raise RuntimeError(
                 "torch.utils.checkpoint would recompute this random call without its key, and so "
                 "give a wrong gradient. Use func.checkpoint, or put the seeded call inside it."

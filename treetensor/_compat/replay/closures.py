@@ -19,7 +19,7 @@ from treetensor._compat.names import is_write
 _NORMS = ("batch_norm", "instance_norm")  # these write to their running statistics
 _CONTAINERS = (list, tuple)
 _JOINS = {torch.cat, torch.concat, torch.concatenate, torch.stack, torch.hstack, torch.vstack}
-# These read no values. The library asks them of unwrapped tensors, which are not closures.
+# These read no values. We call them on unwrapped tensors, which must not count as closed over.
 _DESCRIPTIONS = {
     *[getattr(Tensor, name).__get__ for name in "_version device dtype grad_fn ndim shape".split()],
     *[getattr(Tensor, name) for name in "dim is_inference size stride untyped_storage".split()],
@@ -32,13 +32,6 @@ def closure_error(problem: str) -> RuntimeError:
         f"The function of func.checkpoint {problem}, so its gradient would be lost. Pass that "
         "tensor as an argument."
     )
-
-
-def version_of(tensor: Tensor) -> int:
-    """A count that goes up when `tensor`, or a view of it, is written."""
-    with torch._C.DisableTorchFunction():
-        plain = levels.physical(tensor)
-        return 0 if plain.is_inference() else plain._version
 
 
 def is_differentiated(tensor: Tensor) -> bool:
@@ -104,10 +97,11 @@ class Substitution(TorchFunctionMode):
         return value
 
     def is_outside(self, tensor: Tensor) -> bool:
-        """Whether an enclosing substitution knows `tensor`, whose level may then be out of date."""
+        """Whether an outer checkpoint replaces `tensor`, whose level may have ended since."""
         return False
 
     def unknown(self, tensor: Tensor) -> Tensor:
+        """What the function sees of a tensor that has no stand-in."""
         return tensor
 
 
@@ -142,15 +136,15 @@ class ClosureSearch(Substitution):
         with torch._C.DisableTorchFunction(), torch.enable_grad():
             for outer in self._outer:
                 tensor = outer.replace(tensor)
-                if isinstance(outer, ClosureSearch):  # which has asked those around it
+                if isinstance(outer, ClosureSearch):  # it has already asked the modes around it
                     break
             seen = tensor
             if levels.is_differentiated(tensor):
                 is_dense = tensor.layout == torch.strided
                 seen = tensor.view_as(tensor) if is_dense else tensor.clone()
+            self.versions[id(seen)] = levels.write_count(seen)
         self.inputs.append(tensor)
         self.seen.append(seen)
-        self.versions[id(seen)] = version_of(seen)
         self._made.add(id(seen))
         return seen
 

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch._C import _functorch
 
 from treetensor._compat import levels
-from treetensor._compat.keyed.stream import current_stream, run_without_stream, vmap_sizes
+from treetensor._compat.keyed.stream import current_stream, run_without_stream
+from treetensor._compat.replay.autocast import current_autocasts, with_autocasts
 from treetensor._compat.replay.closures import Substitution
 
 # How to get the state of a generator, how to set it, and its state before the first run.
@@ -32,30 +33,16 @@ class Conditions:
         stream = current_stream()
         self._stream = stream and stream.copy()
         self._modes = [x for x in _function_modes() if not isinstance(x, Substitution)]
-        accelerator = torch.accelerator.current_accelerator()
-        devices = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
-        self._casts = [
-            (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-            for device in devices
-        ]
-        sizes = vmap_sizes()
-        self._randomness = _vmap_randomness()
+        self._autocasts, self._vmaps = current_autocasts(), levels.running_vmaps()
         with _plainly():
-            self._rewinds = [] if stream else _global_streams(accelerator)
-            flags = [torch.zeros(size, dtype=torch.bool, device="cpu") for size in sizes.values()]
-        self.markers = [_functorch._add_batch_dim(x, 0, level) for x, level in zip(flags, sizes)]
+            self._rewinds = [] if stream else _global_streams()
+        self.markers = [levels.mapped_zero([vmap], torch.bool, "cpu") for vmap in self._vmaps]
 
     def first_run(self, fn: Callable[[], Any]) -> Any:
-        """Call `fn`. It draws what it would draw without us."""
-        stream = current_stream()
-        if stream is None:
-            result = fn()
-            with _plainly():
-                self._rewinds = [x for x in self._rewinds if not torch.equal(x[0](), x[2])]
-            return result
-        own = stream.copy()
-        result = stream.run_on(own, fn)
-        stream.count = own.count
+        """Call `fn`, and forget the generators that it did not use."""
+        result = fn()
+        with _plainly():
+            self._rewinds = [x for x in self._rewinds if not torch.equal(x[0](), x[2])]
         return result
 
     def rewind_too(self, states: dict[torch.Generator, Tensor]) -> None:
@@ -64,15 +51,13 @@ class Conditions:
 
     def replay(self, fn: Callable[[], Any], markers: Sequence[Tensor]) -> Any:
         """Call `fn` under the conditions of the first run, and restore the present ones."""
-        new_levels = dict(zip(self._randomness, map(_vmap_level_of, markers)))
+        new_levels = {vmap.level: _vmap_level_of(x) for vmap, x in zip(self._vmaps, markers)}
         with contextlib.ExitStack() as stack:
             stack.enter_context(_with_function_modes(self._modes))
-            for device, dtype, enabled in self._casts:
-                if enabled or torch.is_autocast_enabled(device):
-                    stack.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
+            stack.enter_context(with_autocasts(self._autocasts))
             if self._rewinds:
                 stack.enter_context(_rewound(self._rewinds))
-                kinds = {new: self._randomness[old] for old, new in new_levels.items()}
+                kinds = {new_levels[vmap.level]: vmap.randomness for vmap in self._vmaps}
                 stack.enter_context(_with_randomness(kinds))
             if self._stream is None:
                 return run_without_stream(fn)
@@ -85,9 +70,10 @@ def _plainly() -> Iterator[None]:
         yield
 
 
-def _global_streams(accelerator: torch.device | None) -> list[Rewind]:
+def _global_streams() -> list[Rewind]:
     """torch's global streams. Asking for that of an unused accelerator would start it."""
     pairs: list[Any] = [(torch.get_rng_state, torch.set_rng_state)]
+    accelerator = torch.accelerator.current_accelerator()
     module = accelerator and torch.get_device_module(accelerator)
     if module and getattr(module, "is_initialized", module.is_available)():
         for i in range(module.device_count()):
@@ -102,7 +88,7 @@ def _rewound(rewinds: list[Rewind]) -> Iterator[None]:
         present = [get() for get, _, _ in rewinds]
     try:
         with _plainly():
-            for _, put, state in reversed(rewinds):  # of two for one generator, the first is older
+            for _, put, state in reversed(rewinds):  # a generator listed twice gets its first
                 put(state)
         yield
     finally:
@@ -117,25 +103,19 @@ def _vmap_level_of(marker: Tensor) -> int:
     return _functorch.maybe_get_level(marker)
 
 
-def _vmap_randomness() -> dict[int, str]:
-    """The `randomness` of each running vmap, by level, outermost first."""
-    stack = _functorch.get_interpreter_stack() or ()
-    maps = [_functorch.CVmapInterpreterPtr(x) for x in stack if x.key() == levels.VMAP]
-    return {vmap.level(): vmap.randomness().name.lower() for vmap in maps}
-
-
 @contextlib.contextmanager
 def _with_randomness(kinds: dict[int, str]) -> Iterator[None]:
     """Set the `randomness` of the vmaps at these levels. Any other is new, and shares its draws."""
-    vmaps = [level for level, now in _vmap_randomness().items() if now != kinds.get(level, "same")]
-    if not vmaps:
+    running = levels.running_vmaps()
+    sizes = {x.level: x.size for x in running if x.randomness != kinds.get(x.level, "same")}
+    if not sizes:
         yield
         return
-    sizes, depth = vmap_sizes(), min(vmaps) - 1
+    depth = min(sizes) - 1
     layers = _pop_layers(depth)
     try:
         for level, layer in enumerate(layers, depth + 1):
-            if level in vmaps:
+            if level in sizes:  # a vmap cannot be changed, so another takes its place
                 _functorch._vmap_increment_nesting(sizes[level], kinds.get(level, "same"))
             else:
                 _functorch.push_dynamic_layer_stack(layer)

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 _AUTOGRAD: Any = torch._C._autograd
 
 
-def _saved_tensor_hooks() -> Any:
+def saved_tensor_hooks() -> Any:
     """The innermost pair of saved-tensor hooks, or None."""
     return _AUTOGRAD._top_saved_tensors_default_hooks(True)
 
@@ -21,7 +21,7 @@ def _saved_tensor_hooks() -> Any:
 def may_be_recomputed() -> bool:
     """Whether the running code may be the first pass of a checkpoint."""
     in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return in_function or _saved_tensor_hooks() is not None
+    return in_function or saved_tensor_hooks() is not None
 
 
 def is_recomputing() -> bool:
@@ -29,7 +29,7 @@ def is_recomputing() -> bool:
     node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
     if node is None:
         return False
-    return torch.is_grad_enabled() or "Checkpoint" in node.name() or bool(_saved_tensor_hooks())
+    return torch.is_grad_enabled() or "Checkpoint" in node.name() or bool(saved_tensor_hooks())
 
 
 def without_saved_tensor_hooks(fn: Callable[..., Any], *args: Any) -> Any:
@@ -40,7 +40,7 @@ def without_saved_tensor_hooks(fn: Callable[..., Any], *args: Any) -> Any:
     if is_compiling():
         return fn(*args)
     with contextlib.ExitStack() as restore:
-        while (hooks := _saved_tensor_hooks()) is not None:
+        while (hooks := saved_tensor_hooks()) is not None:
             _AUTOGRAD._pop_saved_tensors_default_hooks()
             restore.callback(_AUTOGRAD._push_saved_tensors_default_hooks, *hooks)
         return fn(*args)

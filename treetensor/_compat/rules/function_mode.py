@@ -10,14 +10,12 @@ a call's meaning, and so serve only the functions of torch that `callers` lists.
 """
 
 import contextlib
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from treetensor._compat import levels
 from treetensor._compat.dynamo.compiler import run_while_tracing
@@ -35,7 +33,8 @@ from treetensor._compat.rules.vmap_autocast import (
     replace_tensors,
     tensors_in,
 )
-from treetensor._compat.rules.vmap_rules import RULES, mapped_like
+from treetensor._compat.rules.vmap_rules import RULES
+from treetensor._compat.rules.widening import WideningMode
 
 _NOTHING = contextlib.nullcontext()
 _UNFLATTEN = Tensor.unflatten
@@ -66,15 +65,12 @@ def is_batchable() -> bool:
     return any(type(x) is _Batchable for x in torch.overrides._get_current_function_mode_stack())
 
 
-class _Batchable(TorchFunctionMode):
-    # The buffers and copies made in this mode, by id: a weak reference, and the level then.
-    _made: Any = None
-
+class _Batchable(WideningMode):
     def __init__(self, over_outcomes: bool) -> None:
         self.over_outcomes = over_outcomes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._made and args and id(args[0]) in self._made:
+        if self.made and args and id(args[0]) in self.made:
             self._prepare_write(getattr(func, "__name__", ""), args)
         if func is _UNFLATTEN:  # under a mode, the compiler cannot trace its call to super()
             func = torch.unflatten
@@ -86,7 +82,7 @@ class _Batchable(TorchFunctionMode):
                 return self._allocate(func, args, kwargs or {})
             if route == _CAST:
                 return _call(func, args, kwargs or {})
-            # No helper may stand between this method and a rewrite that asks who called.
+            # Called directly, because `called_from` counts the stack frames above a rewrite.
             result = _REWRITE_LIST[route](func, args, kwargs or {})
             return func(*args, **(kwargs or {})) if result is NotImplemented else result
         except RuntimeError:
@@ -98,38 +94,24 @@ class _Batchable(TorchFunctionMode):
     def _allocate(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is Tensor.new and len(args) == 2 and isinstance(args[1], torch.Size):
             func = Tensor.new_empty  # Tensor.new would drop the mapped axes
-        tensor = func(*args, **kwargs)  # an outer mode records it first
+        tensor = func(*args, **kwargs)
         if not is_compiling():
-            if self._made is None:  # nested modes share one record, as a swap allows no other
-                outer = torch.overrides._get_current_function_mode_stack()
-                self._made = next((x._made for x in outer if type(x) is _Batchable), {})
-            self._made[id(tensor)] = weakref.ref(tensor), levels.current_level()
+            self.note(tensor)
         elif func in (torch.empty, Tensor.new_empty) and levels.draws_differ():
             # Compiled code cannot swap a tensor later, so there a buffer gets its axes at once.
             return _no_noise(tensor).new_empty(tensor.shape, dtype=tensor.dtype)
         return tensor
 
     def _prepare_write(self, name: str, args: Any) -> None:
-        """Give a new tensor the mapped axes of what is written to it. vmap would raise instead.
-
-        Swapping its contents is safe only while no view of it exists and its level is running.
-        """
-        if not is_write(name) or self._made[id(args[0])][0]() is not args[0]:
-            return
-        target, *sources = [arg for arg in args if isinstance(arg, Tensor)]
-        if name in RANDOM_CALLS and levels.draws_differ():
-            sources.append(_no_noise(target))
-        sources = [source for source in sources if levels.is_mapped(source)]
-        level = self._made[id(target)][1]
-        if sources and level == levels.current_level() and not levels.shares_memory(target):
-            wider = mapped_like(target, *sources)
-            if levels.physical(wider).ndim > levels.physical(target).ndim:
-                del self._made[id(target)]  # torch swaps no tensor that has a weak reference
-                torch.utils.swap_tensors(target, wider)
-                self._made[id(target)] = weakref.ref(target), level
+        """Give a new tensor the mapped axes of what is written to it. vmap would raise instead."""
+        if is_write(name) and isinstance(args[0], Tensor):
+            sources = [arg for arg in args[1:] if isinstance(arg, Tensor)]
+            if name in RANDOM_CALLS and levels.draws_differ():
+                sources.append(_no_noise(args[0]))
+            self.widen(args[0], *sources)
 
 
-# The compiler would guard every key of a table that it looks a function up in. These hide theirs.
+# The compiler checks, at each call, all keys of a dict that it saw. It does not see inside these.
 @run_while_tracing
 def _route_of(func: Any) -> int:
     """`_PLAIN`, `_ALLOCATE`, `_CAST`, or a position in `_REWRITE_LIST`."""
@@ -174,9 +156,9 @@ def _no_noise(like: Tensor) -> Tensor:
 
 
 def _linear_cross_entropy(func: Any, args: Any, kwargs: Any) -> Any:
-    """In chunks, its sum and mean have no gradient, as a mapped tensor denies `requires_grad`.
+    """In chunks, its sum and mean lose their gradient: a mapped tensor never `requires_grad`.
 
-    The loss of each row has one. Without chunks, its two steps need the rules of this mode.
+    So the rows' losses are reduced here. Without chunks, its two steps need this mode's rules.
     """
     tensors = tensors_in([*args, *kwargs.values()])
     if len(args) != 3 or not all([isinstance(x, Tensor) for x in tensors]):

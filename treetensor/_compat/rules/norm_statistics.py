@@ -9,27 +9,19 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch.compiler import is_compiling
 
 from treetensor._compat import levels
 from treetensor._compat.dynamo.compiler import run_while_tracing
-from treetensor._compat.rules.vmap_rules import mapped_like
+from treetensor._compat.rules.widening import mapped_like
 
 AVERAGES, COUNTER = ("running_mean", "running_var"), "num_batches_tracked"
-
-
-def _running_vmaps() -> list[tuple[int, int]]:
-    """The level and size of each, outermost first."""
-    stack = _functorch.get_interpreter_stack() or ()  # it must outlive the pointers into it
-    vmaps = [_functorch.CVmapInterpreterPtr(x) for x in stack if x.key() == levels.VMAP]
-    return [(vmap.level(), vmap.batchSize()) for vmap in vmaps]
 
 
 @run_while_tracing
 def in_vmap() -> bool:
     """Whether any vmap is running."""
-    return levels.in_transform() and len(_running_vmaps()) > 0
+    return levels.in_transform() and len(levels.running_vmaps()) > 0
 
 
 def mapped_zero(like: Tensor, inputs: Sequence[Tensor]) -> Tensor:
@@ -37,12 +29,7 @@ def mapped_zero(like: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     if is_compiling():
         noise = [torch.rand(0)] if levels.draws_differ() else []
         return mapped_like(like.new_zeros(()), *inputs, *noise)
-    running = _running_vmaps()
-    with levels.without_transforms():
-        zero = torch.zeros((), device=like.device).expand([size for _, size in running])
-    for level, _ in running:
-        zero = _functorch._add_batch_dim(zero, 0, level)
-    return zero
+    return levels.mapped_zero(levels.running_vmaps(), like.dtype, like.device)
 
 
 def writable_copy(statistic: Tensor, zero: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ vmap acts before autocast does, and splits some calls into others, which autocas
 `linear` becomes a bfloat16 product plus a float32 bias. So those calls get their casts here, first.
 Devices differ in which calls they cast, and torch is asked about that.
 `tests/sweep/test_plates.py` finds a call that is missing from these tables.
+Upstream: https://github.com/pytorch/pytorch/issues/192617
 """
 
 import contextlib
@@ -75,6 +76,11 @@ def without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
 
 
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast as autocast does, which leaves float64 and integers alone."""
+    return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
+
+
 @run_while_tracing
 def _has_rule(operator: str, device: str) -> bool:
     key = "Autocast" + ("PrivateUse1" if device not in _DEVICES else device.upper())
@@ -117,11 +123,7 @@ def call_with_casts(call: Callable[..., Any], func: Any, args: Any, kwargs: Any)
         return _call_without_casts(call, func, args, kwargs, device)
     if name in _FLOAT32 or (name in _WIDEST and any([x.dtype != dtype for x in floats])):
         dtype = torch.float32
-
-    def cast(x: Tensor) -> Tensor:
-        return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
-
-    args, kwargs = replace_tensors(cast, args, kwargs)
+    args, kwargs = replace_tensors(lambda x: cast(x, dtype), args, kwargs)
     # Attention that returns its weights calls softmax, which some devices run in float32.
     is_composite = name == "multi_head_attention_forward" and kwargs.get("need_weights", True)
     with contextlib.nullcontext() if is_composite else without_autocast(device):

@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from treetensor._compat.levels import is_differentiated, is_mapped
+from treetensor._compat.levels import is_differentiated, is_mapped, values_hidden
 from treetensor._compat.names import all_true
 from treetensor._compat.rules.scalar_operands import promoted
 from treetensor._compat.rules.shared_operands import (
@@ -27,6 +27,7 @@ from treetensor._compat.rules.shared_operands import (
     solve_shared,
 )
 from treetensor._compat.rules.vmap_autocast import replace_tensors, tensors_in
+from treetensor._compat.rules.widening import mapped_like
 
 # torch's parser also takes NumPy's names.
 _KEYWORDS = {"a": "input", "axis": "dim", "keepdims": "keepdim", "x": "input", "x1": "input"}
@@ -46,13 +47,6 @@ def apply_sharing_rule(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _is_node(value: Any) -> bool:
     return not isinstance(value, Tensor) and hasattr(type(value), "__torch_function__")
-
-
-def mapped_like(tensor: Tensor, *others: Tensor) -> Tensor:
-    """`tensor`, with the mapped axes of `others` too."""
-    for other in others:
-        tensor = tensor + other.new_zeros((), dtype=tensor.dtype)
-    return tensor
 
 
 def _loss(func: Any, input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -229,7 +223,7 @@ def _attention(
 
 def _gaussian_loss(func: Any, input: Tensor, target: Tensor, var: Any, **kwargs: Any) -> Any:
     """torch branches on the sign of the variances. Here one check covers all elements."""
-    if not isinstance(var, Tensor) or is_compiling() or not is_mapped(var):
+    if not isinstance(var, Tensor) or values_hidden() or not is_mapped(var):
         return NotImplemented
     reduction = kwargs.get("reduction", "mean")
     if var.shape != input.shape and var.shape == input.shape[:-1]:
