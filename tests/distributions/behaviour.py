@@ -73,7 +73,7 @@ def main():
     seen["default"] = D.Distribution._validate_args
     if "treetensor" in sys.modules:
         tt = sys.modules["treetensor"]
-        assert not hasattr(D.Distribution._validate_sample, "_tt_hook")
+        assert not hasattr(D.Distribution._validate_sample, "__wrapped__")
         classes = [D.Categorical]
         if "pyro" in sys.modules:
             classes.append(tt.register_distribution(sys.modules["pyro"].distributions.Categorical))

@@ -13,6 +13,7 @@ from torch.utils.data import default_collate
 from treetensor import _compat
 from treetensor._axes.joining import stack
 from treetensor._axes.slots import has_own_rules, is_foreign, leaf_columns
+from treetensor._compat.patches import patch
 from treetensor._tree.arithmetic import to_torch
 from treetensor._tree.leaves import ARRAYS
 from treetensor._tree.registry import NODES
@@ -48,4 +49,9 @@ def _collate(samples: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     )
 
 
-_compat.COLLATE_FUNCTIONS[_AnyNode] = _collate
+@patch("collation")
+def _teach_loaders() -> None:
+    _compat.COLLATE_FUNCTIONS[_AnyNode] = _collate
+
+
+_teach_loaders()

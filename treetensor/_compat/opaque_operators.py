@@ -14,6 +14,8 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
+from treetensor._compat.patches import patch
+
 _LIBRARY = torch.library.Library("treetensor", "FRAGMENT")
 
 
@@ -24,12 +26,16 @@ def define_operator(
 
     `fake` gives empty results of the right shapes, and `mapped` is the rule for vmap.
     """
-    name = _LIBRARY.define(schema)
+    _register(schema, kernel, fake, mapped)
+    return getattr(torch.ops.treetensor, schema.partition("(")[0]).default
+
+
+@patch("our operators")
+def _register(schema: str, kernel: Any, fake: Any, mapped: Any) -> None:
+    name = f"treetensor::{_LIBRARY.define(schema)}"
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    operator = getattr(torch.ops.treetensor, name).default
-    torch.library.register_fake(operator, fake, lib=_LIBRARY)
-    torch.library.register_vmap(operator, mapped, lib=_LIBRARY)
-    return operator
+    torch.library.register_fake(name, fake, lib=_LIBRARY)
+    torch.library.register_vmap(name, mapped, lib=_LIBRARY)
 
 
 def define_derivatives(

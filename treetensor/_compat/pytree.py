@@ -27,6 +27,13 @@ class ChildKey(_pytree.SequenceKey):  # type: ignore[type-arg]
         return list(self.flatten(sequence)[0])[self.idx]
 
 
+def replace_functions(cls: type, flatten: Any, unflatten: Any, flatten_with_keys: Any) -> None:
+    """Change the functions of a class that torch knows. optree keeps the old ones."""
+    REGISTERED[cls] = REGISTERED[cls]._replace(
+        flatten_fn=flatten, unflatten_fn=unflatten, flatten_with_keys_fn=flatten_with_keys
+    )
+
+
 def is_registered(cls: type) -> bool:
     """Whether torch knows `cls` as a node, from us or from any other library."""
     return cls in _pytree.SUPPORTED_NODES

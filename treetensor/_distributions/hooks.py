@@ -1,11 +1,10 @@
-"""Every change that treetensor makes to torch.distributions. docs/distributions.md lists them.
+"""The hooks that treetensor puts into torch.distributions.
 
 Each hook acts only on a rebuilt distribution, on `Plated` values, or inside a torch.func transform
 where torch's own code would raise. Otherwise it hands over to the function that it replaces.
 """
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch.distributions.utils import lazy_property
 
 from treetensor import _compat
 from treetensor._compat import names
+from treetensor._compat.patches import patch, with_hook, wrap
 from treetensor._compat.rules import samplers
 from treetensor._compat.rules.function_mode import maps_outcomes
 from treetensor._distributions import plated, rebuilt
@@ -167,61 +167,39 @@ def _exponential_family_kl(original: Callable[..., Tensor], p: Any, q: Any) -> A
     return original(p, q)
 
 
-def _with_hook(hook: Callable[..., Any], original: Callable[..., Any]) -> Any:
-    """A replacement for `original` that calls `hook(original, ...)`."""
-
-    @functools.wraps(original)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
-
-    hooked._tt_hook = hook  # type: ignore[attr-defined]
-    return hooked
-
-
 def hook_lazy_parameters(cls: type, parameters: tuple[str, ...]) -> None:
-    """Hook each of `parameters` that is a lazy property of `cls`, unless it is hooked already."""
+    """Hook each of `parameters` that is a lazy property of `cls`."""
     for base in cls.__mro__:
         for name in parameters:
-            lazy = base.__dict__.get(name)
-            if isinstance(lazy, lazy_property) and not hasattr(lazy.wrapped, "_tt_hook"):
-                lazy.wrapped = _with_hook(_build_before_lazy_property, lazy.wrapped)
+            if isinstance(vars(base).get(name), lazy_property):
+                _hook_lazy_property(vars(base)[name])
 
 
-Hooks = list[tuple[Any, str, Callable[..., Any]]]
-_HOOKS: Hooks = [
-    (Distribution, "__repr__", _repr),
-    (*names.START_OF_EXPAND, _build_before_expand),
-    (D.Dirichlet, "rsample", _dirichlet_rsample),
-    # These cannot wait for a plate: `d.log_prob(tt.tag(x, "k"))` looks the method up before.
-    (D.Gamma, "log_prob", _per_element),
-    (D.HalfCauchy, "log_prob", _per_element),
-]
-_PENDING_PLATE_HOOKS: Hooks = [
-    (*names.VALIDATE_SAMPLE, _check_sample),
-    (D.OneHotCategorical, "log_prob", _one_hot_log_prob),
-    (*names.LOW_RANK_CAPACITANCE, _per_element),
-]
-_INSTALLING = threading.Lock()
+@patch("rebuilt distributions")
+def _hook_lazy_property(lazy: Any) -> None:
+    wrap(lazy, "wrapped", _build_before_lazy_property)
 
 
-def _put_in(hooks: Hooks) -> None:
-    for owner, name, hook in hooks:
-        setattr(owner, name, _with_hook(hook, getattr(owner, name)))
-
-
-def install() -> None:
-    """Put in the hooks that cannot wait for their first use. This runs once, on import."""
+@patch("rebuilt distributions")
+def install_for_rebuilding() -> None:
     base: Any = Distribution
     base.__getattr__, base.__setattr__ = _getattr, _setattr
-    _put_in(_HOOKS)
+    wrap(Distribution, "__repr__", _repr)
+    wrap(*names.START_OF_EXPAND, _build_before_expand)
+
+
+@patch("distribution formulas")
+def install_formulas() -> None:
+    wrap(D.Dirichlet, "rsample", _dirichlet_rsample)
     pair = D.ExponentialFamily, D.ExponentialFamily
-    D.register_kl(*pair)(_with_hook(_exponential_family_kl, names.KL_FUNCTIONS[pair]))
+    D.register_kl(*pair)(with_hook(names.KL_FUNCTIONS[pair], _exponential_family_kl))
+    # These cannot wait for a plate: `d.log_prob(tt.tag(x, "k"))` looks the method up before.
+    wrap(D.Gamma, "log_prob", _per_element)
+    wrap(D.HalfCauchy, "log_prob", _per_element)
 
 
-@_compat.run_while_tracing
+@patch("plated distributions")
 def install_for_plates() -> None:
-    """Put in the hooks that only plated values need. Only the first call does anything."""
-    if _PENDING_PLATE_HOOKS:
-        with _INSTALLING:
-            _put_in(_PENDING_PLATE_HOOKS)
-            _PENDING_PLATE_HOOKS.clear()
+    wrap(*names.VALIDATE_SAMPLE, _check_sample)
+    wrap(*names.LOW_RANK_CAPACITANCE, _per_element)
+    wrap(D.OneHotCategorical, "log_prob", _one_hot_log_prob)

@@ -12,6 +12,7 @@ from torch.distributions import Distribution, Transform
 
 from treetensor import _compat
 from treetensor._compat.names import VALIDATE
+from treetensor._compat.patches import allow_loading
 from treetensor._compat.pytree import is_registered
 from treetensor._compat.rules.function_mode import batchable
 from treetensor._compat.rules.unanimous_branches import UnanimousBranches
@@ -146,8 +147,9 @@ def _family_of(cls: Any) -> Family:
 
 
 def _register_torch_classes() -> None:
-    hooks.install()
-    torch.serialization.add_safe_globals([PerElement, empty_cache])
+    hooks.install_for_rebuilding()
+    hooks.install_formulas()
+    allow_loading(PerElement, empty_cache)
     # Another library may have registered a class first.
     for cls, family in families.torch_families().items():
         if not is_registered(cls):

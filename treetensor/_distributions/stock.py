@@ -4,6 +4,7 @@ Without treetensor those pass such an object on as it is. So where they change n
 object itself back. Our own functions always make a copy, since a struct writes to its leaves.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,14 +14,15 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributions import Distribution
 
 from treetensor import _compat
+from treetensor._compat.patches import patch
 from treetensor._compat.patches.broadcast_duals import allow_broadcast_duals
-from treetensor._compat.patches.stock_nodes import set_stock_functions
+from treetensor._compat.pytree import replace_functions
 from treetensor._distributions.added_attributes import added_attributes
 from treetensor._distributions.nodes import flags_of
 from treetensor._distributions.plated import TWIN
 from treetensor._distributions.round_trips import LeafSnapshot, Remembering, leaves_of
 from treetensor._distributions.unsplittable import WHOLE, Unsplittable
-from treetensor._tree.registry import NODES
+from treetensor._tree.registry import NODES, flatten_with_keys
 from treetensor._tree.walk import tree_flatten
 
 
@@ -90,12 +92,8 @@ def _unflatten(cls: type, children: Any, aux: Any) -> Any:
     return obj
 
 
+@patch("nodes")
 def register_with_stock(cls: type) -> None:
     """Make stock torch flatten `cls`, which is a node already, by the functions of this file."""
-    keys: Any = NODES[cls].keys
-    set_stock_functions(
-        cls,
-        _flatten,
-        lambda children, aux: _unflatten(cls, children, aux),
-        keys,
-    )
+    with_keys = functools.partial(flatten_with_keys, NODES[cls], _flatten)
+    replace_functions(cls, _flatten, lambda xs, aux: _unflatten(cls, xs, aux), with_keys)

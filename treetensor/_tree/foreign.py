@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 from treetensor import _compat
 from treetensor._compat import pytree
 from treetensor._compat.neighbours import tensordicts, transformers_objects
+from treetensor._compat.patches import patch
 from treetensor._tree.registry import NAMESPACE, NODES, dataclass_node, register_with_optree
 
 COLLECTION, OUTPUT, PACKED, UNKNOWN = "tensordict", "transformers", "packed", "unknown"
@@ -23,7 +24,6 @@ COLLECTION, OUTPUT, PACKED, UNKNOWN = "tensordict", "transformers", "packed", "u
 # The kind of each foreign class that is more than a container of its children.
 KINDS: dict[type, str] = {PackedSequence: PACKED}
 _CONTAINERS = (dict, list, tuple, collections.deque)
-_seen: set[type] = set()
 _registry_size = [0]
 
 
@@ -35,12 +35,12 @@ def adopt_new_classes() -> None:
     with pytree.REGISTRY_LOCK:
         classes = list(pytree.REGISTERED)
         for cls in classes:
-            if cls not in _seen and cls not in NODES and isinstance(cls, type):
-                _seen.add(cls)
+            if cls not in NODES and isinstance(cls, type):
                 _adopt(cls)
         _registry_size[0] = len(classes)
 
 
+@patch("foreign nodes")
 def _adopt(cls: type) -> None:
     entry = optree.register_pytree_node.get(cls, namespace=NAMESPACE)
     if entry is None:

@@ -19,6 +19,7 @@ import torch
 
 from treetensor import _compat
 from treetensor._compat import pytree
+from treetensor._compat.patches import allow_loading, patch
 from treetensor._compat.patches.stock_control_flow import admit_to_control_flow
 from treetensor._errors import StructureError
 from treetensor._tree.saved_dataclasses import SavedNames, complete_dataclass
@@ -80,7 +81,7 @@ NODES: dict[type, Node] = {}
 NODES_BY_NAME: dict[str, Node] = {}
 
 
-@_compat.run_while_tracing
+@patch("control flow")
 def nodes_in_use() -> None:
     """Note that the program uses our nodes. Until then, torch's control flow is left alone."""
     admit_to_control_flow(NODES)
@@ -95,9 +96,10 @@ def is_custom_node(value: Any) -> bool:
     return type(value) not in _BUILTIN and pytree.is_registered(type(value))
 
 
+@patch("nodes")
 def register(node: Node) -> None:
     """Make `node.cls` known to torch, optree, torch.load and our own files."""
-    cls, flatten, unflatten, keys = node.cls, node.flatten, node.unflatten, node.keys
+    cls, flatten, unflatten = node.cls, node.flatten, node.unflatten
     # torch keeps its own entry for such a class, since exported programs name it.
     exported = cls not in NODES and pytree.is_export_dataclass(cls)
     if pytree.is_registered(cls) and not exported:
@@ -110,13 +112,6 @@ def register(node: Node) -> None:
         children, aux = flatten(obj)
         return list(children), aux
 
-    def flatten_with_keys(obj: Any) -> tuple[list[tuple[Any, Any]], Any]:
-        children, aux = flatten(obj)
-        if keys is None:
-            return [(pytree.ChildKey(i, flatten), child) for i, child in enumerate(children)], aux
-        entry: Any = pytree.AttributeKey if node.attributes else pytree.SubscriptKey
-        return [(entry(key), child) for key, child in zip(keys(aux), children)], aux
-
     with pytree.REGISTRY_LOCK:
         if not exported:
             pytree.register_with_torch(
@@ -126,13 +121,22 @@ def register(node: Node) -> None:
                 serialized_type_name=node.name,
                 to_dumpable_context=lambda aux: repr(node.dump(aux)),
                 from_dumpable_context=lambda text: node.load(ast.literal_eval(text)),
-                flatten_with_keys_fn=flatten_with_keys,
+                flatten_with_keys_fn=functools.partial(flatten_with_keys, node, flatten),
             )
         elif optree.register_pytree_node.get(cls, namespace=NAMESPACE) is not None:
             optree.unregister_pytree_node(cls, namespace=NAMESPACE)
         register_with_optree(node)
         NODES[cls] = NODES_BY_NAME[node.name] = node
-    torch.serialization.add_safe_globals([cls])
+    allow_loading(cls)
+
+
+def flatten_with_keys(node: Node, flatten: Any, obj: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    """What `flatten` gives, with torch's path entry beside each child."""
+    children, aux = flatten(obj)
+    if node.keys is None:
+        return [(pytree.ChildKey(i, flatten), child) for i, child in enumerate(children)], aux
+    entry: Any = pytree.AttributeKey if node.attributes else pytree.SubscriptKey
+    return [(entry(key), child) for key, child in zip(node.keys(aux), children)], aux
 
 
 def register_with_optree(node: Node) -> None:

@@ -10,12 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treetensor._compat.opaque_operators import define_operator
 from treetensor.random import _philox
-
-_library = torch.library.Library("treetensor", "FRAGMENT")
-_library.define("draw(Tensor key, str law, SymInt[] shape, ScalarType dtype) -> Tensor")
-_library.define("draw_given(Tensor key, str law, Tensor first, Tensor? second) -> Tensor")
-_DRAW, _DRAW_GIVEN = torch.ops.treetensor.draw.default, torch.ops.treetensor.draw_given.default
 
 
 def draw(key: Tensor, law: str, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Tensor:
@@ -75,9 +71,7 @@ def _draw_given_mapped(info: Any, dims: Any, *args: Any) -> tuple[Tensor, int]:
     return _DRAW_GIVEN(*map(leading, args, dims)), 0
 
 
-_library.impl("draw", _draw, "CompositeExplicitAutograd")
-_library.impl("draw", _draw_shape, "Meta")
-_library.impl("draw_given", _draw_given, "CompositeExplicitAutograd")
-_library.impl("draw_given", _draw_given_shape, "Meta")
-torch.library.register_vmap(_DRAW, _draw_mapped, lib=_library)
-torch.library.register_vmap(_DRAW_GIVEN, _draw_given_mapped, lib=_library)
+_SCHEMA = "draw(Tensor key, str law, SymInt[] shape, ScalarType dtype) -> Tensor"
+_SCHEMA_GIVEN = "draw_given(Tensor key, str law, Tensor first, Tensor? second) -> Tensor"
+_DRAW = define_operator(_SCHEMA, _draw, _draw_shape, _draw_mapped)
+_DRAW_GIVEN = define_operator(_SCHEMA_GIVEN, _draw_given, _draw_given_shape, _draw_given_mapped)

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+
+from treetensor._compat.levels import values_hidden
 
 # The in-place methods that inductor runs as a loop over positions, while it reads their operands.
 _SCATTERS = frozenset(
@@ -21,14 +22,14 @@ _LOGICAL = frozenset(
 
 def lasting_copy(tensor: Tensor) -> Tensor:
     """A copy that is really made. inductor drops a `clone`, as in `x[order] = x.clone()`."""
-    if not is_compiling():
+    if not values_hidden():
         return tensor.clone()
     return torch.where(tensor.new_ones((), dtype=torch.bool), tensor, tensor)
 
 
 def safe_operand(value: Any) -> Any:
     """An operand of a scatter, kept apart from the memory that compiled code is writing to."""
-    if not is_compiling():
+    if not values_hidden():
         return value
     if type(value) in (tuple, list):
         return type(value)([safe_operand(x) for x in value])
@@ -37,7 +38,7 @@ def safe_operand(value: Any) -> Any:
 
 def surely(condition: bool) -> bool:
     """`condition`, or False if it is about a size that compiled code learns only from a mask."""
-    if not is_compiling():
+    if not values_hidden():
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # noqa: PLC0415 (slow import)
 
@@ -56,6 +57,6 @@ def mended_write(name: str, fn: Callable[..., Any]) -> Callable[..., Any]:
             return fn(target, *args, **kwargs)
         return target.copy_(lasting_copy(fn(target.clone(), *args, **kwargs)))
 
-    if not is_compiling():
+    if not values_hidden():
         return fn
     return scatter if name in _SCATTERS else combine if name in _LOGICAL else fn

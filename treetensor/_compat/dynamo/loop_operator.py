@@ -24,13 +24,18 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from treetensor._compat.dynamo.loop_bodies import Step, fresh, repeatable_graph
 from treetensor._compat.levels import physical
+from treetensor._compat.patches import patch
 
 Autocasts = tuple[tuple[str, torch.dtype, bool], ...]
 
 
-# Inductor may overwrite some inputs of a backward graph, which it knows by position. It applies
-# those positions to the body of a loop too, whose inputs the next step needs: gradients go wrong.
-SubgraphLowering.bw_donated_idxs = property(lambda self: None, lambda self, _: None)  # type: ignore[assignment]
+@patch("loop inputs")
+def keep_loop_inputs() -> None:
+    """Inductor may overwrite some inputs of a backward graph, which it knows by position.
+
+    It applies those positions to the body of a loop too, whose inputs the next step needs.
+    """
+    SubgraphLowering.bw_donated_idxs = property(lambda self: None, lambda self, _: None)  # type: ignore[assignment]
 
 
 @dataclasses.dataclass(frozen=True)

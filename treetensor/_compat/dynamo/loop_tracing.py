@@ -79,7 +79,7 @@ def traced_loop(
 
 @run_while_tracing
 def _trace_loop_of_caller() -> None:
-    """Fill the `results` of `traced_loop`. Arguments would have to be constants."""
+    """Read the locals of `traced_loop`, and fill its `results`. Only constants can be passed."""
     log, frame = tracer().speculation_log, tracer().output.current_tx
     failed, place = vars(log).setdefault("treetensor_failed_loops", set()), _place_of(frame)
     if place in failed:
@@ -108,6 +108,7 @@ def _place_of(frame: Any) -> tuple[Any, ...]:
 def _add_loop(frame: Any, step: Any, examples: list[Any], carry: list[Any], xs: list[Any]) -> Any:
     """Trace the step and add the loop to the graph. All values are the compiler's variables."""
     loops = importlib.import_module("treetensor._compat.dynamo.loop_operator")
+    loops.keep_loop_inputs()
     variables = sys.modules["torch._dynamo.variables.higher_order_ops"]
     with variables.discard_graph_changes(frame):
         arguments = [x.realize().call_method(frame, "clone", [], {}) for x in examples]

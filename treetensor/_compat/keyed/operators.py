@@ -3,12 +3,12 @@
 The operators are found by their tag, so one that a later torch adds is refused, not missed.
 """
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 from treetensor._compat.keyed import python_samplers
 from treetensor._compat.keyed.layers import LAYERS
@@ -19,13 +19,14 @@ from treetensor._compat.keyed.stream import (
     current_stream,
     kernels_off,
 )
+from treetensor._compat.levels import is_batched, is_wrapped
+from treetensor._compat.patches import patch
 
 _SERVERS = {**SAMPLERS, **LAYERS}
 # These carry the tag, but draw nothing. Nor does a backward pass, which is given its seed.
 _NOT_RANDOM = ("_fused_sdp_choice", "_nested_tensor_softmax_with_shape")
 _RENAMED = {"self": "input", "from": "low", "to": "high"}
 _libraries: list[torch.library.Library] = []  # kernels last as long as their library
-_installing = threading.Lock()
 
 
 def random_operators() -> list[Any]:
@@ -39,25 +40,21 @@ def random_operators() -> list[Any]:
     return found
 
 
+@patch("keyed draws")
 def install() -> None:
-    """Register the kernels. Only the first call does anything, and only streams reach them."""
-    if _libraries:
-        return
-    with _installing:
-        if _libraries:
-            return
-        others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-        others.fallback(torch.library.fallthrough_kernel, DISPATCH_KEY_NAME)
-        for operator in random_operators():
-            name = operator.overloadpacket.__name__
-            if name not in _NOT_RANDOM and not name.endswith("_backward"):
-                aten.impl(operator, _kernel(operator, name), DISPATCH_KEY_NAME)
-        # Higher-order operators, such as that of autograd.Function, are dispatched in Python.
-        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(DISPATCH_KEY)
-        for higher_order in list(torch._ops._higher_order_ops.values()):
-            higher_order.fallthrough(DISPATCH_KEY)
-        python_samplers.install_hooks()
-        _libraries.extend([others, aten])
+    """Register the kernels, which only calls inside a seeded function reach."""
+    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, DISPATCH_KEY_NAME)
+    for operator in random_operators():
+        name = operator.overloadpacket.__name__
+        if name not in _NOT_RANDOM and not name.endswith("_backward"):
+            aten.impl(operator, _kernel(operator, name), DISPATCH_KEY_NAME)
+    # Higher-order operators, such as that of autograd.Function, are dispatched in Python.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(DISPATCH_KEY)
+    for higher_order in list(torch._ops._higher_order_ops.values()):
+        higher_order.fallthrough(DISPATCH_KEY)
+    python_samplers.install_hooks()
+    _libraries.extend([others, aten])
 
 
 def _kernel(operator: Any, name: str) -> Callable[..., Any]:
@@ -98,15 +95,20 @@ def _kernel(operator: Any, name: str) -> Callable[..., Any]:
 
 
 def _write(name: str, target: Tensor, values: Tensor) -> Tensor:
-    try:
-        return target if values is target else target.copy_(values)
-    except RuntimeError as error:
-        if "vmap" not in str(error):
-            raise
+    if not _mapped_levels(values) <= _mapped_levels(target):
         raise RuntimeError(
             f"{name} would write each element's own numbers in place, to a tensor that all "
             "elements share. Fill a new torch.empty(...), or use the form that is not in place."
-        ) from None
+        )
+    return target if values is target else target.copy_(values)
+
+
+def _mapped_levels(tensor: Tensor) -> set[int]:
+    """The levels of the vmaps that hide an axis of `tensor`."""
+    if not is_wrapped(tensor):
+        return set()
+    own = {_functorch.maybe_get_level(tensor)} if is_batched(tensor) else set()
+    return own | _mapped_levels(_functorch.get_unwrapped(tensor))
 
 
 def _refusal(name: str, given: dict[Any, Any], has_stream: bool) -> RuntimeError:

@@ -3,7 +3,6 @@
 `make_dual` lays a tangent out as its primal, and so raises if entries of that share memory.
 """
 
-import functools
 import sys
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from treetensor._compat.dynamo.compiler import run_while_tracing
+from treetensor._compat.patches import patch, wrap
 
 STOCK_MAKE_DUAL = forward_ad.make_dual
 
@@ -24,25 +24,22 @@ def is_broadcast(tensor: Tensor) -> bool:
     return any([step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape)])
 
 
-@functools.wraps(STOCK_MAKE_DUAL, assigned=("__doc__",))
-def _make_dual(tensor: Tensor, tangent: Tensor, **options: Any) -> Any:
+def _make_dual(original: Any, tensor: Tensor, tangent: Tensor, **options: Any) -> Any:
     if isinstance(tensor, Tensor) and is_broadcast(tensor):
         tensor = tensor.contiguous()
     if is_dynamo_compiling():
         _keep_stock_traceable()
-    return STOCK_MAKE_DUAL(tensor, tangent, **options)
+    return original(tensor, tangent, **options)
 
 
 @run_while_tracing
 def _keep_stock_traceable() -> None:
     """The compiler finds its rule for `make_dual` by name, and so may have given it to the hook."""
     rules = sys.modules["torch._dynamo.trace_rules"].get_torch_obj_rule_map()
-    if _make_dual in rules:
-        rules.setdefault(STOCK_MAKE_DUAL, rules[_make_dual])
+    if forward_ad.make_dual in rules:
+        rules.setdefault(STOCK_MAKE_DUAL, rules[forward_ad.make_dual])
 
 
-@run_while_tracing
+@patch("broadcast duals")
 def allow_broadcast_duals() -> None:
-    """From here on, `make_dual` copies a broadcast primal."""
-    if forward_ad.make_dual is STOCK_MAKE_DUAL:
-        forward_ad.make_dual = _make_dual  # type: ignore[assignment]
+    wrap(forward_ad, "make_dual", _make_dual)

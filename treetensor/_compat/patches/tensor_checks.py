@@ -5,7 +5,6 @@ refuses it as a mask. No hook changes a call on plain tensors outside our own tr
 goes in before a program makes its first plate.
 """
 
-import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +17,7 @@ from torch.nn import functional as F
 from torch.utils.hooks import BackwardHook
 
 from treetensor._compat import levels
+from treetensor._compat.patches import wrap
 from treetensor._compat.rules.function_mode import is_batchable
 
 # From torch 2.14 `Function.apply` is C++, and an alias that is older than our hook escapes it.
@@ -65,44 +65,31 @@ def unchecked_function() -> type | None:
     return getattr(_thread, "unchecked", None)
 
 
-def watch_backward_hooks(check: Callable[[Any, tuple[Any, ...]], None]) -> None:
-    """Call `check(module, values)` on the inputs and outputs of a module with backward hooks."""
-    original = BackwardHook._apply_on_tensors
+def watch_backward_hooks(is_skipped: Callable[[Any], bool], refuse: Callable[[Any], None]) -> None:
+    """Call `refuse(module)` where its backward hook would miss a value, or a vmap would hide it."""
 
-    @functools.wraps(original)
-    def apply_on_tensors(self: BackwardHook, fn: Any, args: Any) -> Any:
-        check(self.module, args)
+    def apply_on_tensors(original: Any, self: BackwardHook, fn: Any, args: Any) -> Any:
+        if torch.is_grad_enabled() and any([is_skipped(x) or _hides_gradient(x) for x in args]):
+            refuse(self.module)
         return original(self, fn, args)
 
-    BackwardHook._apply_on_tensors = apply_on_tensors  # type: ignore[method-assign]
-
-
-def watch_old_backward_hooks(refuse: Callable[[Any], None]) -> None:
-    """Call `refuse(module)` where one of our vmaps would hide a `register_backward_hook`."""
-    original = torch.nn.Module._get_backward_hooks
-
-    @functools.wraps(original)
-    def get_backward_hooks(self: torch.nn.Module) -> Any:
-        full, old = original(self)
+    def get_backward_hooks(original: Any, self: torch.nn.Module) -> Any:
+        full, old = original(self)  # the old kind is that of `register_backward_hook`
         if old and torch.is_grad_enabled() and not is_compiling() and is_batchable():
             refuse(self)
         return full, old
 
-    torch.nn.Module._get_backward_hooks = get_backward_hooks  # type: ignore[method-assign]
+    wrap(BackwardHook, "_apply_on_tensors", apply_on_tensors)
+    wrap(torch.nn.Module, "_get_backward_hooks", get_backward_hooks)
 
 
-def hides_gradient(value: Any) -> bool:
+def _hides_gradient(value: Any) -> bool:
     """Whether one of our vmaps makes `requires_grad` false on a tensor that has a gradient."""
     if is_compiling() or not isinstance(value, Tensor) or not levels.is_batched(value):
         return False
     return is_batchable() and levels.is_differentiated(value)
 
 
-def accept_as_masks(cls: type) -> None:
+def accept_as_masks(cls: Any) -> None:
     """Let attention read the dtype of a mask that is an instance of `cls`."""
-    original = F._none_or_dtype
-
-    def none_or_dtype(input: Any) -> Any:
-        return input.dtype if isinstance(input, cls) else original(input)  # type: ignore[attr-defined]
-
-    F._none_or_dtype = none_or_dtype
+    wrap(F, "_none_or_dtype", lambda original, x: x.dtype if isinstance(x, cls) else original(x))

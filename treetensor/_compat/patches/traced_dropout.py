@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treetensor._compat.dynamo.compiler import run_while_tracing
+from treetensor._compat.patches import patch
 
 _KEY = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode
 _SELU_FLOOR = -1.7580993408473766  # what alpha dropout puts in place of an entry
 _NAMES = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
 
-@run_while_tracing
+@patch("dynamic dropout")
 def allow_dynamic_dropout() -> None:
-    """Register the kernels, unless torch or an earlier call has done so."""
+    """Register the kernels, unless torch has its own."""
     for name in (*_NAMES, *[f"{name}_" for name in _NAMES]):
         operator = getattr(torch.ops.aten, name).default
         if _KEY not in operator.py_kernels:

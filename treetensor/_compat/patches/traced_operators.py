@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from treetensor._compat.dynamo.compiler import run_while_tracing, tracer
+from treetensor._compat.patches import patch
 
 _BUILTINS = "torch._dynamo.variables.builtin"
 
@@ -38,7 +39,7 @@ def in_written_order(fn: Any, args: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
     return (operator.matmul, (args[1], args[0])) if fn is Tensor.__rmatmul__ else (fn, args)
 
 
-@run_while_tracing
+@patch("reflected matmul")
 def _reflect_matmul_and_retrace() -> None:
     """Add the missing entry. The order of the call in hand is lost, so the trace starts again."""
     reflected = getattr(sys.modules[_BUILTINS], "BUILTIN_TO_TENSOR_RFN_MAP", None)

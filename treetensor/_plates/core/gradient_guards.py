@@ -6,29 +6,23 @@ import torch
 from torch import Tensor
 
 from treetensor import _compat
-from treetensor._compat.patches import tensor_checks
-from treetensor._compat.patches.traced_functions import watch_traced_functions
-from treetensor._compat.patches.traced_tuples import find_in_tuples
+from treetensor._compat.patches import patch, tensor_checks
+from treetensor._compat.patches.compiled_plates import show_to_compiler
+from treetensor._distributions.hooks import install_for_plates
 from treetensor._errors import PlateError
 from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import nodes_in_use
 
-_installed = False
 
-
-@_compat.run_while_tracing
+@patch("tensor checks")
 def install_guards() -> None:
-    """Hook into torch, once. A program that makes no plate never gets here."""
-    global _installed
-    find_in_tuples(Lifted)
-    watch_traced_functions(Lifted, "_data")
-    if not _installed:
-        _installed = True
-        nodes_in_use()
-        tensor_checks.watch_functions(_check_function)
-        tensor_checks.watch_backward_hooks(_check_backward_hooks)
-        tensor_checks.watch_old_backward_hooks(_refuse_hook)
-        tensor_checks.accept_as_masks(Lifted)
+    """Make every change to torch that plates need. A program without plates never gets here."""
+    nodes_in_use()
+    install_for_plates()
+    show_to_compiler(Lifted, "_data")
+    tensor_checks.watch_functions(_check_function)
+    tensor_checks.watch_backward_hooks(_is_plated_with_derivative, _refuse_hook)
+    tensor_checks.accept_as_masks(Lifted)
 
 
 def _stored(value: Any) -> Any:
@@ -70,11 +64,8 @@ def _is_inexact(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and (tensor.is_floating_point() or tensor.is_complex())
 
 
-def _check_backward_hooks(module: Any, values: tuple[Any, ...]) -> None:
-    for value in values if torch.is_grad_enabled() else ():
-        is_plated = isinstance(value, Lifted) and _has_derivative(value)
-        if is_plated or tensor_checks.hides_gradient(value):
-            _refuse_hook(module)
+def _is_plated_with_derivative(value: Any) -> bool:
+    return isinstance(value, Lifted) and _has_derivative(value)
 
 
 def _refuse_hook(module: Any) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from treetensor._distributions.hooks import install_for_plates
+from treetensor._compat.patches import allow_loading
 from treetensor._errors import PlateError
+from treetensor._plates.core.gradient_guards import install_guards
 from treetensor._tree.shared_static import shared
 
 
@@ -45,7 +46,7 @@ class Plate:
     _taken: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        install_for_plates()  # a program without plates gets none of these hooks
+        install_guards()
         name, size, total = self.name, self.size, self.total
         if not (isinstance(name, str) and name):
             raise PlateError(f"A plate's name must be a non-empty str, not {name!r}.")
@@ -80,7 +81,7 @@ class Plate:
         return f"Plate({self.name!r}, {self.size}{total}{kind})"
 
 
-torch.serialization.add_safe_globals([Plate])
+allow_loading(Plate)
 
 Plates = str | Plate | Iterable[str | Plate]
 
