@@ -1,4 +1,4 @@
-"""What `data/version1.pickle` and `data/version1.pt` hold. The first release wrote both."""
+"""The nodes and other objects that each release has written to a `.pickle` and a `.pt` in data/."""
 
 import functools
 import types

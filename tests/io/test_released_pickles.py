@@ -1,4 +1,4 @@
-"""Pickles that the first release wrote. They must load for ever: never write them again."""
+"""Pickles that the releases wrote. They must load for ever: never write them again."""
 
 import importlib
 import pickle
@@ -14,14 +14,19 @@ from tests.io.support import assert_same
 from tests.io.test_version1 import DATA
 
 
+@pytest.fixture(scope="module", params=["version1", "47b5888"])
+def release(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def saved():
-    return pickle.loads((DATA / "version1.pickle").read_bytes())
+def saved(release):
+    return pickle.loads((DATA / f"{release}.pickle").read_bytes())
 
 
 @pytest.mark.parametrize("how", ["pickle", "torch.load"])
-def test_every_node_type_loads_and_works(saved, how):
-    nodes = saved["nodes"] if how == "pickle" else torch.load(DATA / "version1.pt")
+def test_every_node_type_loads_and_works(release, saved, how):
+    nodes = saved["nodes"] if how == "pickle" else torch.load(DATA / f"{release}.pt")
     expected = pickled.nodes()
     assert_same(nodes, expected)
     assert nodes["rebuilt"].mean.tolist() == [1, 2]

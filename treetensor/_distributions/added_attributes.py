@@ -14,8 +14,8 @@ from torch.distributions.utils import lazy_property
 
 from treetensor import _compat
 from treetensor._compat.names import VALIDATE
-from treetensor._distributions.families import FAMILIES
-from treetensor._distributions.plated import MAPPED_METHODS, RECIPE, PerElement
+from treetensor._distributions.families import FAMILIES, STORED
+from treetensor._distributions.plated import MAPPED_METHODS, PerElement
 from treetensor._distributions.rebuilt import STAGE
 from treetensor._tree.leaves import ARRAYS, refers_to_tensors
 
@@ -32,7 +32,7 @@ def _assigned(code: Any) -> frozenset[str]:
 
 
 def _read_class(cls: type) -> None:
-    constructed = {VALIDATE, RECIPE, STAGE, *FAMILIES[cls].names, *FAMILIES[cls].events}
+    constructed = {VALIDATE, STORED, STAGE, *FAMILIES[cls].names, *FAMILIES[cls].events}
     cached: set[str] = set()
     for base in cls.__mro__:
         for name, member in vars(base).items():

@@ -62,6 +62,8 @@ class Family:
 
 
 FAMILIES: dict[type, Family] = {}
+# The attribute in which a rebuilt distribution stores its arguments. Pickles hold this string.
+STORED = "_tt_recipe"
 # The attribute that holds an argument, where torch names the two differently.
 ATTRIBUTES = {"base_distribution": "base_dist"}
 

@@ -17,11 +17,11 @@ from treetensor._compat.names import VALIDATE
 from treetensor._distributions import rebuilt, transforms
 from treetensor._distributions.added_attributes import added_attributes, suits_any_leaves
 from treetensor._distributions.batch_expansion import TransformExpander, device_of, expand_to_batch
-from treetensor._distributions.families import FAMILIES, Family
+from treetensor._distributions.families import FAMILIES, STORED, Family
 from treetensor._distributions.hooks import hook_lazy_parameters
 from treetensor._distributions.plated import holds_lifted, override_methods
 from treetensor._distributions.rebuild_check import check_rebuild, read_argument
-from treetensor._distributions.rebuilt import RAW, RECIPE, STAGE, UNBUILT, UNCUTTABLE, Form
+from treetensor._distributions.rebuilt import RAW, STAGE, UNBUILT, UNCUTTABLE, Form
 from treetensor._distributions.round_trips import LeafSnapshot, Remembering
 from treetensor._distributions.transforms import as_leaf, beside, hashable, is_constant
 from treetensor._distributions.unsplittable import WHOLE, Unsplittable
@@ -68,7 +68,7 @@ def flatten(obj: Any) -> tuple[list[Any], DistributionAux]:
     """The children and static data of a distribution. A rebuilt one returns what it was given."""
     state = _compat.attributes(obj)
     try:
-        form, children = state[RECIPE] if RECIPE in state else _make_recipe(obj)
+        form, children = state[STORED] if STORED in state else _read_arguments(obj)
     except StructureError as error:
         if not FAMILIES[type(obj)].checked:
             raise
@@ -98,7 +98,7 @@ def unflatten(cls: type, aux: DistributionAux, children: Iterable[Any]) -> Any:
         return children[0].dist
     obj: Any = object.__new__(cls)
     state = obj.__dict__
-    state[RECIPE], state[STAGE] = (form, children), UNBUILT
+    state[STORED], state[STAGE] = (form, children), UNBUILT
     transforms.make_trainable(children)
     if isinstance(aux, Remembering):
         for name, value in _remembered_attributes(aux, children).items():
@@ -122,7 +122,7 @@ def independent(base: Any, count: int) -> Any:
     return obj
 
 
-def _make_recipe(obj: Any) -> tuple[Form, list[Any]]:
+def _read_arguments(obj: Any) -> tuple[Form, list[Any]]:
     """Read a distribution's arguments, and sort them into expanded children and constants."""
     family, batch = FAMILIES[type(obj)], obj.batch_shape
     if isinstance(obj, MixtureSameFamily):
@@ -212,9 +212,9 @@ def batch_rank(obj: Any) -> int:
     """`len(obj.batch_shape)`, without running a constructor. Raises if `obj` cannot be cut."""
     state = obj.__dict__
     family = FAMILIES[type(obj)]
-    if RECIPE not in state and family.events and not family.checked:
+    if STORED not in state and family.events and not family.checked:
         return len(obj.batch_shape)
-    (_, _, depth), children = state[RECIPE] if RECIPE in state else _make_recipe(obj)
+    (_, _, depth), children = state[STORED] if STORED in state else _read_arguments(obj)
     if depth == UNCUTTABLE:
         raise StructureError(
             f"This {type(obj).__name__} cannot be cut or joined, as one of its parts does not "

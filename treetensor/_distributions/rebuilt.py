@@ -4,7 +4,7 @@ Unflattening must not run the constructor, since torch.func passes placeholders 
 leaves for gradients only afterwards. So the object starts with just two entries in its `__dict__`,
 both of builtin types so that it can be pickled:
 
-- `RECIPE` holds `(form, children)`. The `Form` has the children's attribute names, the other
+- `STORED` holds `(form, children)`. The `Form` has the children's attribute names, the other
 arguments as (name, value) pairs, and the *depth*: how many axes the first child has after the batch
 axes.
 - `STAGE` is `UNBUILT`, or `RAW` if the children are derivatives, which are never built.
@@ -22,8 +22,8 @@ from torch.distributions import Distribution, Transform
 
 from treetensor import _compat
 from treetensor._compat.names import VALIDATE
-from treetensor._distributions.families import FAMILIES
-from treetensor._distributions.plated import RECIPE, TWIN
+from treetensor._distributions.families import FAMILIES, STORED
+from treetensor._distributions.plated import TWIN
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import Lifted
@@ -36,8 +36,8 @@ UNBUILT, RAW = "unbuilt", "raw"
 
 
 def stored_arguments(obj: Any) -> dict[str, Any]:
-    """The constructor's arguments in a recipe, by attribute name."""
-    (names, constants, _), children = obj.__dict__[RECIPE]
+    """The constructor's arguments that a rebuilt object stores, by attribute name."""
+    (names, constants, _), children = obj.__dict__[STORED]
     arguments = dict(zip(names, children))
     if constants:
         arguments.update(constants)
@@ -53,7 +53,7 @@ def _can_build(obj: Any) -> bool:
     stage = state.get(STAGE)
     if stage != UNBUILT:
         return stage is None
-    form, children = state[RECIPE]
+    form, children = state[STORED]
     for name, child in zip(form[0], children):
         if isinstance(child, (Tensor, Lifted)):
             continue
@@ -89,7 +89,7 @@ def build(obj: Any) -> bool:
         return False
     fresh, state = construct(type(obj), stored_arguments(obj)), obj.__dict__
     if FAMILIES[type(obj)].checked:
-        _check_batch(fresh, *state[RECIPE])
+        _check_batch(fresh, *state[STORED])
     traced = is_compiling()  # torch 2.11 cannot trace setdefault, which threads need
     for name, value in _compat.attributes(fresh).items():
         if name == VALIDATE:
