@@ -1,5 +1,6 @@
 """Expectations over random draws. No trace is kept: a value's plates name its draws."""
 
+# ruff: noqa: F401
 from treetensor._inference.chains import chain
 from treetensor._inference.decoding import most_likely, posterior_sample
 from treetensor._inference.draw import Draw
@@ -9,18 +10,3 @@ from treetensor._inference.observations import observe
 from treetensor._inference.sampling import sample
 from treetensor._inference.taking import take
 from treetensor.estimators._protocol import magic_box
-
-__all__ = [
-    "Dice",
-    "Draw",
-    "chain",
-    "expectation",
-    "magic_box",
-    "marginalize",
-    "marginals",
-    "most_likely",
-    "observe",
-    "posterior_sample",
-    "sample",
-    "take",
-]

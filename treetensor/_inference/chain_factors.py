@@ -220,7 +220,7 @@ class JointChain:
     def reduce(self, over_paths: Any) -> Factor:
         """The factor that is left when `over_paths` of `chain_kernels` has added up all paths."""
         batch = self.batch_axes()
-        sizes = [self.graph.plates[name].size for name in batch]
+        sizes = self.graph.sizes(batch)
         if over_paths is None or self.time.size == 0 or 0 in sizes:
             data = self.factors[0].data[None][:0].sum().expand(sizes)  # zeros, inside the graph
         else:

@@ -76,10 +76,9 @@ def _state_probabilities(graph: DrawGraph, chains: list[Chain]) -> tuple[Factor,
     factors += [graph.factor(graph.draws[i].log_prob, "A draw") for i in set_bits(others)]
     joint = JointChain(graph, eliminate(graph, factors, others, SUM), needed)
 
-    names = sorted([joint.time.name, *joint.batch_axes(), *joint.state_axes()])
-    axes = tuple([name for name in names if graph.plates[name].size != 1])
+    axes = graph.axes_of([joint.time.name, *joint.batch_axes(), *joint.state_axes()])
     graph.check_size(axes)
-    zeros = factors[0].data.new_zeros([graph.plates[name].size for name in axes])
+    zeros = factors[0].data.new_zeros(graph.sizes(axes))
     states = sum([graph.bits[name] for name in joint.state_axes()])
     plates = tuple(sorted([joint.time.name, *joint.plates]))
     probe, tables = Factor(zeros, axes, joint.outer | states, plates), joint.factors
@@ -93,12 +92,8 @@ def _state_probabilities(graph: DrawGraph, chains: list[Chain]) -> tuple[Factor,
 
 def _one_step_earlier(graph: DrawGraph, probabilities: Factor, chains: list[Chain]) -> Factor:
     """The probabilities of the previous states, from those of the states."""
-    data, axes, draws, time = (
-        probabilities.data,
-        probabilities.axes,
-        probabilities.draws,
-        chains[0]._along,
-    )
+    data, axes, draws = probabilities.data, probabilities.axes, probabilities.draws
+    time = chains[0]._along
     if time in axes:
         steps = data.movedim(axes.index(time), 0)
         data = torch.cat([steps[:1], steps[:-1]]).movedim(0, axes.index(time))

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from treetensor import _compat
 from treetensor._compat.keyed.generator_mode import DrawFrom
@@ -131,13 +130,9 @@ class _Backtracking:
             self.graph.plates[plate.name] = plate
         return tuple(sorted([plate.name for plate in plates]))
 
-    def _sizes(self, names: Any) -> list[int]:
-        return [self.graph.plates[name].size for name in names]
-
     def _noise_axes(self, axes: Names, plates: Names) -> Names:
         """`axes`, and for a sample all of `plates`, even if the table is constant along some."""
-        varying = tuple([name for name in plates if self.graph.plates[name].size != 1])
-        return axes if self.best else merge_names(axes, varying)
+        return axes if self.best else merge_names(axes, self.graph.axes_of(plates))
 
     def _given_choices(self, factor: Factor) -> Factor:
         """`factor` at the outcomes that have been chosen."""
@@ -145,8 +140,8 @@ class _Backtracking:
             index = self.chosen[name]
             axes = merge_names(tuple([x for x in factor.axes if x != name]), index.axes)
             self.graph.check_size(axes)
-            table = arranged(factor, [*axes, name]).expand(*self._sizes(axes), -1)
-            positions = arranged(index, axes).expand(self._sizes(axes))[..., None]
+            table = arranged(factor, [*axes, name]).expand(*self.graph.sizes(axes), -1)
+            positions = arranged(index, axes).expand(self.graph.sizes(axes))[..., None]
             found = type(factor)(
                 table.gather(-1, positions)[..., 0], axes, factor.draws | index.draws, factor.plates
             )
@@ -163,7 +158,7 @@ class _Backtracking:
         logits = arranged(joint, [*axes, name])
         if not self.best:
             logits = logits - logits.amax(-1, keepdim=True)  # or large ones would swallow the noise
-            logits = logits + gumbel(self._sizes([*axes, name]), logits)
+            logits = logits + gumbel(self.graph.sizes([*axes, name]), logits)
         self.chosen[name] = Factor(logits.argmax(-1), axes, joint.draws & ~self.given, plates)
 
     def _choose_paths(self, joint: JointChain) -> None:
@@ -172,7 +167,7 @@ class _Backtracking:
         samples = tuple([x for x in self._noise_axes((), self.extra) if x not in batch])
         labels = [time.name, *samples, *batch]
         self.graph.check_size([*labels, *joint.state_axes()])
-        shape = [time.size, math.prod(self._sizes(samples)), math.prod(self._sizes(batch))]
+        shape = [time.size, *[math.prod(self.graph.sizes(names)) for names in (samples, batch)]]
         like = joint.factors[0].data
         if 0 in shape:
             paths = like.new_zeros(shape, dtype=torch.long)
@@ -184,9 +179,9 @@ class _Backtracking:
                 noise = torch.rand(shape, dtype=tensors[0].dtype, device=tensors[0].device)
                 paths, score = chain_kernels.sample_paths(*tensors, noise)
             self.scores.append(score)
-        paths = paths.reshape(self._sizes(labels))
+        paths = paths.reshape(self.graph.sizes(labels))
         earlier = torch.cat([paths[:1], paths[:-1]])
-        axes = tuple(sorted([name for name in labels if self.graph.plates[name].size != 1]))
+        axes = self.graph.axes_of(labels)
         plates, draws = merge_names(joint.chains[0].plate._links, self.extra), 0
         for factor in joint.factors:
             draws |= factor.draws & ~self.given
@@ -215,7 +210,7 @@ def _check_possible(scores: list[Tensor]) -> None:
     problem = "No values of the draws are possible: the terms are -inf for all of them, or NaN."
     for score in scores:
         possible = _compat.all_true(score > -math.inf)
-        if is_compiling():
+        if _compat.values_hidden():
             _compat.assert_async(possible, problem)
         elif not possible.is_meta and not possible:
             raise ValueError(f"{problem} Check the data against the model, and mask any padding.")

@@ -5,7 +5,7 @@ int, whose highest bit is the last draw. That keeps the work for a rollout of n 
 although its terms carry n**2 / 2 plates between them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,6 @@ from treetensor._tree.describe import describe
 from treetensor._tree.leaves import show_path
 from treetensor._tree.walk import tree_flatten, tree_paths
 from treetensor.estimators._kinds import PATHWISE
-from treetensor.estimators._protocol import NARROW_FLOATS
 
 
 class Factor:
@@ -186,7 +185,9 @@ class DrawGraph:
             )
         draws, plates = self.read_frame(value._frame if isinstance(value, Plated) else EMPTY)
         self._check_data_plates(draws, plates, what)
-        return Factor(data.float() if data.dtype in NARROW_FLOATS else data, axes, draws, plates)
+        return Factor(
+            data.float() if data.dtype in plated.NARROW_FLOATS else data, axes, draws, plates
+        )
 
     def _check_data_plates(self, draws: int, plates: Names, what: str) -> None:
         """Refuse a value that depends on a draw, but lacks a data plate that the draw lives in."""
@@ -274,6 +275,13 @@ class DrawGraph:
 
     def check_size(self, axes: Sequence[str]) -> None:
         check_size([self.plates[name] for name in axes])
+
+    def sizes(self, names: Iterable[str]) -> list[int]:
+        return [self.plates[name].size for name in names]
+
+    def axes_of(self, names: Iterable[str]) -> Names:
+        """The sorted names of those plates that take an axis, as their size is not 1."""
+        return tuple(sorted([name for name in names if self.plates[name].size != 1]))
 
     def sum(self, factor: Factor, name: str) -> Factor:
         """The sum over the plate `name`, along which the factor may be constant."""

@@ -99,11 +99,9 @@ def _zero_factor(graph: DrawGraph, draw: Draw, device: torch.device) -> Factor:
         lives_in = () if graph.taken >> i & 1 else graph.plates[graph.names[i]]._links
         if all([name in plates for name in lives_in]):
             draws |= 1 << i
-    names = sorted([*plates, *[graph.names[i] for i in set_bits(draws)]])
-    axes = tuple([name for name in names if graph.plates[name].size != 1])
+    axes = graph.axes_of([*plates, *[graph.names[i] for i in set_bits(draws)]])
     graph.check_size(axes)
-    sizes = [graph.plates[name].size for name in axes]
-    zeros = torch.zeros(sizes, dtype=draw._dtype, device=device)
+    zeros = torch.zeros(graph.sizes(axes), dtype=draw._dtype, device=device)
     return Factor(zeros, axes, draws, plates)
 
 

@@ -19,14 +19,7 @@ from treetensor._inference.elimination import kept_plates
 from treetensor._plates.core.frame import Frame
 from treetensor._plates.core.plate import Plate, Plates, plate_list
 from treetensor._plates.core.plated import Names, make_plated
-from treetensor.estimators._kinds import (
-    CORRECTED,
-    ENUMERATED,
-    IMPORTANCE,
-    PATH_ONLY,
-    PATHWISE,
-    SUBSET,
-)
+from treetensor.estimators import _kinds as kinds
 
 
 def expectation(cost: Any, *draws: Draw, keep: Plates = ()) -> Any:
@@ -64,10 +57,10 @@ def expectation(cost: Any, *draws: Draw, keep: Plates = ()) -> Any:
         for draw in graph.draws
     ]
     graph.check_given()
-    graph.check_taken(allowed=(PATHWISE, PATH_ONLY))
+    graph.check_taken(allowed=(kinds.PATHWISE, kinds.PATH_ONLY))
     kept = _checked_keep(graph, plate_list(keep), terms)
     chains = ChainWeights(graph)
-    guard = any([draw._aux.method in (ENUMERATED, SUBSET) for draw in draws])
+    guard = any([draw._aux.method in (kinds.ENUMERATED, kinds.SUBSET) for draw in draws])
 
     # Bucket i + 1 holds the terms whose last draw is number i, and bucket 0 those with none.
     buckets: list[list[Factor]] = [[] for _ in range(len(graph.draws) + 1)]
@@ -96,7 +89,7 @@ def expectation(cost: Any, *draws: Draw, keep: Plates = ()) -> Any:
             buckets[term.draws.bit_length()].append(term)
 
     total = _total(graph, buckets[0], kept)
-    if guard:  # infinite costs were hidden from the gradient, which must show it if one counts
+    if guard:  # `_weighted` kept infinite costs out of the gradient. If one counts, put it back.
         total = total.like(
             total.data * torch.where(total.data.isfinite(), 1, total.data.detach().abs())
         )
@@ -109,7 +102,7 @@ def _weight(graph: DrawGraph, index: int) -> Factor:
     if graph.chain_bits >> index & 1:
         return Factor(draw.value._data, (), graph.parents_of(draw), ())
     weight = graph.factor(draw._weight, "A draw")
-    # Outcome i of all elements is one joint sample, whose equal weights need no plate.
+    # After `take`, outcome i of all rows is one joint sample, so its weight has no data plate.
     return (
         Factor(weight.data, weight.axes, weight.draws, ()) if graph.taken >> index & 1 else weight
     )
@@ -168,7 +161,7 @@ def _weighted(graph: DrawGraph, term: Factor, draw: Draw, weight: Factor, guard:
     With `guard`, an outcome of weight 0 adds 0 even if its cost is infinite.
     """
     lost = weight.draws & ~term.draws
-    if lost and draw._aux.method != ENUMERATED:
+    if lost and draw._aux.method != kinds.ENUMERATED:
         raise PlateError(
             f"A term has the plate of the draw {draw.plate.name!r}, which was sampled for each "
             f"outcome of {graph.last(lost)!r}, but has lost that plate. Reduce children before "
@@ -246,7 +239,7 @@ class Dice:
             aux = graph.draws[i]._aux
             if not result.draws >> i & 1:
                 continue
-            if aux.method in (CORRECTED, IMPORTANCE):
+            if aux.method in (kinds.CORRECTED, kinds.IMPORTANCE):
                 raise PlateError(
                     f"The draw {aux.plate.name!r} uses {aux.estimator} with a baseline or pairing, "
                     "which is not a plain weight. Use tt.expectation, or drop the baseline."

@@ -10,7 +10,7 @@ from torch.distributions import Distribution, constraints
 from treetensor._errors import PlateError
 from treetensor._plates.core.plated import Plated
 from treetensor._tree.describe import describe
-from treetensor.estimators._support import stated_support
+from treetensor.estimators._support import coordinate_constraint, stated_support
 
 _NO_BOUNDS = (("lower_bound", -math.inf), ("upper_bound", math.inf))
 
@@ -77,14 +77,9 @@ def _stand_in(dist: Distribution, value: Any) -> Any:
     """A value inside the support, away from its edges, in the dtype of `value`."""
     dtype = value.dtype if value.dtype.is_floating_point else torch.get_default_dtype()
     zeros = torch.zeros(dist.event_shape, dtype=dtype, device=value.device)
-    support = stated_support(dist)
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    if (
-        support is None
-        or support is constraints.real
-        or isinstance(support, type(constraints.dependent))
-    ):
+    support = coordinate_constraint(stated_support(dist))
+    is_unknown = support is None or isinstance(support, type(constraints.dependent))
+    if is_unknown or support is constraints.real:
         inside = zeros
     elif support is constraints.one_hot or isinstance(support, constraints.multinomial):
         inside = zeros + (torch.arange(zeros.shape[-1], device=zeros.device) == 0)

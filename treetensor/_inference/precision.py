@@ -18,9 +18,8 @@ from treetensor._compat.names import GIVEN
 from treetensor._compat.rules.vmap_autocast import any_autocast, without_autocast
 from treetensor._distributions.last_draw import parts_of
 from treetensor._distributions.transforms import is_broadcast
-from treetensor._plates.core.plated import Plated
-from treetensor.estimators._protocol import is_narrow, widened
-from treetensor.estimators._support import stated_support
+from treetensor._plates.core.plated import Plated, is_narrow, widened
+from treetensor.estimators._support import coordinate_constraint, stated_support
 from treetensor.estimators._variables import coordinates, is_discrete
 
 _NO_CONTEXT = contextlib.nullcontext()
@@ -71,8 +70,8 @@ def _widen(leaf: Any) -> Any:
         return _wide_copy(leaf)
     if not is_narrow(leaf):
         return leaf
-    is_constant = _compat.is_eager() and type(leaf) is Tensor
-    if is_constant and is_broadcast(leaf) and not _compat.is_differentiated(leaf):
+    is_plain = _compat.is_eager() and type(leaf) is Tensor
+    if is_plain and is_broadcast(leaf) and not _compat.is_differentiated(leaf):
         shared = leaf[tuple([slice(None if step else 1) for step in leaf.stride()])]
         return widened(shared).expand(leaf.shape)  # a matrix that the batch shares stays shared
     return widened(leaf)
@@ -125,10 +124,8 @@ def _built_tensors(dist: Any) -> list[Any]:
 
 def _inside_support(value: Tensor, support: Any) -> Tensor:
     """Move each value that rounded to a bound one step inside, where the density is finite."""
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
     for name, inwards in (("lower_bound", math.inf), ("upper_bound", -math.inf)):
-        bound = getattr(support, name, None)
+        bound = getattr(coordinate_constraint(support), name, None)
         if bound is not None:
             fixed = value.detach()
             step = fixed.nextafter(torch.full_like(fixed, inwards)) - fixed

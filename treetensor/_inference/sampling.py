@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.distributions import Distribution, Transform
 
 from treetensor import _compat
@@ -25,7 +24,7 @@ from treetensor._inference.precision import in_model_dtype, outside_autocast, wi
 from treetensor._plates.core import plated
 from treetensor._plates.core.frame import Frame, check_size
 from treetensor._plates.core.plate import Plate, Plates, plate_list
-from treetensor._plates.core.plated import Plated
+from treetensor._plates.core.plated import Plated, widened
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import unregistered_error
 from treetensor._tree.pairing import tree_map
@@ -33,7 +32,7 @@ from treetensor._tree.walk import tree_flatten
 from treetensor.estimators._baselines import check_averaged_plate
 from treetensor.estimators._kinds import ENUMERATED, KINDS, SUBSET, WEIGHTED
 from treetensor.estimators._pathwise import Pathwise, is_reparameterised
-from treetensor.estimators._protocol import Estimator, Outcomes, widened
+from treetensor.estimators._protocol import Estimator, Outcomes
 from treetensor.estimators._score_function import ScoreFunction
 
 _NO_CONTEXT = contextlib.nullcontext()
@@ -121,8 +120,8 @@ def sample(
         _with_plates(weight, leading[len(leading) - weight.ndim :], full),
     ]
     if not (enumerated or value.is_floating_point()):
-        # A mapped look-up lays its rows out in the plates' order, whatever that of the indices.
-        # If the two differ, vmap copies those rows for the next product.
+        # Integers are often used as indices. Unless they are contiguous, vmap has to copy the
+        # rows that they look up before it can multiply those.
         children[0] = Plated(children[0]._data.contiguous(), full, children[0]._axes)
     over = None
     if hasattr(estimator, "control_variate") or hasattr(estimator, "leave_one_out_plate"):
@@ -163,7 +162,7 @@ def _check_arguments(name: Any, dist: Any, estimator: Any, generator: Any) -> No
 def check_generator(generator: Any) -> None:
     if generator is None:
         return
-    if is_compiling():
+    if _compat.values_hidden():
         raise ValueError("generator= does not work under torch.compile. Use torch.manual_seed.")
     if not isinstance(generator, torch.Generator):
         raise TypeError(f"Expected a torch.Generator().manual_seed(...), not {generator!r}.")

@@ -5,7 +5,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from treetensor import _compat
 from treetensor._errors import PlateError
@@ -16,12 +15,13 @@ from treetensor._plates.core.plated import (
     Plated,
     data_and_axes,
     frame_of,
+    make_plated,
     merged_frame,
     plates_to_axes,
 )
 from treetensor._plates.core.tagging import has_hidden_lists
 from treetensor._tree.describe import describe
-from treetensor._tree.walk import Tree, flatten_checked, tree_leaves
+from treetensor._tree.walk import Tree, flatten_checked
 
 
 def take(tree: Tree, plate: str | Plate, index: Tensor | Plated | int) -> Tree:
@@ -68,7 +68,7 @@ def _source_plate(leaves: list[Any], plate: str | Plate) -> Plate:
                 f"take cannot pick from a {type(leaf).__name__}, as only its tensors would follow. "
                 "Pass the plated values alone, such as a draw's .value."
             )
-    found = merged_frame(tree_leaves(leaves, _is_whole)).find(plate)
+    found = merged_frame(leaves).find(plate)
     if found._sample:
         raise PlateError(
             f"{found.name!r} is the plate of a draw, whose outcomes are weighted together. take "
@@ -84,12 +84,8 @@ def _source_plate(leaves: list[Any], plate: str | Plate) -> Plate:
 
 def _checked_index(index: Any, plate: Plate) -> Any:
     index = index if isinstance(index, (Tensor, Plated)) else torch.as_tensor(index)
-    if (
-        index.ndim
-        or index.dtype.is_floating_point
-        or index.dtype.is_complex
-        or index.dtype == torch.bool
-    ):
+    dtype = index.dtype
+    if index.ndim or dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
         raise PlateError(
             f"take needs one integer for each element of the index, but found {describe(index)}. "
             + ("Tag its axes, as in tt.tag(index, 'house')." if index.ndim else "Use index.long().")
@@ -98,7 +94,7 @@ def _checked_index(index: Any, plate: Plate) -> Any:
     data = data_and_axes(index)[0]
     problem = f"An index is outside the plate {plate.name!r}. Number its elements from 0"
     inside = _compat.all_true((data >= 0) & (data < plate.size))
-    if is_compiling():
+    if _compat.values_hidden():
         _compat.assert_async(inside, f"{problem}.")
     elif not inside.is_meta and not inside:
         raise PlateError(f"{problem} to {plate.size - 1}; negative positions are not allowed.")
@@ -114,5 +110,4 @@ def _take(value: Plated, plate: Plate, index: Any) -> Any:
     frame = Frame.of(plates)
     if plate.name in axes:
         return plates_to_axes(Plated(data, frame, axes), [plate])[index]
-    frame = frame.without([plate.name]).merge(frame_of(index))
-    return data if frame.is_empty else Plated(data, frame, axes)
+    return make_plated(data, frame.without([plate.name]).merge(frame_of(index)), axes)

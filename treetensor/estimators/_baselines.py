@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from treetensor._errors import PlateError
-from treetensor._plates.core.plate import Plate, name_of
+from treetensor._plates.core.plate import Plate
 from treetensor._plates.core.plated import Plated, frame_of
 from treetensor.estimators._nodes import estimator_node
-from treetensor.estimators._protocol import Outcomes, widened
+from treetensor.estimators._protocol import Outcomes
 
 
 @estimator_node
@@ -64,22 +64,6 @@ def leave_one_out_weights(log_prob: Tensor, count: int) -> Tensor:
     """Each cost's coefficient in the mean of box * cost + (1 - box) * (mean of the other costs)."""
     excess = (log_prob - log_prob.detach()).expm1()
     return (excess - excess.mean(0)) / (count - 1) + 1 / count
-
-
-def baseline_term(baseline: Any, outcomes: Outcomes) -> Plated | None:
-    """The term that a given baseline adds to the cost of each outcome."""
-    if baseline is None or isinstance(baseline, LeaveOneOut):
-        return None
-    check_plates(baseline, outcomes, "baseline", own_plate=False)
-    term: Plated = (1 / outcomes.plate.size - outcomes.weight) * widened(baseline)
-    return term
-
-
-def averaged_plate(baseline: Any) -> str | None:
-    """The name of the data plate that `baseline` averages over, if it has one."""
-    if not isinstance(baseline, LeaveOneOut) or baseline.over is None:
-        return None
-    return name_of(baseline.over)
 
 
 def check_averaged_plate(over: str, outcomes: Outcomes) -> None:

@@ -29,7 +29,8 @@ def detach_through_caches(dist: Any, value: Any) -> Tensor:
     value = value.detach()
     for transform in passed:
         value = transform(value)
-        # The score needs the inverse's derivative by the transform's parameters: miss the cache.
+        # If the transform has parameters, the score needs its real inverse. A new tensor is not in
+        # the cache, so it gets that.
         if _compat.is_differentiated(value):
             value = value.detach()
     return value

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.distributions import Binomial, Distribution
+from torch.distributions import Binomial, Categorical, Distribution
 
 from treetensor._errors import PlateError
 from treetensor._plates.core.frame import MAX_ELEMENTS
@@ -65,7 +65,9 @@ class Enumerate:
             )
         if isinstance(base, Binomial):
             self._check_size(int(base.total_count.max()) + 1, 1, base.total_count.numel())
-        single, table = outcomes(base), log_probabilities(base)
+        table = log_probabilities(base)
+        is_index = type(base) is Categorical  # asking it for its support would run its constructor
+        single = torch.arange(table.shape[0], device=table.device) if is_index else outcomes(base)
         batch, shape = table.shape[1 : table.ndim - joint], table.shape[table.ndim - joint :]
         size, count = single.shape[0], math.prod(shape)
         self._check_size(size, count, math.prod(batch))
@@ -94,9 +96,7 @@ class Enumerate:
         return log_prob.exp() if table is None else _combinations(table, joint, torch.mul, 1.0)
 
     def _check_size(self, size: int, count: int, variables: int) -> None:
-        """Refuse too large a table: `variables` variables of `count` coordinates of `size`
-        outcomes.
-        """
+        """Refuse too many outcomes. A variable has `count` coordinates, each with `size` values."""
         if (size > 1 and count > self.max_outcomes.bit_length()) or size**count > self.max_outcomes:
             raise PlateError(
                 f"There are {size}{f'**{count}' * (count > 1)} outcomes, and max_outcomes is "

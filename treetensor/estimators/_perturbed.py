@@ -5,7 +5,7 @@ One draw serves for both, so the two are equal and differ only in their derivati
 variance, and the control variate adds exactly 0 to the cost.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,20 +16,6 @@ from treetensor.estimators import _variables as variables
 
 # Stands in for an infinite logit. Its probability is exactly 0 or 1 even in float64.
 _CERTAIN = 1e4
-
-
-class Perturbed(NamedTuple):
-    """Samples with their noisy logits, each shaped `(n, *batch, *event)`.
-
-    Attributes:
-        outcome: The discrete values.
-        free: The logits plus noise.
-        conditional: The same numbers, with the derivative of a draw that must give `outcome`.
-    """
-
-    outcome: Tensor
-    free: Tensor
-    conditional: Tensor
 
 
 class Logits:
@@ -47,12 +33,15 @@ class Logits:
         logits = _odds(base) if self.is_binary else variables.log_probabilities(base).movedim(0, -1)
         self.logits = logits.clamp(-_CERTAIN, _CERTAIN)
 
-    def perturb(self, count: int, largest: float | None = None) -> Perturbed:
-        """Take `count` independent samples. `largest` clips the logits that the results show."""
+    def perturb(self, count: int, largest: float | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Take `count` independent samples, with their free and their conditional noisy logits.
+
+        Each has the shape `(count, *batch, *event)`. `largest` clips the logits beneath the noise.
+        """
         logits, fixed = self.logits, self.logits.detach()
         shown = logits if largest is None else logits.clamp(-largest, largest)
         shape = [count, *logits.shape]
-        # `pull` is the share of a logit's change that the condition takes back.
+        # To keep its outcome, the conditional draw follows only 1 - `pull` of a logit's change.
         if self.is_binary:
             uniform, probs = variables.uniform(shape, logits), fixed.sigmoid()
             outcome = (uniform < probs).to(logits.dtype)
@@ -64,7 +53,7 @@ class Logits:
             outcome = (index == torch.arange(shape[-1], device=index.device)).to(logits.dtype)
             pull = (scores - top).exp()
         free = shown + noise
-        return Perturbed(outcome, free, torch.addcmul(free, pull, fixed - logits))
+        return outcome, free, torch.addcmul(free, pull, fixed - logits)
 
     def soften(self, scores: Tensor) -> Tensor:
         """Soft values, which approach the outcomes as the scores grow."""

@@ -1,18 +1,16 @@
 """What an estimator is: outcomes, and differentiable weights that reduce them."""
 
 import math
-from typing import Any, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
-import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from treetensor._plates.core.plate import Plate
-from treetensor._plates.core.plated import Plated
+from treetensor._plates.core.plated import Plated, widened
 from treetensor._tree.describe import describe
 
 T = TypeVar("T", bound=Any)
-NARROW_FLOATS = (torch.bfloat16, torch.float16)
 
 
 @runtime_checkable
@@ -107,16 +105,6 @@ def check_scalar(estimator: Any, name: str, positive: bool) -> None:
             f"{name} must be a {'positive' if positive else 'finite'} number or 0-D tensor, not "
             f"{describe(value)}. To try several at once, map the whole loss with func.vmap."
         )
-
-
-def is_narrow(value: Any) -> bool:
-    """Whether `value` is a tensor or plated value of 16-bit floats."""
-    return isinstance(value, (Tensor, Plated)) and value.dtype in NARROW_FLOATS
-
-
-def widened(value: T) -> T:
-    """`value` in float32 if it has narrower floats, and otherwise itself."""
-    return cast(T, value.float()) if is_narrow(value) else value
 
 
 def magic_box(log_prob: T) -> T:

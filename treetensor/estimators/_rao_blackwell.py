@@ -98,6 +98,7 @@ class RaoBlackwell:
         if rest is None:
             return listed
         sampled = magic_box(log_prob[self.k :]) * (rest / self.n)
-        # The baseline: the gradient of the weights' total has mean 0, and the k-th takes it back.
+        # The gradient of the weights' total has mean 0. Subtracting it from the weight of the last
+        # listed outcome makes that outcome's cost the baseline.
         total = listed.sum(0) + sampled.sum(0)
         return torch.cat([listed[:-1], listed[-1:] - (total - total.detach()), sampled])

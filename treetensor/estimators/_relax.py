@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from treetensor._errors import PlateError
-from treetensor._plates.core.plated import Plated
+from treetensor._plates.core.plated import Plated, widened
 from treetensor._plates.transforms.vmap import vmap
 from treetensor._tree.describe import describe
 from treetensor.estimators import _kinds as kinds
 from treetensor.estimators._baselines import check_plates
 from treetensor.estimators._nodes import estimator_node
 from treetensor.estimators._perturbed import Logits
-from treetensor.estimators._protocol import Outcomes, check_count, magic_box, widened
+from treetensor.estimators._protocol import Outcomes, check_count, magic_box
 
 # The control sees no larger logits, so that a masked outcome cannot swamp it.
 _LARGEST_LOGIT = 30.0

@@ -5,7 +5,8 @@ import dataclasses
 from torch import Tensor
 from torch.distributions import Distribution, TransformedDistribution
 
-from treetensor._plates.core.plated import Plated
+from treetensor._plates.core.plate import name_of
+from treetensor._plates.core.plated import Plated, widened
 from treetensor.estimators import _baselines as baselines
 from treetensor.estimators import _kinds as kinds
 from treetensor.estimators._baselines import LeaveOneOut
@@ -98,7 +99,10 @@ class ScoreFunction:
         Raises:
             PlateError: If the baseline is not a scalar, or has a plate that the draw lacks.
         """
-        return baselines.baseline_term(self.baseline, outcomes)
+        if self.baseline is None or isinstance(self.baseline, LeaveOneOut):
+            return None
+        baselines.check_plates(self.baseline, outcomes, "baseline", own_plate=False)
+        return (1 / outcomes.plate.size - outcomes.weight) * widened(self.baseline)
 
     def leave_one_out_plate(self, outcomes: Outcomes) -> str | None:
         """Name the plate of `LeaveOneOut(over=...)`.
@@ -109,7 +113,8 @@ class ScoreFunction:
         Returns:
             The plate's name, or None for the other baselines.
         """
-        return baselines.averaged_plate(self.baseline)
+        over = self.baseline.over if isinstance(self.baseline, LeaveOneOut) else None
+        return None if over is None else name_of(over)
 
 
 def detached_samples(dist: Distribution, count: int, estimator: str) -> tuple[Tensor, Tensor]:

@@ -76,10 +76,15 @@ def stated_support(dist: Any) -> Any:
         return None
 
 
-def _is_real(constraint: Any) -> bool:
+def coordinate_constraint(constraint: Any) -> Any:
+    """The constraint inside any wrappers, such as that of an `Independent`."""
     while hasattr(constraint, "base_constraint"):
         constraint = constraint.base_constraint
-    return constraint is constraints.real
+    return constraint
+
+
+def _is_real(constraint: Any) -> bool:
+    return coordinate_constraint(constraint) is constraints.real
 
 
 def _bounds(constraint: Any) -> list[Any]:

@@ -5,7 +5,7 @@ weight of 1e-7. The tables here are made from the parameter that the user gave.
 """
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, distributions
@@ -45,9 +45,6 @@ def is_discrete(dist: Any) -> bool:
 
 def outcomes(base: Any) -> Tensor:
     """The outcomes of one coordinate, shaped `(m, *event)`."""
-    if type(base) is Categorical:
-        (parameter,) = given_parameters(base).values()
-        return torch.arange(parameter.shape[-1], device=parameter.device)
     support: Tensor = base.enumerate_support(expand=False)
     return support.reshape(support.shape[0], *base.event_shape)
 
@@ -75,10 +72,9 @@ def log_probabilities(base: Any) -> Tensor:
         return _binomial_log_prob(base, base.enumerate_support(expand=False))
     if type(base) not in (Bernoulli, Categorical, *_ONE_HOT):
         return base.log_prob(base.enumerate_support(expand=False))
-    probs = probabilities(base)
-    if probs is not None:
-        return _safe_log(probs)
-    logits: Tensor = given_parameters(base)["logits"]
+    logits: Tensor | None = given_parameters(base).get("logits")
+    if logits is None:
+        return _safe_log(cast(Tensor, probabilities(base)))
     if type(base) is Bernoulli:
         return logsigmoid(torch.stack([-logits, logits]))
     return logits.movedim(-1, 0).log_softmax(0)

@@ -67,11 +67,7 @@ def totals(
 
 
 def empty_totals(
-    states: Tensor,
-    moves: Tensor,
-    moving: Tensor | None,
-    with_gradients: bool,
-    directions: Sequence[Tensor],
+    states: Tensor, moves: Tensor, moving: object, with_gradients: bool, directions: object
 ) -> tuple[Tensor, Tensor, Tensor]:
     _, chains, size = states.shape
     shapes = (

@@ -9,7 +9,7 @@ from torch import Tensor
 from treetensor._errors import PlateError
 from treetensor._plates.core.frame import check_mixable
 from treetensor._plates.core.plate import Plate, Plates, name_of, plate_list, unify
-from treetensor._plates.core.plated import Plated, frame_of
+from treetensor._plates.core.plated import Plated, frame_of, widened
 from treetensor._tree.describe import describe
 from treetensor._tree.registry import Node, register
 
@@ -75,7 +75,7 @@ class MultiFrameTensor:
         sums: dict[tuple[str, ...], Any] = {}
         for term in self._terms:
             key = tuple([plate.name for plate in frame_of(term).plates])
-            sums[key] = _widened(sums[key]) + _widened(term) if key in sums else term
+            sums[key] = widened(sums[key]) + widened(term) if key in sums else term
         return [(frame_of(term).plates, term) for term in sums.values()]
 
     def sum_to(self, plates: Plates) -> Any:
@@ -100,7 +100,7 @@ class MultiFrameTensor:
         known = {plate.name: plate for plate in given if isinstance(plate, Plate)}
         total = None
         for term in self._terms:
-            term, frame = _widened(term), frame_of(term)
+            term, frame = widened(term), frame_of(term)
             for plate in frame.plates:
                 known[plate.name] = unify(known.get(plate.name, plate), plate)
             others = [plate.name for plate in frame.plates if plate.name not in kept]
@@ -128,11 +128,6 @@ class MultiFrameTensor:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._terms = state["terms"]
-
-
-def _widened(term: Any) -> Any:
-    """A narrow float as float32. In bfloat16, 256 + 1 is 256."""
-    return term.float() if term.dtype in (torch.bfloat16, torch.float16) else term
 
 
 def _terms_of(term: Any) -> tuple[Any, ...]:

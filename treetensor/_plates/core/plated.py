@@ -11,7 +11,7 @@ expands it to the leaf. `ops/tensor_methods.py` gives the class its tensor metho
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -27,7 +27,9 @@ from treetensor._tree.describe import describe
 from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import NODES, Node, register
 
+T = TypeVar("T", bound=Any)
 Names = tuple[str, ...]
+NARROW_FLOATS = (torch.bfloat16, torch.float16)
 # With a base of type Any, type checkers accept a Plated where a Tensor is expected, as torch does.
 _UntypedLifted: Any = Lifted
 
@@ -213,6 +215,16 @@ def move_scalars(name: str, leaves: list[Any]) -> list[Any]:
     ]
 
 
+def is_narrow(value: Any) -> bool:
+    """Whether `value` is a tensor or plated value of 16-bit floats."""
+    return isinstance(value, (Tensor, Plated)) and value.dtype in NARROW_FLOATS
+
+
+def widened(value: T) -> T:
+    """`value` in float32 if it has narrower floats, and otherwise itself."""
+    return cast(T, value.float()) if is_narrow(value) else value
+
+
 def make_plated(data: Tensor, frame: Frame, axes: Names) -> Any:
     """A `Plated` whose tensor ends in the plates `axes`, or just `data` if `frame` is empty."""
     return data if frame.is_empty else Plated(data, frame, axes)
@@ -317,7 +329,7 @@ def _flatten(value: Plated) -> tuple[list[Any], Frame]:
 
 def _unflatten(frame: Frame, children: Any) -> Plated:
     (data,) = children
-    # Stock Jacobians nest one rebuilt tree in another. A computed value has its `_axes`.
+    # torch.func.jacrev puts one unflattened Plated inside another, and those have no `_axes` yet.
     if type(data) is Plated and data._axes is not None:
         raise PlateError(
             f"The leaf of a Plated with the plates {frame} cannot be another Plated, {data!r}. "
@@ -328,15 +340,10 @@ def _unflatten(frame: Frame, children: Any) -> Plated:
 
 
 def loaded(frame: Frame, data: Any) -> Plated:
-    """A `Plated` from a file. It has the form of a computed one, so that compiled code takes it."""
-    if isinstance(data, Plated):  # as in a stock Jacobian
+    """A `Plated` from a file. Its `_axes` are set, or compiled code would compile again for it."""
+    if isinstance(data, Plated):  # as in a result of torch.func.jacrev
         return Plated(Plated(data._data, data._frame, None), frame, None)
     return Plated(data, frame, frame.names if _ends_in_plates(data, frame) else None)
-
-
-def install(name: str, method: Callable[..., Any] | property | classmethod | None) -> None:  # type: ignore[type-arg]
-    """Set an attribute of `Plated`."""
-    setattr(Plated, name, method)
 
 
 register(Node(Plated, "treetensor.Plated", _flatten, _unflatten, dump=dump_frame, load=load_frame))

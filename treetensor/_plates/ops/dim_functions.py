@@ -58,22 +58,17 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
     dim = kwargs[keywords[0]] if keywords else args[position] if len(args) > position else None
     if dim is None and name in _ALL_BY_DEFAULT and len(args) == 1 and not kwargs and args[0].ndim:
         dim = tuple(range(args[0].ndim))
-    entries = _dim_entries(dim)
     more_tensors = any([isinstance(x, (Tensor, Plated)) for x in [*args[1:], *kwargs.values()]])
     if more_tensors or not (args and isinstance(args[0], Plated)):
         if names_plates(dim):
             raise PlateError(
-                f"{name} over the plates {entries} takes the plated value as its first argument, "
-                "and no other tensor. Use tt.reduce for anything else."
+                f"{name} over the plates {_dim_entries(dim)} takes the plated value as its first "
+                "argument, and no other tensor. Use tt.reduce for anything else."
             )
         return None
-    value, rank = args[0], args[0].ndim
-    named = plate_list([entry for entry in entries if isinstance(entry, (str, Plate))])
-    axes = [entry for entry in entries if not isinstance(entry, (str, Plate))]
-    if not entries or not all([type(axis) is int and -rank <= axis < rank for axis in axes]):
-        if named:
-            raise IndexError(f"dim={dim!r} is out of range for elements of shape {value.shape}.")
-        return None
+    value, (data, have) = args[0], data_and_axes(args[0])
+    rank, entries = data.ndim - len(have), _dim_entries(dim)
+    axes = [entry % rank for entry in entries if type(entry) is int and -rank <= entry < rank]
 
     def call(data: Tensor, raw_axes: list[int]) -> Any:
         raw_dim = tuple(raw_axes) if isinstance(dim, (tuple, list)) else raw_axes[0]
@@ -81,10 +76,13 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
             return fn(data, *args[1:], **{**kwargs, keywords[0]: raw_dim})
         return fn(data, *args[1:position], raw_dim, *args[position + 1 :], **kwargs)
 
+    if entries and len(axes) == len(entries):
+        return _map_outputs(call(data, axes), lambda output: Plated(output, value._frame, have))
+    named = plate_list([entry for entry in entries if isinstance(entry, (str, Plate))])
     if not named:
-        data, have = data_and_axes(value)
-        result = call(data, [axis % rank for axis in axes])
-        return _map_outputs(result, lambda output: Plated(output, value._frame, have))
+        return None
+    if len(axes) + len(named) < len(entries):
+        raise IndexError(f"dim={dim!r} is out of range for elements of shape {value.shape}.")
     names = [name_of(plate) for plate in named]
     check_mixable(value._frame, names, name)
     plates = [value._frame.find(plate) for plate in named]

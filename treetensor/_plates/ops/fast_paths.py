@@ -1,7 +1,7 @@
 """Functions that can run once on the stored tensors, at a fraction of the cost of a vmap.
 
-Each returns None if its result could differ from that of a loop over the elements, or if torch
-raises. The caller then maps the function, so that any error speaks of the shapes of one element.
+Each returns None if its result could differ from that of a loop over the elements. The caller then
+maps the function. It does so too if torch raises, so that the error names one element's shapes.
 """
 
 import functools
@@ -77,10 +77,7 @@ def pointwise(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | 
     if found is None:
         return None
     operands, frame, axes = found
-    try:
-        return Plated(fn(*operands, **kwargs), frame, axes)
-    except RuntimeError:
-        return None
+    return Plated(fn(*operands, **kwargs), frame, axes)
 
 
 def binary(name: str, left: Plated, right: Any) -> Plated | None:
@@ -94,7 +91,7 @@ def binary(name: str, left: Plated, right: Any) -> Plated | None:
         right, have = data_and_axes(right) if have is None else (right._data, have)
         if right.dtype != data.dtype or right.is_cpu != data.is_cpu:
             return None
-        if have != axes:
+        if have != axes and right.ndim:  # with equal dtypes, a 0-D tensor needs no axes
             want = merge_names(axes, have)
             data, right, axes = align(data, axes, want), align(right, have, want), want
     elif type(right) not in _NUMBERS:
@@ -135,10 +132,7 @@ def _where(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | Non
     if kwargs or len(args) != 3 or any([dtype != dtypes[0] for dtype in dtypes]):
         return None
     found = _aligned(args, promoting=False)
-    try:
-        return None if found is None else Plated(fn(*found[0]), found[1], found[2])
-    except RuntimeError:
-        return None
+    return None if found is None else Plated(fn(*found[0]), found[1], found[2])
 
 
 def _times_plain_matrix(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -153,10 +147,7 @@ def _times_plain_matrix(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) ->
     ):
         return None  # an enclosing vmap needs its mended rules
     data, axes = data_and_axes(args[0])
-    try:
-        result = fn(_plates_first(data, len(axes)), *args[1:])
-    except RuntimeError:
-        return None
+    result = fn(_plates_first(data, len(axes)), *args[1:])
     return Plated(_plates_last(result, len(axes)), args[0]._frame, axes)
 
 
@@ -171,15 +162,12 @@ def _cut(position: int, fn: TorchFunction, args: Any, kwargs: dict[str, Any]) ->
     dim = args[position] if len(args) > position else kwargs.get("dim", 0)
     if any([type(x) is not int for x in (*args[1:], dim)]) or not -rank <= dim < rank:
         return None
-    try:
-        pieces = fn(data, *args[1:position], dim % rank)
-    except RuntimeError:
-        return None
+    pieces = fn(data, *args[1:position], dim % rank)
     return tuple([Plated(piece, args[0]._frame, axes) for piece in pieces])
 
 
 def _reshape(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | None:
-    """Each check of a vector's constraint makes this call."""
+    """`x.reshape(shape)`, which torch.distributions calls whenever it validates a vector."""
     if kwargs or len(args) != 2 or not isinstance(args[1], (tuple, list)):
         return None
     if not isinstance(args[0], Plated) or any([type(size) is not int for size in args[1]]):
@@ -188,10 +176,7 @@ def _reshape(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | N
     rows = _plates_first(data, len(axes))
     if 0 in rows.shape:  # any shape would fit
         return None
-    try:
-        result = rows.reshape([*rows.shape[: len(axes)], *args[1]])
-    except RuntimeError:
-        return None
+    result = rows.reshape([*rows.shape[: len(axes)], *args[1]])
     return Plated(_plates_last(result, len(axes)), args[0]._frame, axes)
 
 
@@ -205,14 +190,11 @@ def _binary_cross_entropy(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) 
     if found is None:
         return None
     operands, frame, axes = found
-    # Its kernels copy what is not contiguous, and in memory the plates usually come first.
+    # torch's kernel copies an operand that is not contiguous. Most are, with their plates first.
     count, rank = len(axes), args[0].ndim
     if count and rank:
         operands = [_plates_first(x, count) for x in operands]
-    try:
-        result = broadcast_cross_entropy(fn, *operands)
-    except RuntimeError:
-        return None
+    result = broadcast_cross_entropy(fn, *operands)
     return Plated(_plates_last(result, count) if count and rank else result, frame, axes)
 
 
@@ -243,10 +225,7 @@ def _index_plain_table(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> 
     found = _aligned(indices, promoting=False)
     if found is None or len(found[2]) == 0:
         return None
-    try:
-        rows = table[tuple(found[0])]
-    except (IndexError, RuntimeError):
-        return None
+    rows = table[tuple(found[0])]
     frame, axes, rest = found[1], found[2], table.ndim - len(indices)
     labels = [*[None] * (rows.ndim - len(axes) - rest), *axes, *[None] * rest]
     return from_labels(rows, labels, frame)

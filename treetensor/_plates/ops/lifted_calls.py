@@ -38,9 +38,9 @@ from treetensor._plates.transforms.loop import loop_leaves
 from treetensor._plates.transforms.vmap import (
     LeafCall,
     flatten_call,
-    map_batchable,
     map_leaves,
     plates_to_map,
+    with_mended_rules,
 )
 from treetensor._tree.walk import tree_flatten
 
@@ -62,7 +62,7 @@ NEEDS_PLAIN_TENSOR = frozenset(
     "__array__ __bool__ __complex__ __contains__ __float__ __index__ __int__ allclose backward "
     "data_ptr equal is_nonzero item numpy tolist untyped_storage".split()
 )
-GRADIENT_HOOKS = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad")
+_GRADIENT_HOOKS = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad")
 # For each normalisation, the keyword that makes it update its running statistics.
 _TRAINING_FLAGS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 
@@ -71,9 +71,9 @@ def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
     """Call `fn`, torch's function `name`, on each element of its plated arguments.
 
     It tries a fast path, then vmap, then a Python loop. The loop can run what vmap cannot, and
-    raises a real error just as one element would. It is not tried after a write in place, which it
-    would repeat on the same plain tensor, nor for an empty plate, when memory ran out, or for
-    `as_strided`, which would reach the memory of other elements.
+    raises a real error just as one element would. There is no loop if the plate is empty or memory
+    ran out, if `fn` writes in place (each turn would write to the same tensor), or for `as_strided`
+    (which would reach the memory of other elements).
     """
     if ALIASES_ESCAPE:
         check_operands(args)
@@ -82,10 +82,12 @@ def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
             kwargs = {**kwargs, "inplace": False}  # safe, as callers like nn.ReLU use the result
         if kwargs.get("out") is not None:
             refuse_write(f"{name}(out=...)")
-    if name in _POINTWISE:
-        result = pointwise(fn, args, kwargs)
-    elif name in FAST_PATHS:
-        result = FAST_PATHS[name](fn, args, kwargs)
+    fast_path = pointwise if name in _POINTWISE else FAST_PATHS.get(name)
+    if fast_path is not None:
+        try:
+            result = fast_path(fn, args, kwargs)
+        except (RuntimeError, IndexError):
+            result = None
     elif name in dim_functions.REDUCTIONS or name in dim_functions.SCANS:
         result = dim_functions.call_with_dim(fn, name, args, kwargs)
     else:
@@ -100,10 +102,10 @@ def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
     draws = may_draw(name, args, kwargs)
     randomness = "different" if draws or not mapped.axes else "error"  # one element needs no vmap
     try:
-        if is_mended:
-            return map_batchable(call, leaves, mapped, randomness)
-        return map_leaves(call, leaves, mapped, randomness, whole=True)
+        run = with_mended_rules(call, mapped) if is_mended else call
+        return map_leaves(run, leaves, mapped, randomness, whole=True)
     except (RuntimeError, IndexError) as error:
+        # `fn` wrote or drew somewhere inside. Only the text of vmap's error says which.
         writes = any([text in str(error) for text in ("inplace", "in-place", "in place")])
         writes = writes and "inplace randomness" not in str(error)  # dropout's own new tensor
         empty = any([plate.size == 0 for plate in mapped.axes])
@@ -122,15 +124,13 @@ def _loop_where_varying(call: LeafCall, leaves: list[Any], mapped: Frame) -> Any
     if constant.is_empty:
         return loop_leaves(call, leaves, mapped)
 
-    def run(leaves: list[Any]) -> Any:
-        frame = merged_frame(leaves)
-        return call(leaves) if frame.is_empty else loop_leaves(call, leaves, frame)
-
     for i, leaf in enumerate(leaves):
         if isinstance(leaf, Plated):
             data, axes = data_and_axes(leaf)
             leaves[i] = make_plated(data, leaf._frame.without(constant.names), axes)
-    outputs, treedef = tree_flatten(run(leaves), is_plated)
+    frame = merged_frame(leaves)
+    result = call(leaves) if frame.is_empty else loop_leaves(call, leaves, frame)
+    outputs, treedef = tree_flatten(result, is_plated)
     for i, output in enumerate(outputs):
         if isinstance(output, (Tensor, Plated)):
             data, axes = data_and_axes(output)
@@ -147,7 +147,7 @@ def _check_liftable(name: str, args: Any, kwargs: dict[str, Any]) -> None:
             "Reduce them, as in x.sum('data'), or take them off with tt.untag(x). To branch on "
             "each element, use torch.where or tt.loop."
         )
-    if name in GRADIENT_HOOKS:
+    if name in _GRADIENT_HOOKS:
         raise PlateError(
             f"{name}() needs a plain tensor that the rest of the computation uses. Take the plates "
             f"off, as in y = tt.untag(x), call y.{name}(), and go on with tt.tag(y, *x.plates). "

@@ -1,4 +1,4 @@
-"""Tell the calls that draw nothing, so that they run once along a plate where they are constant.
+"""Find the calls that draw no random numbers, which can run once along a constant plate.
 
 A call that draws needs its inputs expanded, to give each element its own noise. A name that torch
 does not define, such as that of a custom operator, is taken to draw.
@@ -13,12 +13,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional as F
 
 from treetensor._compat.names import RANDOM_CALLS
-from treetensor._plates.transforms.vmap import (
-    flatten_call,
-    map_batchable,
-    plates_to_map,
-    stochastic,
-)
+from treetensor._plates.transforms import vmap
 
 _RANDOM_WORDS = "attention dropout fractional gru gumbel lobpcg lowrank lstm random rnn rrelu"
 _TORCH_NAMES = [
@@ -55,15 +50,17 @@ def call_without_expanding(
 ) -> Any:
     """`stochastic(fn)(*args, **kwargs)`, for a function that draws seldom or never.
 
-    `known` says that it never does. Otherwise it is run again, expanded, if it turns out to draw.
-    Compiled code cannot try twice, and expands at once.
+    `known` says that it never does. Otherwise drawing is forbidden at first, and a call that fails
+    is run again, expanded, where a real error comes up again. Compiled code cannot try twice.
     """
     if known or not is_compiling():
-        leaves, call = flatten_call(fn, args, kwargs)
-        mapped = plates_to_map(leaves, None)
+        leaves, call = vmap.flatten_call(fn, args, kwargs)
+        mapped = vmap.plates_to_map(leaves, None)
+        run = vmap.with_mended_rules(call, mapped)
+        randomness = "error" if mapped.axes else "different"
         try:
-            return map_batchable(call, leaves, mapped, "error" if mapped.axes else "different")
-        except RuntimeError as error:
-            if known or "random" not in str(error):
+            return vmap.map_leaves(run, leaves, mapped, randomness, whole=True)
+        except RuntimeError:
+            if known:
                 raise
-    return stochastic(fn)(*args, **kwargs)
+    return vmap.stochastic(fn)(*args, **kwargs)

@@ -1,7 +1,7 @@
 """Give `Plated` the methods and operators of a tensor, each made from the name of torch's own.
 
 Some of torch's own functions branch on values or write to their temporary tensors, which a `Plated`
-does not allow. `_compat/callers.py` lists them. When one of those is the caller, the methods here
+does not allow. `_compat/rules/callers.py` lists them. When one of those is the caller, the methods here
 do what it needs instead.
 """
 
@@ -18,13 +18,15 @@ from treetensor._compat.patches.tensor_checks import ALIASES_ESCAPE
 from treetensor._compat.rules import callers
 from treetensor._compat.rules.callers import called_from
 from treetensor._plates.core.gradient_guards import check_operands
-from treetensor._plates.core.plated import Plated, data_and_axes, install
+from treetensor._plates.core.plated import Plated, data_and_axes
 from treetensor._plates.core.writes import refuse_write
 from treetensor._plates.ops import lifted_calls
 from treetensor._plates.ops.fast_paths import binary
 from treetensor._plates.ops.lifted_calls import lifted_call
 from treetensor._plates.ops.random_calls import call_without_expanding
 from treetensor._plates.transforms.vmap import stochastic
+
+_STORED_PROPERTIES = "dtype device layout requires_grad is_cpu is_cuda is_meta is_sparse is_nested"
 
 
 def _lifted_method(name: str) -> Callable[..., Any]:
@@ -136,10 +138,6 @@ def _iterate(self: Plated) -> Iterator[Plated]:
     return iter(self.unbind(0))
 
 
-def _size(self: Plated, dim: int | None = None) -> Any:
-    return self.shape if dim is None else self.shape[dim]
-
-
 def _stored_property(name: str) -> property:
     """A property that is the same for all elements, and so is read from the stored tensor."""
     return property(lambda self: getattr(data_and_axes(self)[0], name))
@@ -150,42 +148,44 @@ def _lifted_property(name: str) -> property:
     return property(lambda self: lifted_call(lambda x: getattr(x, name), name, (self,), {}))
 
 
-def _install_all() -> None:
+def _members() -> dict[str, Any]:
+    """All that `Plated` takes from a tensor, by name."""
+    members: dict[str, Any] = {}
     for name in dir(Tensor):
-        if name in lifted_calls.NEEDS_PLAIN_TENSOR or (
-            name[0] != "_" and callable(getattr(Tensor, name))
-        ):
+        is_method = name[0] != "_" and callable(getattr(Tensor, name))
+        if is_method or name in lifted_calls.NEEDS_PLAIN_TENSOR:
             has_pure_form = is_write(name) and hasattr(Tensor, name[:-1])
-            install(name, _in_place_method(name) if has_pure_form else _lifted_method(name))
+            members[name] = _in_place_method(name) if has_pure_form else _lifted_method(name)
     for name in [*lifted_calls.POINTWISE_OPERATORS, "__matmul__", "__rmatmul__"]:
         unary = name in ("__neg__", "__pos__", "__abs__", "__invert__")
-        install(name, _lifted_method(name) if unary else _lifted_operator(name))
+        members[name] = _lifted_method(name) if unary else _lifted_operator(name)
     # `x += y` makes a new value either way, but torch 2.11's compiler needs the method.
     for name in (*ARITHMETIC, "matmul"):
-        install(f"__i{name}__", _lifted_operator(f"__{name}__"))
-    for (
-        name
-    ) in "dtype device layout requires_grad is_cpu is_cuda is_meta is_sparse is_nested".split():
-        install(name, _stored_property(name))
+        members[f"__i{name}__"] = _lifted_operator(f"__{name}__")
+    for name in _STORED_PROPERTIES.split():
+        members[name] = _stored_property(name)
     for name in ("T", "mT", "H", "mH", "real", "imag"):
-        install(name, _lifted_property(name))
-    install("data", property(lambda self: self.detach()))
-    install("__getitem__", _get_item)
-    install("__setitem__", _set_item)
-    install("__len__", _length)
-    install("__iter__", _iterate)
-    install("__array_ufunc__", None)
-    install("__torch_function__", classmethod(lifted_calls.torch_function))
-    install("all", _all_or_any_method("all"))
-    install("any", _all_or_any_method("any"))
-    install("size", _size)
-    for name in ("dim", "ndimension"):
-        install(name, lambda self: self.ndim)
-    install("numel", lambda self: self.shape.numel())
-    install("is_floating_point", lambda self: self.dtype.is_floating_point)
-    install("is_complex", lambda self: self.dtype.is_complex)
-    install("_call_per_element", lambda _, fn, *args, **kwargs: stochastic(fn)(*args, **kwargs))
-    install("_call_without_expanding", lambda _, /, *a, **kw: call_without_expanding(*a, **kw))
+        members[name] = _lifted_property(name)
+    return members | {
+        "data": property(lambda self: self.detach()),
+        "__getitem__": _get_item,
+        "__setitem__": _set_item,
+        "__len__": _length,
+        "__iter__": _iterate,
+        "__array_ufunc__": None,
+        "__torch_function__": classmethod(lifted_calls.torch_function),
+        "all": _all_or_any_method("all"),
+        "any": _all_or_any_method("any"),
+        "size": lambda self, dim=None: self.shape if dim is None else self.shape[dim],
+        "dim": lambda self: self.ndim,
+        "ndimension": lambda self: self.ndim,
+        "numel": lambda self: self.shape.numel(),
+        "is_floating_point": lambda self: self.dtype.is_floating_point,
+        "is_complex": lambda self: self.dtype.is_complex,
+        "_call_per_element": lambda _, fn, *args, **kwargs: stochastic(fn)(*args, **kwargs),
+        "_call_without_expanding": lambda _, /, *a, **kw: call_without_expanding(*a, **kw),
+    }
 
 
-_install_all()
+for _name, _member in _members().items():
+    setattr(Plated, _name, _member)

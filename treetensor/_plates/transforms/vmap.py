@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, overload
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ from treetensor._plates.transforms.empty_plates import StandIns
 from treetensor._tree.leaves import show_path
 from treetensor._tree.walk import flatten_checked, paths_of, tree_flatten
 
+P = ParamSpec("P")
 LeafCall = Callable[[list[Any]], Any]
 
 
@@ -58,8 +59,8 @@ def plates_to_map(leaves: Sequence[Any], plates: Sequence[str | Plate] | None) -
 def inner_frame(frame: Frame, mapped: Frame) -> Frame:
     """The frame that a value has inside a function that is mapped over the plates `mapped`.
 
-    If that hides a draw, each remaining data plate in which the draw lives records its name, so
-    that `check_mixable` still refuses to mix the rows.
+    The function does not see the plate of a mapped draw. So each data plate that the draw lives in
+    notes the draw's name, and `check_mixable` still refuses to mix its rows.
     """
     left: list[Plate] = []
     hidden: list[Plate] = []
@@ -132,9 +133,8 @@ def map_leaves(
         levels = [level for level in levels if any([level[0] in x[1] for x in inputs])]
         levels = _in_memory_order(levels, inputs) if len(levels) > 1 else levels or [("", 1)]
     found: list[Any] = []
-    empty = not all([size for _, size in levels])
-    if empty and not is_compiling():
-        call = functools.partial(_with_stand_ins, call)
+    if not all([size for _, size in levels]) and not is_compiling():
+        call = functools.partial(_with_stand_ins, call, mapped)
 
     def run(tensors: list[Tensor]) -> list[Labelled]:
         inner = list(leaves)
@@ -144,15 +144,7 @@ def map_leaves(
         found.extend([outputs, rebuild])
         return [plated.labelled(x) for x in outputs if isinstance(x, (Tensor, Plated))]
 
-    try:
-        results = vmap_levels(run, inputs, levels, randomness)
-    except IndexError as error:
-        if "tensor of size [0" not in str(error) or not empty:
-            raise
-        raise PlateError(
-            f"One of the plates {mapped} is empty, and there torch's vmap cannot combine a 0-D "
-            "value with a larger one. Keep an axis on it, as with keepdim=True or x[None]."
-        ) from error
+    results = vmap_levels(run, inputs, levels, randomness)
     outputs, rebuild = found
     arrays = [i for i, x in enumerate(outputs) if isinstance(x, (Tensor, Plated))]
     for i, (data, labels) in zip(arrays, results):
@@ -163,19 +155,18 @@ def map_leaves(
     return rebuild(outputs)
 
 
-def map_batchable(call: LeafCall, leaves: list[Any], mapped: Frame, randomness: str) -> Any:
-    """`map_leaves` over all plates, with the rules that mend torch's own."""
-    run = functools.partial(_call_batchable, call, mapped)
-    return map_leaves(run, leaves, mapped, randomness, True)
+def with_mended_rules(call: LeafCall, mapped: Frame) -> LeafCall:
+    """`call`, run under the mode that mends torch's batching rules."""
+
+    def mended(leaves: list[Any]) -> Any:
+        with batchable(any([plate._sample for plate in mapped.plates])):
+            return call(leaves)
+
+    return mended
 
 
-def _call_batchable(call: LeafCall, mapped: Frame, leaves: list[Any]) -> Any:
-    with batchable(any([plate._sample for plate in mapped.plates])):
-        return call(leaves)
-
-
-def _with_stand_ins(call: LeafCall, leaves: list[Any]) -> Any:
-    with StandIns():
+def _with_stand_ins(call: LeafCall, mapped: Frame, leaves: list[Any]) -> Any:
+    with StandIns(mapped):
         return call(leaves)
 
 
@@ -264,6 +255,22 @@ def _join_chunks(chunks: Sequence[Any], plate: Plate) -> Any:
     return Plated(torch.cat(tensors, dim), frame, frame.names)
 
 
+@overload
+def vmap(
+    fn: Callable[P, Tensor],
+    plates: Plates | None = None,
+    *,
+    randomness: str = "error",
+    chunk_size: int | None = None,
+) -> Callable[P, Plated]: ...
+@overload
+def vmap(
+    fn: Callable[P, Any],
+    plates: Plates | None = None,
+    *,
+    randomness: str = "error",
+    chunk_size: int | None = None,
+) -> Callable[P, Any]: ...
 def vmap(
     fn: Callable[..., Any],
     plates: Plates | None = None,
@@ -301,7 +308,7 @@ def vmap(
     def lifted(*args: Any, **kwargs: Any) -> Any:
         leaves, call = flatten_call(fn, args, kwargs)
         mapped = plates_to_map(leaves, names)
-        run = functools.partial(_call_batchable, call, mapped)
+        run = with_mended_rules(call, mapped)
         if chunk_size is None:
             return map_leaves(run, leaves, mapped, randomness, whole=names is None)
         return _map_chunks(run, leaves, mapped, randomness, chunk_size)
