@@ -185,9 +185,7 @@ class DrawGraph:
             )
         draws, plates = self.read_frame(value._frame if isinstance(value, Plated) else EMPTY)
         self._check_data_plates(draws, plates, what)
-        return Factor(
-            data.float() if data.dtype in plated.NARROW_FLOATS else data, axes, draws, plates
-        )
+        return Factor(plated.widened(data), axes, draws, plates)
 
     def _check_data_plates(self, draws: int, plates: Names, what: str) -> None:
         """Refuse a value that depends on a draw, but lacks a data plate that the draw lives in."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Transform
+from torch.distributions import Categorical, Distribution, Transform
 
 from treetensor import _compat
 from treetensor._compat.keyed.generator_mode import DrawFrom
@@ -22,7 +22,7 @@ from treetensor._errors import PlateError, StructureError
 from treetensor._inference.draw import Draw, DrawInfo, make_draw
 from treetensor._inference.precision import in_model_dtype, outside_autocast, wide_leaves
 from treetensor._plates.core import plated
-from treetensor._plates.core.frame import Frame, check_size
+from treetensor._plates.core.frame import MAX_ELEMENTS, Frame, check_size
 from treetensor._plates.core.plate import Plate, Plates, plate_list
 from treetensor._plates.core.plated import Plated, widened
 from treetensor._tree.describe import describe
@@ -30,10 +30,12 @@ from treetensor._tree.leaves import unregistered_error
 from treetensor._tree.pairing import tree_map
 from treetensor._tree.walk import tree_flatten
 from treetensor.estimators._baselines import check_averaged_plate
+from treetensor.estimators._enumerate import Enumerate
 from treetensor.estimators._kinds import ENUMERATED, KINDS, SUBSET, WEIGHTED
 from treetensor.estimators._pathwise import Pathwise, is_reparameterised
 from treetensor.estimators._protocol import Estimator, Outcomes
 from treetensor.estimators._score_function import ScoreFunction
+from treetensor.estimators._variables import given_parameters
 
 _NO_CONTEXT = contextlib.nullcontext()
 _ARRAYS = (Tensor, Plated)
@@ -78,6 +80,9 @@ def sample(
     Plated(float32[], plates={'data': 3, 'z': 1})
     """
     _check_arguments(name, dist, estimator, generator)
+    logits = _plated_logits(dist, estimator) if generator is None else None
+    if logits is not None:
+        return _list_categories(name, logits, _add_plates(logits._frame, plates))
     leaves, rebuild = plated.flatten_parameters(dist) or _flatten(dist)
     frame = _add_plates(plated.merged_frame(leaves), plates)
     lives_in = _data_plates_of_draw(name, frame)
@@ -135,6 +140,34 @@ def sample(
             children += _checked_variate(estimator, estimator.control_variate(outcomes), name)
     info = DrawInfo(plate, kind, type(estimator).__name__, over, len(children) == 4)
     return make_draw(info, children)
+
+
+def _plated_logits(dist: Any, estimator: Any) -> Plated | None:
+    """The logits of one plated `Categorical` that is to be enumerated, if no check would fail."""
+    if not (type(estimator) is Enumerate and type(dist) is Categorical):
+        return None
+    logits = given_parameters(dist).get("logits")
+    if not isinstance(logits, Plated) or plated.is_narrow(logits) or not dist.has_enumerate_support:
+        return None
+    data, axes = plated.data_and_axes(logits)
+    is_single = data.ndim == len(axes) + 1 and 1 < data.shape[0] <= estimator.max_outcomes
+    return logits if is_single and data.numel() <= MAX_ELEMENTS else None
+
+
+def _list_categories(name: str, logits: Plated, frame: Frame) -> Draw:
+    """What `Enumerate` gives, three times as quickly. Each step of a discrete model draws this.
+
+    The stored logits are the table of outcomes already, so no plain distribution is needed.
+    """
+    (data, axes), lives_in = plated.data_and_axes(logits), _data_plates_of_draw(name, frame)
+    plate = Plate(name, data.shape[0], _sample=True, _links=tuple([p.name for p in lives_in]))
+    full = frame.merge(Frame.of_one(plate))
+    states = torch.arange(plate.size, device=data.device)
+    value = Plated(states, Frame.of([plate, *lives_in]), (name,))
+    log_prob = plated.from_labels(data.log_softmax(0), [name, *axes], full)
+    weight = Plated(log_prob._data.exp(), full, log_prob._axes)
+    info = DrawInfo(plate, ENUMERATED, "Enumerate", None, False)
+    return make_draw(info, [value, log_prob, weight])
 
 
 def _kind_of(estimator: Any) -> str:

@@ -50,9 +50,6 @@ class DisARM:
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
         """Draw `n` pairs. Outcome `i + n` is the partner of outcome `i`.
 
-        Args:
-            dist: A plain distribution whose batch axes are the plates.
-
         Returns:
             The outcomes, shaped `(2 * n, *batch, *event)`, and their log-probabilities, `(2 * n,
                 *batch)`.
@@ -67,16 +64,7 @@ class DisARM:
         return value, log_prob_of(dist, value)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
-        """Weight the outcomes equally, with a gradient from the coordinates where a pair differs.
-
-        Args:
-            dist: The distribution that was passed to `draw`.
-            value: The outcomes that `draw` returned.
-            log_prob: Their log-probabilities.
-
-        Returns:
-            A tensor that broadcasts to `(2 * n, *batch)`.
-        """
+        """Weight the outcomes equally. The gradient comes from coordinates where a pair differs."""
         base, joint = _bernoulli(dist)
         sign = value[: self.n] - value[self.n :]
         logits = torch.where(sign != 0, base.logits, 0)  # drops infinite logits, whose pairs agree

@@ -47,12 +47,6 @@ class Enumerate:
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
         """List all outcomes. They are the same for each element, so their batch axes have size 1.
 
-        Args:
-            dist: A plain distribution whose batch axes are the plates.
-
-        Returns:
-            The outcomes, shaped `(n, *batch, *event)`, and their log-probabilities, `(n, *batch)`.
-
         Raises:
             ValueError: If the support is not finite.
             PlateError: If there are too many outcomes.
@@ -80,16 +74,7 @@ class Enumerate:
         return value, _combinations(table, joint, torch.add, 0.0)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
-        """Weight each outcome by its probability.
-
-        Args:
-            dist: The distribution that was passed to `draw`.
-            value: The outcomes that `draw` returned.
-            log_prob: Their log-probabilities.
-
-        Returns:
-            A tensor that broadcasts to `(n, *batch)`.
-        """
+        """Weight each outcome by its probability."""
         base, joint = coordinates(dist)
         table = probabilities(base)
         # Prefer the given probabilities: exp(log(p)) loses the derivative where p is 0.

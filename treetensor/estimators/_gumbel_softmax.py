@@ -56,12 +56,6 @@ class GumbelSoftmax:
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
         """Take `n` relaxed samples.
 
-        Args:
-            dist: A plain distribution whose batch axes are the plates.
-
-        Returns:
-            The outcomes, shaped `(n, *batch, *event)`, and their log-probabilities, `(n, *batch)`.
-
         Raises:
             ValueError: If `dist` is not a `Bernoulli` or a `OneHotCategorical`.
         """
@@ -88,14 +82,5 @@ class GumbelSoftmax:
         return value, sum_last(log_prob, joint)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
-        """Weight each sample by `1 / n`.
-
-        Args:
-            dist: The distribution that was passed to `draw`.
-            value: The outcomes that `draw` returned.
-            log_prob: Their log-probabilities.
-
-        Returns:
-            A tensor that broadcasts to `(n, *batch)`.
-        """
+        """Weight each sample by `1 / n`."""
         return log_prob.new_full((), 1 / self.n)

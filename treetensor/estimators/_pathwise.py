@@ -61,12 +61,6 @@ class Pathwise:
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
         """Take `n` samples through which gradients flow.
 
-        Args:
-            dist: A plain distribution whose batch axes are the plates.
-
-        Returns:
-            The outcomes, shaped `(n, *batch, *event)`, and their log-probabilities, `(n, *batch)`.
-
         Raises:
             ValueError: If `dist` is discrete or has no `rsample`, or if `path_only` is set and
                 the support can move with a differentiated parameter.
@@ -84,16 +78,7 @@ class Pathwise:
         return value, _log_prob_along_path(dist, value) if self.path_only else dist.log_prob(value)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
-        """Weight each sample by `1 / n`.
-
-        Args:
-            dist: The distribution that was passed to `draw`.
-            value: The outcomes that `draw` returned.
-            log_prob: Their log-probabilities.
-
-        Returns:
-            A tensor that broadcasts to `(n, *batch)`.
-        """
+        """Weight each sample by `1 / n`."""
         return log_prob.new_full((), 1 / self.n)
 
 

@@ -26,7 +26,7 @@ class Estimator(Protocol):
 
     `draw` may return its noise as a third item, which `weights` then gets as a fourth argument.
 
-    `sample` never looks at an estimator's class. It asks for these members, all of them optional:
+    An estimator needs no base class. `sample` asks for these members, all of them optional:
 
     - `outcome_kind`: a string that says which calls may reduce the outcomes. The default is
       `"weighted"`, and the manual's page on estimators lists the others.

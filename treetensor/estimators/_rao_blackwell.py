@@ -56,9 +56,6 @@ class RaoBlackwell:
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor, Any]:
         """List the `k` likeliest outcomes, then `n` samples of the others if there are any.
 
-        Args:
-            dist: A plain distribution whose batch axes are the plates.
-
         Returns:
             The outcomes, shaped `(k + n, *batch, *event)`, their log-probabilities, `(k + n,
                 *batch)`, and a pair: the listed positions, and the remaining mass or None.

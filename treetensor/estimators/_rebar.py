@@ -65,9 +65,6 @@ class Rebar:
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor, Tensor]:
         """Take `n` discrete samples, then their free relaxations, then their conditional ones.
 
-        Args:
-            dist: A plain distribution whose batch axes are the plates.
-
         Returns:
             The outcomes, shaped `(3 * n, *batch, *event)`, their log-probabilities, `(3 * n,
                 *batch)`, and those of the discrete ones alone.

@@ -73,9 +73,6 @@ class Relax:
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Take `n` samples, and keep the noisy logits that chose them.
 
-        Args:
-            dist: A plain distribution whose batch axes are the plates.
-
         Returns:
             The outcomes, shaped `(n, *batch, *event)`, their log-probabilities, `(n, *batch)`, and
                 the free and the conditional noisy logits.

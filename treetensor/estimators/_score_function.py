@@ -61,28 +61,13 @@ class ScoreFunction:
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
         """Take `n` independent samples, through which no gradient flows.
 
-        Args:
-            dist: A plain distribution whose batch axes are the plates.
-
-        Returns:
-            The outcomes, shaped `(n, *batch, *event)`, and their log-probabilities, `(n, *batch)`.
-
         Raises:
             ValueError: If the support can move with a differentiated parameter.
         """
         return detached_samples(dist, self.n, "ScoreFunction")
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
-        """Weight each sample by `magic_box(log_prob) / n`, adjusted for `LeaveOneOut()`.
-
-        Args:
-            dist: The distribution that was passed to `draw`.
-            value: The outcomes that `draw` returned.
-            log_prob: Their log-probabilities.
-
-        Returns:
-            A tensor that broadcasts to `(n, *batch)`.
-        """
+        """Weight each sample by `magic_box(log_prob) / n`, adjusted for `LeaveOneOut()`."""
         if baselines.uses_other_samples(self.baseline):
             return baselines.leave_one_out_weights(log_prob, self.n)
         return magic_box(log_prob) / self.n

@@ -51,9 +51,6 @@ class UnorderedSet:
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
         """Draw `k` distinct outcomes: the likeliest ones after Gumbel noise is added.
 
-        Args:
-            dist: A plain distribution whose batch axes are the plates.
-
         Returns:
             The outcomes, shaped `(k, *batch, *event)`, and their log-probabilities, `(k, *batch)`.
 
@@ -66,16 +63,7 @@ class UnorderedSet:
         return variables.outcomes_at(dist, chosen), table.gather(0, chosen)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
-        """Weight each outcome by its share of the set, with the estimator's built-in baseline.
-
-        Args:
-            dist: The distribution that was passed to `draw`.
-            value: The outcomes that `draw` returned.
-            log_prob: Their log-probabilities.
-
-        Returns:
-            A tensor that broadcasts to `(k, *batch)`.
-        """
+        """Weight each outcome by its share of the set, with the estimator's built-in baseline."""
         if self.k == 1:
             return magic_box(log_prob)
         base = variables.coordinates(dist)[0]

@@ -53,28 +53,13 @@ class Vimco:
     def draw(self, dist: Distribution) -> tuple[Tensor, Tensor]:
         """Take `n` independent samples, through which no gradient flows.
 
-        Args:
-            dist: A plain distribution whose batch axes are the plates.
-
-        Returns:
-            The outcomes, shaped `(n, *batch, *event)`, and their log-probabilities, `(n, *batch)`.
-
         Raises:
             ValueError: If the support can move with a differentiated parameter.
         """
         return detached_samples(dist, self.n, "Vimco")
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
-        """Weight the samples for `expectation`, with the other samples as the baseline.
-
-        Args:
-            dist: The distribution that was passed to `draw`.
-            value: The outcomes that `draw` returned.
-            log_prob: Their log-probabilities.
-
-        Returns:
-            A tensor of shape `(n, *batch)`.
-        """
+        """Weight the samples for `expectation`, with the other samples as the baseline."""
         return leave_one_out_weights(log_prob, self.n)
 
 

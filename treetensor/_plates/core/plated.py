@@ -29,7 +29,6 @@ from treetensor._tree.registry import NODES, Node, register
 
 T = TypeVar("T", bound=Any)
 Names = tuple[str, ...]
-NARROW_FLOATS = (torch.bfloat16, torch.float16)
 # With a base of type Any, type checkers accept a Plated where a Tensor is expected, as torch does.
 _UntypedLifted: Any = Lifted
 
@@ -217,7 +216,7 @@ def move_scalars(name: str, leaves: list[Any]) -> list[Any]:
 
 def is_narrow(value: Any) -> bool:
     """Whether `value` is a tensor or plated value of 16-bit floats."""
-    return isinstance(value, (Tensor, Plated)) and value.dtype in NARROW_FLOATS
+    return isinstance(value, (Tensor, Plated)) and value.dtype in (torch.bfloat16, torch.float16)
 
 
 def widened(value: T) -> T:

@@ -200,8 +200,8 @@ def _untag_node(node: Any, plates: list[Plate]) -> Any:
 
 def has_hidden_lists(value: Any) -> bool:
     """Whether `value` is a tagged wrapper with lists, which `tag` left whole."""
-    frame = value._blueprint.frame if has_roles(value) else None
-    if frame is None or not frame.hidden:
+    lost = value._blueprint.lost if has_roles(value) else None
+    if lost is None or not lost.hidden:
         return False
     values = [slot.values[0] for slot in slots_along([value], 0, REVEAL)[0]]
     return any(type(rows) is Rows and rows.depth > 0 for rows in values)

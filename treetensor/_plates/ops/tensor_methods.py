@@ -1,8 +1,8 @@
 """Give `Plated` the methods and operators of a tensor, each made from the name of torch's own.
 
 Some of torch's own functions branch on values or write to their temporary tensors, which a `Plated`
-does not allow. `_compat/rules/callers.py` lists them. When one of those is the caller, the methods here
-do what it needs instead.
+does not allow. `_compat/rules/callers.py` lists them. When one of those is the caller, the methods
+here do what it needs instead.
 """
 
 from collections.abc import Callable, Iterator

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treetensor._axes.slots import first_value
+from treetensor._compat.keyed.stream import repeating_draws
 from treetensor._compat.nested_vmap import Labelled, vmap_levels
 from treetensor._compat.rules.function_mode import batchable
 from treetensor._errors import PlateError
@@ -219,7 +220,7 @@ def _map_chunks(
     for start, part in zip(starts, zip(*pieces)):
         frame = _resize_plate(mapped, plate, min(size, plate.size - start))
         rewind = randomness == "same" and start != starts[-1]
-        with torch.random.fork_rng() if rewind else contextlib.nullcontext():
+        with repeating_draws() if rewind else contextlib.nullcontext():
             result = _map_chunks(call, list(part), frame, randomness, size)
         outputs, treedef = tree_flatten(result, is_plated)
         columns.append(outputs)
