@@ -27,16 +27,15 @@ UNPACK = (
 def along_dim(column: Sequence[Any], dim: int, change: str, path: Path) -> "slot_tools.Slots":
     """The slots of a column of objects for which `is_foreign` holds."""
     first, kind = column[0], KINDS.get(type(column[0]))
-    choosing = change == slot_tools.KEEP and len(column) > 1
+    choosing = change == slot_tools.KEEP and len(column) > 1  # as tree_where does
     if kind == COLLECTION:
         return tensordict_slots.along_dim(column, dim, change, path)
     if kind == PACKED:
         if not choosing:
             raise packed_error(path)
         found, paths, treedef = slot_tools.leaf_columns(column, None, path)
-        return [
-            slot_tools.Slot(p, c, None, UNPACK) for c, p in zip(found, paths)
-        ], treedef.unflatten
+        slots = [slot_tools.Slot(p, c, None, UNPACK) for c, p in zip(found, paths)]
+        return slots, treedef.unflatten
     if kind is None or cache_parts(first) is not None:
         return _cache_slots(column, dim, change, path)
     moves_rows = change in (slot_tools.KEEP, slot_tools.JOIN, slot_tools.DROP) and not choosing
@@ -61,23 +60,17 @@ def child_columns(column: Sequence[Any], path: Path) -> tuple[list[Any], list[Pa
     )
 
 
-def check_leafwise(value: Any, path: Path) -> None:
-    """Refuse a foreign object whose rows would not move with those of its leaves."""
-    if not slot_tools.is_foreign(value):
-        return
-    if KINDS.get(type(value)) == PACKED:
-        raise packed_error(path)
-    if tensordict_slots.holds_lazy_stack(value, strings=True):
-        raise StructureError(
-            f"The {type(value).__name__} at {show_path(path)} is a lazy stack or has non-tensor "
-            "rows, which would not follow. Store `td.filter_non_tensor_data().contiguous()`, or "
-            "hold it in a dict."
-        )
-
-
 def check_all_leafwise(tree: Any, path: Path) -> None:
-    for part in tree_leaves(tree, slot_tools.has_own_rules):
-        check_leafwise(part, path)
+    """Refuse each foreign object in `tree` whose rows would not move with those of its leaves."""
+    for value in tree_leaves(tree, slot_tools.has_own_rules):
+        if KINDS.get(type(value)) == PACKED:
+            raise packed_error(path)
+        if slot_tools.is_foreign(value) and tensordict_slots.holds_lazy_stack(value, strings=True):
+            raise StructureError(
+                f"The {type(value).__name__} at {show_path(path)} is a lazy stack or has "
+                "non-tensor rows, which would not follow. Store "
+                "`td.filter_non_tensor_data().contiguous()`, or hold it in a dict."
+            )
 
 
 def packed_error(path: Path) -> StructureError:
@@ -113,7 +106,7 @@ def open_cache(
     tensors, state, rebuild = parts
 
     def rebuild_plain(new: Sequence[Any]) -> Any:
-        if any(is_lifted(x) for x in new):  # a cache is a leaf, so its plates would be missed
+        if any(is_lifted(x) for x in new):  # no later walk would find plates inside a cache
             raise StructureError(
                 f"The cache at {show_path(path)} cannot carry plates. {without_cache(path)}"
             )

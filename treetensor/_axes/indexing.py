@@ -51,8 +51,12 @@ def tree_index(tree: Tree, index: Any) -> Tree:
     >>> tt.tree_index({"x": torch.arange(4), "name": "train"}, slice(1, 3))
     {'x': tensor([1, 2]), 'name': 'train'}
     """
-    columns, paths, treedef = leaf_columns([tree], has_own_rules, ())
-    parts = index if isinstance(index, tuple) else (index,)
+    return index_tree(tree, index if isinstance(index, tuple) else (index,), ())
+
+
+def index_tree(tree: Any, parts: tuple[Any, ...], path: Path) -> Any:
+    """`tree_index` for the subtree at `path`."""
+    columns, paths, treedef = leaf_columns([tree], has_own_rules, path)
     used = sum(axes_used(part) for part in parts)
     return treedef.unflatten([_index_leaf(c[0], parts, used, p) for c, p in zip(columns, paths)])
 
@@ -95,10 +99,14 @@ def _index_leaf(leaf: Any, parts: tuple[Any, ...], used: int, path: Path) -> Any
     def cut_parameter(value: Any) -> Any:
         if not isinstance(value, ARRAYS):
             return value
-        event = (slice(None),) * (value.ndim - rank) * any(part is Ellipsis for part in parts)
-        return index_array(value, parts + event, path)
+        return index_array(value, spare_last_axes(parts, value.ndim - rank), path)
 
     return tree_map(cut_parameter, leaf, is_leaf=is_lifted)
+
+
+def spare_last_axes(parts: tuple[Any, ...], count: int) -> tuple[Any, ...]:
+    """Extend an index so that a `...` in it leaves the last `count` axes of an array whole."""
+    return parts + (slice(None),) * count if any(part is ... for part in parts) else parts
 
 
 def _index_foreign(node: Any, parts: tuple[Any, ...], used: int, path: Path) -> Any:
@@ -121,10 +129,6 @@ def _index_foreign(node: Any, parts: tuple[Any, ...], used: int, path: Path) -> 
         if foreign_slots.cuts_its_own_rows(node):
             return node[parts[0] if len(parts) == 1 else parts]
         foreign_slots.warn_of_static_rows(node, path)
-    return _index_children(node, parts, used, path)
-
-
-def _index_children(node: Any, parts: tuple[Any, ...], used: int, path: Path) -> Any:
     if tensordicts.is_non_tensor(node):
         return node
     columns, paths, treedef = foreign_slots.child_columns([node], path)
@@ -137,12 +141,9 @@ def _index_collection(node: Any, parts: tuple[Any, ...], used: int, path: Path) 
     if used <= node.batch_dims and not plated:
         return index_array(node, parts, path)
     parts = parts[:-1] if parts and parts[-1] is Ellipsis else parts
-    advanced = [part for part in parts if isinstance(part, list) or getattr(part, "ndim", 0) > 0]
-    simple = len(advanced) <= 1 and all(axes_used(part) == 1 for part in parts)
+    simple = _count_vectors(parts) <= 1 and all(axes_used(part) == 1 for part in parts)
     if simple and not any(is_lifted(part) or getattr(part, "ndim", 0) > 1 for part in parts):
-        for dim in reversed(range(len(parts))):
-            node = cut(node, dim, parts[dim], path)
-        return node
+        return _cut_each_axis(node, parts, path)
     if holds_lazy_stack(node, strings=True):
         raise StructureError(
             f"The {type(node).__name__} at {show_path(path)} is a lazy stack or has non-tensor "
@@ -152,29 +153,33 @@ def _index_collection(node: Any, parts: tuple[Any, ...], used: int, path: Path) 
     return tree_map(lambda x: _index_leaf(x, parts, used, path), node, is_leaf=is_lifted)
 
 
-def index_array(array: Any, parts: tuple[Any, ...], path: Path) -> Any:
-    """`array[parts]` for a tensor or a NumPy array, with the path in any IndexError."""
+def index_array(array: Any, parts: tuple[Any, ...], path: Path, error: type = IndexError) -> Any:
+    """`array[parts]` for a tensor or NumPy array. Out of range, raise `error` with the path."""
     try:
         if isinstance(array, np.ndarray):
-            return np.asarray(array[tuple(_for_numpy(part) for part in parts)])
+            parts = tuple(x.cpu().numpy() if isinstance(x, Tensor) else x for x in parts)
+            return np.asarray(array[parts])
         return array[parts]
-    except IndexError as error:
-        raise IndexError(f"At {show_path(path)}, of shape {tuple(array.shape)}: {error}") from None
-
-
-def _for_numpy(part: Any) -> Any:
-    return part.cpu().numpy() if isinstance(part, Tensor) else part
+    except IndexError as reason:
+        raise error(f"At {show_path(path)}, of shape {tuple(array.shape)}: {reason}") from None
 
 
 def _index_wrapper(node: Any, parts: tuple[Any, ...], path: Path) -> Any:
-    """Cut a wrapper one axis at a time, last first, so that the earlier axes keep their numbers."""
-    if parts and parts[-1] is Ellipsis:
-        parts = parts[:-1]
-    if sum(isinstance(part, list) or getattr(part, "ndim", 0) > 0 for part in parts) > 1:
+    if _count_vectors(parts) > 1:
         raise StructureError(
             f"The {type(node).__name__} at {show_path(path)} takes one list or tensor index at a "
             "time, as pairs of them would merge its batch and sequence. Cut it in two steps."
         )
+    return _cut_each_axis(node, parts[:-1] if parts and parts[-1] is Ellipsis else parts, path)
+
+
+def _count_vectors(parts: tuple[Any, ...]) -> int:
+    """How many parts of an index are lists or arrays of positions or bools."""
+    return sum(isinstance(part, list) or getattr(part, "ndim", 0) > 0 for part in parts)
+
+
+def _cut_each_axis(node: Any, parts: tuple[Any, ...], path: Path) -> Any:
+    """Cut one axis at a time, last first, so that the earlier axes keep their numbers."""
     for dim in reversed(range(len(parts))):
         node = cut(node, dim, parts[dim], path)
     return node

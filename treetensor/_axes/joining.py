@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from treetensor._axes.rows import Rows, derive_rows, python_values
-from treetensor._axes.slots import ADD, JOIN, KEEP, Slot, common_size, slots_along
+from treetensor._axes.slots import ADD, JOIN, KEEP, Slot, sizes_by_owner, slots_along
 from treetensor._errors import PlateError, StructureError
 from treetensor._tree.leaves import ARRAYS, Lifted, has_roles, show_path
 from treetensor._tree.pairing import tree_map
@@ -68,23 +68,11 @@ def _join(given: Iterable[Any], dim: int, change: str) -> Any:
         if joined is not None:
             return joined
     slots, rebuild = slots_along(trees, dim, change)
-    if change == JOIN:
-        _check_wrapper_sizes(slots, len(trees))
+    if change == JOIN:  # a wrapper's list that is too short would shift all the rows after it
+        in_wrappers = [slot for slot in slots if slot.owner is not None]
+        for tree in range(len(trees)):
+            sizes_by_owner(in_wrappers, tree)
     return rebuild([join_slot(slot, change == ADD) for slot in slots])
-
-
-def _check_wrapper_sizes(slots: Sequence[Slot], count: int) -> None:
-    """Check that the fields of each wrapper have one size, in each of the `count` trees.
-
-    Otherwise a list that is too short would shift all the rows that are joined after it.
-    """
-    wrappers: dict[Any, list[Slot]] = {}
-    for slot in slots:
-        if slot.owner is not None:
-            wrappers.setdefault(slot.owner, []).append(slot)
-    for group in wrappers.values():
-        for tree in range(count):
-            common_size(group, tree)
 
 
 def join_slot(slot: Slot, new_axis: bool) -> Any:

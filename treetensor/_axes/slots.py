@@ -40,8 +40,8 @@ class Slot:
         axis: The axis of the values to act on, or None if they pass through unchanged.
         hint: The fix that an error message suggests if the sizes are wrong.
         owner: The path of the wrapper that the slot belongs to. All its slots must have one size.
-        doubts: Checks that a cut must call, as `doubt(slot, size)`. They are for Python data that
-            passes through uncut, although it might have been meant to have one entry for each row.
+        doubts: Checks that a cut calls as `doubt(slot, size)`. They refuse Python data that
+            would pass through uncut, although it seems to have one entry for each row.
     """
 
     __slots__ = ("axis", "doubts", "hint", "owner", "path", "values")
@@ -121,6 +121,11 @@ def fixed_slot(column: Sequence[Any], path: Path) -> Slots:
     return [Slot(path, column, None)], first_value
 
 
+def no_slots(value: Any) -> Slots:
+    """Nothing to act on: the result is always `value`."""
+    return [], lambda _: value
+
+
 def first_value(values: Sequence[Any]) -> Any:
     return values[0]
 
@@ -172,6 +177,14 @@ def common_size(slots: Sequence[Slot], tree: int = 0) -> int | None:
         values[tree] = derive_rows(_checked_list, [values[tree]], expected, values[tree].depth)
         slot.values = values
     return sizes[0]
+
+
+def sizes_by_owner(slots: Sequence[Slot], tree: int = 0) -> dict[Any, int | None]:
+    """The `common_size` of the slots of each owner."""
+    groups: dict[Any, list[Slot]] = {}
+    for slot in slots:
+        groups.setdefault(slot.owner, []).append(slot)
+    return {owner: common_size(group, tree) for owner, group in groups.items()}
 
 
 def _uneven_sizes_error(slots: list[Slot], tree: int) -> StructureError:

@@ -103,7 +103,7 @@ def _entry_slots(
 
 
 def _shape_carrier(collection: Any, change: str) -> Any:
-    """An array with no entries, to follow the batch size of a collection that has no tensor."""
+    """An empty array of the batch's shape. Cutting it tells the new batch size."""
     shape = (*collection.batch_size, 0)
     return torch.empty(shape) if change in (slot_tools.HIDE, slot_tools.REVEAL) else np.empty(shape)
 
@@ -147,6 +147,7 @@ class _Constant:
 
 
 def _fitted(entry: Any, batch_size: list[int], path: Path) -> Any:
+    """Turn a `_Constant` into non-tensor data of the new batch size."""
     if type(entry) is not _Constant:
         return entry
     if not (entry.revealed and type(entry.value) is _Unmapped):
@@ -162,24 +163,25 @@ def _fitted(entry: Any, batch_size: list[int], path: Path) -> Any:
 def _non_tensor_slots(
     column: Sequence[Any], axis: int | None, change: str, path: Path, inside: bool
 ) -> "slot_tools.Slots":
+    """The slots of non-tensor data: none for a constant, and one of positions for rows."""
     first = column[0]
     if not inside and change in (slot_tools.HIDE, slot_tools.REVEAL):
-        return [], lambda _: first
+        return slot_tools.no_slots(first)
     per_row = any(tensordicts.is_per_row(x) for x in column)
     if inside and not per_row and all(same_values(first.data, x.data) for x in column[1:]):
-        constant = _Constant(first.data, axis is not None and change == slot_tools.REVEAL)
-        return [], lambda _: constant
+        revealed = axis is not None and change == slot_tools.REVEAL
+        return slot_tools.no_slots(_Constant(first.data, revealed))
     if axis is not None and change == slot_tools.HIDE:
-        return [], lambda _: _Constant(_Unmapped(first))
+        return slot_tools.no_slots(_Constant(_Unmapped(first)))
     if change in (slot_tools.HIDE, slot_tools.REVEAL):
         if axis is None:
-            return [], lambda _: first
+            return slot_tools.no_slots(first)
         carrier = slot_tools.Slot(path, [_shape_carrier(first, change)], axis)
         return [carrier], lambda values: torch.stack([first] * values[0].shape[axis], axis)
     table: list[Any] = []
     positions = [_list_values(x, table) for x in column]
     if axis is None and all(_same_lists(table, positions[0], p) for p in positions[1:]):
-        return [], lambda _: first
+        return slot_tools.no_slots(first)
     hint = "Its non-tensor entries differ, and follow the batch axes alone."
     return [slot_tools.Slot(path, positions, axis, hint)], lambda xs: _non_tensor_at(xs[0], table)
 

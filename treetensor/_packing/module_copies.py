@@ -23,8 +23,8 @@ class ModuleCopier:
 
     Attributes:
         plan: The general way to make a copy. Positions below refer to its list of values.
-        spare: Room in that list for the containers.
-        steps: The plan's steps that are left, each with the position of its result.
+        spare: Placeholders in that list, one for each container that a step builds.
+        steps: The plan's steps that `modules` does not replace, each with its result's position.
         modules: For each submodule its position, the attributes that copies share, those that each
             copies, and the positions of those that are built.
     """
@@ -56,6 +56,7 @@ class ModuleCopier:
         self.steps = [step for step in self.steps if step[0] not in empty or step[0] in needed]
 
     def _add_module(self, children: dict[str, int], at: int, ready: Any, empty: Any) -> None:
+        """Sort a module's attributes. `ready` has the constants, `empty` the empty containers."""
         shared = {name: ready.get(i, empty.get(i)) for name, i in children.items()}
         copied = [(name, value) for name, value in shared.items() if type(value) in _MUTABLE]
         built = [(name, i) for name, i in children.items() if i not in ready and i not in empty]

@@ -39,10 +39,7 @@ class VectorLayout:
                     f"The tensor at {show_path(path)} is sparse or nested, so it has no place in "
                     "a vector. Make it dense, or leave it out with flatten_params(where=...)."
                 )
-        shapes = ((*x.shape, 2) if x.is_complex() else tuple(x.shape) for x in tensors)
-        distinct: dict[Any, Any] = {}  # equal shapes are one object, to spare the garbage collector
-        eager = _compat.is_eager()
-        self.shapes = [distinct.setdefault(x, x) for x in shapes] if eager else [*shapes]
+        self.shapes = [(*x.shape, 2) if x.is_complex() else tuple(x.shape) for x in tensors]
         self.sizes = [x.numel() * (2 if x.is_complex() else 1) for x in tensors]
         self.size = sum(self.sizes)
         dtypes = [x.real.dtype if x.is_complex() else x.dtype for x in tensors]
@@ -57,8 +54,8 @@ class VectorLayout:
             if dtype != self.dtype or x.is_complex() or not one_device
         ]
         self.models = None
-        if tensors and all(self.sizes) and eager:
-            models = {shape: torch.empty(shape, device="meta") for shape in distinct}
+        if tensors and all(self.sizes) and _compat.is_eager():
+            models = {shape: torch.empty(shape, device="meta") for shape in set(self.shapes)}
             self.models = [models[shape] for shape in self.shapes]
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
@@ -78,8 +75,8 @@ class VectorLayout:
         """
         flat = self._checked_vector(flat)
         batch = tuple(flat.shape[:-1])
-        plain = type(flat) in _PLAIN
-        if not batch and plain and _compat.is_eager() and self.models and not _needs_grad(flat):
+        plain = type(flat) in _PLAIN and not (flat.requires_grad and torch.is_grad_enabled())
+        if not batch and plain and _compat.is_eager() and self.models:
             tensors = list(fast_paths.split_like(flat, self.models))
         else:
             pieces = flat.split_with_sizes(self.sizes, -1)
@@ -111,10 +108,6 @@ class VectorLayout:
                 "pairs of its real and imaginary parts."
             )
         return vector if vector.dtype == self.dtype else vector.to(self.dtype)
-
-
-def _needs_grad(flat: Tensor) -> bool:
-    return flat.requires_grad and torch.is_grad_enabled()
 
 
 def _common_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:

@@ -24,7 +24,7 @@ FUSED: dict[str, Any] = {
     "__mul__": foreach("mul"),
     "__truediv__": foreach("div"),
 }
-_META_ADDRESS = 0  # a meta tensor has this address, and nothing to copy
+_META_ADDRESS = 0  # all meta tensors have this address, and are left to the general code
 _copy_all: Any = foreach("copy_")
 _shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
@@ -43,7 +43,8 @@ def _converted_index(index: Any) -> Any:
 def _is_positions(index: Any) -> bool:
     """Whether `index` is a vector of positions on the CPU.
 
-    On a GPU, `index_select` would not raise an error for a negative position, but stop the device.
+    `index_select` takes no negative position. On the CPU it raises an error, after which the
+    general code takes over. On a GPU it would stop the device.
     """
     return type(index) is Tensor and index.ndim == 1 and index.is_cpu and index.dtype == torch.int64
 

@@ -14,7 +14,15 @@ from torch import Tensor
 from treetensor import _compat
 from treetensor._axes.foreign_slots import check_all_leafwise
 from treetensor._axes.joining import cat, stack
-from treetensor._axes.slots import KEEP, Slot, Slots, concat_slots, leaf_columns, slots_along
+from treetensor._axes.slots import (
+    KEEP,
+    Slot,
+    Slots,
+    concat_slots,
+    leaf_columns,
+    no_slots,
+    slots_along,
+)
 from treetensor._compat.dynamo.compiled_writes import mended_write
 from treetensor._compat.names import ARITHMETIC
 from treetensor._compat.patches.traced_operators import in_written_order
@@ -173,14 +181,14 @@ def _slots_in(name: str, column: Sequence[Any], path: Path) -> Slots:
             "structure; tt.apply_updates takes None for an update."
         )
     node = NODES[type(first)] if has_own_axes(first) else None
-    if node is not None and node.rows is not None and name not in _KEEP_ROWS:
-        _check_rows_can_move(name, first, path)
     if name not in _KEEP_ROWS:
+        if node is not None and node.rows is not None:
+            _check_rows_can_move(name, first, path)
         check_all_leafwise(first, path)
     is_leaf = is_lifted if node is not None else has_own_axes
     columns, paths, treedef = leaf_columns(column, is_leaf, path)
     parts = [
-        _slots_in(name, c, p) if isinstance(c[0], TENSORS) or is_leaf(c[0]) else constant(c[0])
+        _slots_in(name, c, p) if isinstance(c[0], TENSORS) or is_leaf(c[0]) else no_slots(c[0])
         for c, p in zip(columns, paths)
     ]
     slots, rebuild = concat_slots(parts, treedef.unflatten)
@@ -191,11 +199,6 @@ def _slots_in(name: str, column: Sequence[Any], path: Path) -> Slots:
         return rebuild(results)
 
     return slots, checked
-
-
-def constant(value: Any) -> Slots:
-    """Return no slots, and a rebuild function that always gives `value`."""
-    return [], lambda _: value
 
 
 def _check_rows_can_move(name: str, wrapper: Any, path: Path) -> None:

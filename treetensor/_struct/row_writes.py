@@ -16,16 +16,23 @@ from torch.compiler import is_compiling
 
 from treetensor import _compat
 from treetensor._axes.foreign_slots import check_all_leafwise
-from treetensor._axes.indexing import axes_used, one_axis_index
+from treetensor._axes.indexing import axes_used, index_array, one_axis_index, spare_last_axes
 from treetensor._axes.joining import agreed_value, stack
 from treetensor._axes.rows import Rows, derive_rows, python_values
-from treetensor._axes.slots import KEEP, Slot, Slots, concat_slots, leaf_columns, slots_along
+from treetensor._axes.slots import (
+    KEEP,
+    Slot,
+    Slots,
+    concat_slots,
+    leaf_columns,
+    no_slots,
+    slots_along,
+)
 from treetensor._compat.dynamo.compiled_writes import lasting_copy, safe_operand, surely
 from treetensor._errors import PlateError, StructureError
 from treetensor._struct.allowed_values import TENSORS, all_plain, is_expanded, without_caches
 from treetensor._struct.fast_paths import write_plain
-from treetensor._struct.leafwise import constant
-from treetensor._struct.store import Store, as_dict, take_apart
+from treetensor._struct.store import Store, as_dict, values_in_order
 from treetensor._tree.leaves import Lifted, has_own_axes, is_lifted, show_path
 from treetensor._tree.registry import NODES
 from treetensor._tree.ties import same_values, tie_key
@@ -82,10 +89,7 @@ def _new_values(struct: Store, rows: Any) -> list[Any]:
             return values
     if not isinstance(rows, (dict, Store)) and _has_keys(struct, rows):
         rows = as_dict(rows)
-    try:
-        return struct._layout.arrange(*take_apart(rows))
-    except TypeError as error:
-        raise StructureError(str(error)) from None
+    return values_in_order(struct._layout, rows)
 
 
 def _plan_all(struct: Store, index: Any, sources: list[Any], add: bool = False) -> Slots:
@@ -97,11 +101,11 @@ def _plan_all(struct: Store, index: Any, sources: list[Any], add: bool = False) 
 def _plan(target: Any, index: Index, row: Any, path: Path, add: bool) -> Slots:
     """Return a (target, index, row) slot for each tensor in `target`, and how to rebuild it."""
     if isinstance(target, np.ndarray):
-        return constant(_put(path, add, torch.tensor(target.copy()), index, row).numpy())
+        return no_slots(_put(path, add, torch.tensor(target.copy()), index, row).numpy())
     if isinstance(target, TENSORS):
         return [Slot(path, (target, index, row), None)], lambda values: values[0]
     if target is None or not is_node(target):
-        return constant(agreed_value(Slot(path, (target, row), None)))
+        return no_slots(agreed_value(Slot(path, (target, row), None)))
     node = NODES[type(target)] if has_own_axes(target) else None
     if node is not None and node.rows is not None:
         return _plan_wrapper(target, index, row, path, add)
@@ -115,15 +119,10 @@ def _plan(target: Any, index: Index, row: Any, path: Path, add: bool) -> Slots:
                 f"The {type(target).__name__} at {show_path(path)} has {rank} batch axes, but the "
                 "index uses more. Index its batch axes only."
             )
-        indices = [_spare_last_axes(index, getattr(x, "ndim", rank) - rank) for x, _ in columns]
+        indices = [spare_last_axes(index, getattr(x, "ndim", rank) - rank) for x, _ in columns]
         _check_events(columns, paths, rank)
     parts = [_plan(x, i, y, p, add) for (x, y), i, p in zip(columns, indices, paths)]
     return concat_slots(parts, treedef.unflatten)
-
-
-def _spare_last_axes(index: Index, trailing: int) -> Index:
-    """Extend `index` so that a `...` in it leaves the last `trailing` axes of a tensor whole."""
-    return index + (slice(None),) * trailing if any(part is ... for part in index) else index
 
 
 def _check_events(columns: Sequence[Any], paths: Sequence[Path], rank: int) -> None:
@@ -158,7 +157,7 @@ def _plan_wrapper(target: Any, index: Index, row: Any, path: Path, add: bool) ->
             parts.append(_plan(old, (*[slice(None)] * slot.axis, where), new, slot.path, add))
         else:
             value = agreed_value(slot) if slot.axis is None else _put_list(slot, where, add)
-            parts.append(constant(value))
+            parts.append(no_slots(value))
     writes, rebuild = concat_slots(parts, rebuild)
     if any(slot.axis is not None and not isinstance(slot.values[0], TENSORS) for slot in slots):
         for slot in writes:
@@ -179,7 +178,7 @@ def _put_list(slot: Slot, index: Any, add: bool) -> Rows:
 def _set_entries(lists: list[Any], index: Any, path: Path) -> list[Any]:
     entries, new = list(lists[0]), lists[1]
     index = python_values(index, path) if isinstance(index, Tensor) else index
-    positions = _read(np.arange(len(entries)), (index,), path).tolist()
+    positions = index_array(np.arange(len(entries)), (index,), path, OutOfRangeError).tolist()
     if len(new) != len(positions) or len(set(positions)) != len(positions):
         raise StructureError(
             f"The list at {show_path(path)} takes one new entry for each row, and each row once, "
@@ -188,15 +187,6 @@ def _set_entries(lists: list[Any], index: Any, path: Path) -> list[Any]:
     for position, entry in zip(positions, new):
         entries[position] = entry
     return entries
-
-
-def _read(target: Any, index: Index, path: Path) -> Any:
-    """Return `target[index]`, and name the path if the index is out of range."""
-    try:
-        return target[index]
-    except IndexError as error:
-        shape = tuple(target.shape)
-        raise OutOfRangeError(f"At {show_path(path)}, of shape {shape}: {error}") from None
 
 
 @_compat.run_while_tracing
@@ -244,7 +234,7 @@ def _put(path: Path, add: bool, target: Any, index: Index, row: Any) -> Any:
         if isinstance(value, Lifted):
             return value._call_per_element(lambda *xs: _put(path, add, *xs), target, index, row)
     positions = torch.arange(target.numel(), device=target.device).view(target.shape)
-    positions = _read(positions, index, path)
+    positions = index_array(positions, index, path, OutOfRangeError)
     row = _fit_row(row, target.new_empty(()).expand(positions.shape), path)
     row = safe_operand(row.reshape(-1))
     flat = target.reshape(-1).index_put((positions.reshape(-1),), row, add)
@@ -259,13 +249,13 @@ def _checked_write(path: Path, target: Any, index: Index, row: Any) -> tuple[Ten
     """
     if any(map(is_lifted, index)) or (is_lifted(row) and not is_lifted(target)):
         raise _new_plates_error(path)
-    old = _read(target, index, path)
+    old = index_array(target, index, path, OutOfRangeError)
     if isinstance(target, Lifted):
         row = old._call_per_element(lambda new, old: _fit_row(new, old, path), row, old)
         if tree_structure(row) != tree_structure(old):
             raise _new_plates_error(path)
         (raw,), (row,) = tree_leaves(target), tree_leaves(row)
-        return _checked_write(path, raw, _spare_last_axes(index, raw.ndim - target.ndim), row)
+        return _checked_write(path, raw, spare_last_axes(index, raw.ndim - target.ndim), row)
     if is_expanded(target):
         raise StructureError(
             f"The tensor at {show_path(path)} is expanded, so its rows share memory. Write to "
@@ -304,7 +294,8 @@ def _check_not_sliced(slots: list[Slot]) -> None:
 
     The write would reach the tensors of the wrapper that was sliced, but not its lists.
     """
-    for slot in slots if _compat.is_eager() else ():
+    has_storage = not (is_compiling() or _compat.in_transform())
+    for slot in slots if has_storage else ():
         target = slot.values[0]
         owned = slot.owner is not None and type(target) is Tensor
         if owned and target.numel() and target.untyped_storage().nbytes() > target.nbytes:

@@ -56,8 +56,8 @@ class Store:
         return object.__new__(cls)._hold(layout, store, start)
 
     def _cut_out(self) -> None:
-        """Give a lazy row its values, which must outlive any transform that first uses it."""
-        if is_compiling():
+        """Give a lazy row its values, as plain tensors even if a transform is running."""
+        if is_compiling():  # the compiler cannot trace the lock
             self._index_origin()
             return
         with _CUTTING, without_transforms():
@@ -95,7 +95,7 @@ class Store:
     def _level(self) -> tuple[dict[Any, Any], Callable[[list[Any]], Self]]:
         """Return the children one key deep, and a function that rebuilds from new ones.
 
-        A struct or dict that is held as one value, as in a Jacobian, stays one value.
+        A Jacobian holds a whole struct or dict as one value. Rebuilding keeps that as one value.
         """
         if self._is_bare():
             return {Keys(()): self._values()[0]}, lambda new: self._new(BARE, list(new))
@@ -131,10 +131,7 @@ class Store:
         if self._origin is not None:
             self._cut_out()
         start, stop, layout = self._layout.children[key]
-        try:
-            values = layout.arrange(*take_apart(data, admit, path), path)
-        except TypeError as error:
-            raise StructureError(str(error)) from None
+        values = values_in_order(layout, data, admit, path)
         old = self._store[self._start + start : self._start + stop]
         for keys, before, after in zip(layout.paths, old, values):
             if before is not None and after is not None:
@@ -175,8 +172,16 @@ def take_apart(
     return KeyLayout(parts), values
 
 
+def values_in_order(layout: KeyLayout, data: Any, check: Any = None, path: Path = ()) -> list[Any]:
+    """The values that `take_apart` finds in `data`, which must have the keys of `layout`."""
+    try:
+        return layout.arrange(*take_apart(data, check, path), path)
+    except TypeError as error:
+        raise StructureError(str(error)) from None
+
+
 def _is_dict(value: Any) -> bool:
-    """Whether `value` is a mapping with no node class of its own, as a transformers output has."""
+    """Whether a struct opens `value` as a dict. A registered node stays whole, even a mapping."""
     if isinstance(value, TENSORS):
         return False
     return isinstance(value, Mapping) and not is_custom_node(value)

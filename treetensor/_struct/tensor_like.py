@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treetensor import _compat
-from treetensor._axes.indexing import index_array, tree_index, unstack
+from treetensor._axes.indexing import index_array, index_tree, unstack
 from treetensor._axes.slots import KEEP, common_size, slots_along
 from treetensor._errors import StructureError
 from treetensor._struct import fast_paths, lazy_rows, leafwise, row_writes
@@ -166,13 +166,8 @@ class TensorLike(Store):
 
 
 def _index(value: Any, parts: tuple[Any, ...], path: Any) -> Any:
-    if isinstance(value, TENSORS):
-        return index_array(value, parts, path)
-    try:
-        return tree_index(value, parts)
-    except (IndexError, StructureError) as error:
-        error.add_note(f"Raised within the value at {show_path(path)} of a TensorStruct.")
-        raise
+    """Index one value. Unlike `tree_index`, a struct refuses to skip a 0-D tensor."""
+    return (index_array if isinstance(value, TENSORS) else index_tree)(value, parts, path)
 
 
 def _show(layout: KeyLayout, values: list[Any]) -> str:

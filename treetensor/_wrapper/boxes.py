@@ -39,7 +39,7 @@ def with_parts(branch: Any, parts: list[Any]) -> Any:
     return {key: parts[i] for i, key in enumerate(branch)} if type(branch) is dict else (*parts,)
 
 
-def _map(fn: Callable[[Any], Any], branch: Any) -> Any:
+def map_parts(fn: Callable[[Any], Any], branch: Any) -> Any:
     return with_parts(branch, [fn(part) for part in entries(branch).values()])
 
 
@@ -113,7 +113,7 @@ def box(value: Any, known: Any = UNKNOWN) -> Any:
 def unbox(boxed: Any) -> Any:
     if type(boxed) is Rows:
         return boxed.value
-    return _map(unbox, boxed) if is_branch(boxed) else boxed
+    return map_parts(unbox, boxed) if is_branch(boxed) else boxed
 
 
 def outline_of(boxed: Any) -> Any:
@@ -121,7 +121,7 @@ def outline_of(boxed: Any) -> Any:
         return boxed
     if not is_branch(boxed):
         return CHILD
-    outline = _map(outline_of, boxed)
+    outline = map_parts(outline_of, boxed)
     parts = entries(outline).values()
     return CHILD if len(parts) > 0 and all(part is CHILD for part in parts) else outline
 

@@ -37,18 +37,17 @@ def clone(tree: T) -> T:
     return _copy_data(treedef.unflatten(map_tied(lambda x: x.clone(), leaves)))
 
 
-def _copy_data(value: Any) -> Any:
-    """Copy the lists, dicts and tuples in the boxes of all wrappers within `value`."""
-    if type(value) is Rows:
-        return derive_rows(_copy_first, [value], (), value.depth)
-    if not isinstance(value, WrapperBase):
-        return tree_map(_copy_leaf, value, is_leaf=lambda x: isinstance(x, WrapperBase))
-    boxed, old = {k: _copy_data(v) for k, v in fields.boxed_fields(value).items()}, value._blueprint
-    return fields.build(type(value), boxed, fields.blueprint_of(boxed, old.lost, old))
+def _copy_data(tree: Any) -> Any:
+    """Copy the lists, dicts and tuples in the boxes of all wrappers within `tree`."""
 
+    def copy(leaf: Any) -> Any:
+        if type(leaf) is Rows:
+            return derive_rows(_copy_first, [leaf], (), leaf.depth)
+        if isinstance(leaf, WrapperBase):
+            return fields.with_fields(leaf, _copy_data(fields.boxed_fields(leaf)))
+        return leaf
 
-def _copy_leaf(leaf: Any) -> Any:
-    return _copy_data(leaf) if isinstance(leaf, (Rows, WrapperBase)) else leaf
+    return tree_map(copy, tree, is_leaf=lambda x: isinstance(x, WrapperBase))
 
 
 def _copy_first(values: list[Any]) -> Any:
@@ -59,6 +58,4 @@ def _copy_containers(value: Any) -> Any:
     """Copy lists, dicts and tuples. Unlike deepcopy, share other objects, such as a tokenizer."""
     if type(value) is list:
         return [x if type(x) is str else _copy_containers(x) for x in value]
-    if boxes.is_branch(value):
-        return boxes.with_parts(value, [_copy_containers(x) for x in boxes.entries(value).values()])
-    return value
+    return boxes.map_parts(_copy_containers, value) if boxes.is_branch(value) else value

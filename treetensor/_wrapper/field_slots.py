@@ -2,7 +2,7 @@
 
 A *column* is the values that several wrappers have in one place: one value for a cut, and one from
 each wrapper for a join. A field with a `sequence_name` has a sequence of its own, which only `pad`
-acts on. To all else it has none.
+acts on. Other cuts and joins treat it as a field without a sequence.
 """
 
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ def along_axis(column: Sequence[Any], axis: int, change: str, path: Path = ()) -
     for slot in slots:
         slot.owner = path
     if change == HIDE and not is_compiling():
-        slot_tools.common_size(slots)
+        slot_tools.common_size(slots)  # check the lists' lengths before they lose their axis
     if change in (HIDE, REVEAL):
         for slot in slots:
             if type(slot.values[0]) is Rows:
@@ -144,7 +144,7 @@ def _wrapper_slots(
 
 
 def _reboxed(values: Sequence[Any]) -> Any:
-    """Box the new value of a slot again, which takes a list of tensors back out of its box."""
+    """The new value of a slot in boxed form. A list of tensors was in a box only to be cut."""
     return values[0] if values[0].sealed else boxes.box(values[0].value)
 
 
@@ -168,8 +168,8 @@ class _FieldWalk:
     ) -> None:
         self.lost, self.axis, self.change, self.path = lost, axis, change, path
         self.all_sequences = all_sequences
-        # The fields whose sequence is not the one that this walk knows.
-        self.apart = () if all_sequences else tuple(schema_of(cls).sequence_names)
+        # The fields with a sequence of their own, which this walk must leave alone.
+        self.own_sequence = () if all_sequences else tuple(schema_of(cls).sequence_names)
         self.missing = lost.gone + lost.hidden
         self.roles: dict[Path, Role] = {}
         if change == ADD and axis not in lost.gone:
@@ -199,9 +199,9 @@ class _FieldWalk:
         """Return the slots of any column, by the method for its kind of value."""
         first, path = column[0], self.path + at
         known = self.lost.roles.get(at)
-        if at[0] in self.apart and rank_of(first) is not None:
+        if at[0] in self.own_sequence and rank_of(first) is not None:
             declared = (declared[BATCH], None)
-        if known is not None and known[2] is None:
+        if known is not None and known[2] is None:  # it was a list before an axis was lost
             return self.check_tuples(first, self.list_slots(column, at, known), at, declared)
         if type(first) is Rows or type(first) is list:
             return self.check_tuples(first, self.data_slots(column, at, declared), at, declared)
@@ -209,7 +209,7 @@ class _FieldWalk:
         if rank is not None:
             return self.array_slots(column, at, declared, rank)
         if isinstance(first, fields.WrapperBase):
-            if declared == roles.EXCLUDED or (self.axis == SEQUENCE and at[0] in self.apart):
+            if declared == roles.EXCLUDED or (self.axis == SEQUENCE and at[0] in self.own_sequence):
                 return slot_tools.slots_along_batch(column, None, path)
             axis, flat = self.axis, self.lost.flat
             return _wrapper_slots(
@@ -238,10 +238,10 @@ class _FieldWalk:
         columns = {key: [other[key] for other in column] for key in boxes.entries(first)}
         parts = [self.slots_of(values, (*at, key), declared) for key, values in columns.items()]
         slots, rebuild = concat_slots(parts, lambda values: boxes.with_parts(first, values))
-        if self.axis == SEQUENCE and at[0] in self.apart:
+        if self.axis == SEQUENCE and at[0] in self.own_sequence:
             return slots, rebuild
-        missed = type(declared[self.axis]) is int and all(slot.axis is None for slot in slots)
-        if declared == UNDECLARED or missed:
+        has_no_axis = all(slot.axis is None for slot in slots)
+        if declared == UNDECLARED or (type(declared[self.axis]) is int and has_no_axis):
             tuple_checks.check_tuple_on_cut(first, slots, self.path + at, at[0])
         return slots, rebuild
 

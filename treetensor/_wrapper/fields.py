@@ -27,7 +27,7 @@ BLANK = Blueprint({}, None)
 
 
 class WrapperBase:
-    """The base of `TensorWrapper`, for the modules that it imports and that cannot import it."""
+    """The base of `TensorWrapper`, by which the modules below it recognise a wrapper."""
 
     __slots__ = ("_blueprint", "_held")
 
@@ -119,6 +119,12 @@ def build(cls: type, boxed: dict[str, Any], blueprint: Blueprint) -> Any:
     return wrapper
 
 
+def with_fields(wrapper: Any, boxed: dict[str, Any]) -> Any:
+    """Make a wrapper that has the class and the axes of `wrapper`, and other boxed fields."""
+    old = wrapper._blueprint
+    return build(type(wrapper), boxed, blueprint_of(boxed, old.lost, old))
+
+
 def record_fields(wrapper: Any) -> None:
     """Box the fields of a wrapper that its own __init__ has filled."""
     object.__setattr__(wrapper, "_blueprint", BLANK)
@@ -202,11 +208,10 @@ def under_stock_vmap(wrapper: Any, boxed: dict[str, Any]) -> bool:
         return False
     for name, rank in wrapper._blueprint.ranks.items():
         arrays = _arrays(boxed.get(name))
-        if _total_rank(arrays) < rank and any(_is_mapped(array) for array in arrays):
+        if _total_rank(arrays) < rank and any(_is_mapped(x) for x in tree_leaves(arrays)):
             return True
     return False
 
 
-def _is_mapped(array: Any) -> bool:
-    leaves = tree_leaves(array) if is_lifted(array) else [array]
-    return any(isinstance(leaf, Tensor) and _compat.is_mapped(leaf) for leaf in leaves)
+def _is_mapped(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and _compat.is_mapped(leaf)

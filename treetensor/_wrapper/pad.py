@@ -12,10 +12,11 @@ from treetensor._axes.slots import (
     ADD,
     KEEP,
     Slot,
-    common_size,
+    first_value,
     has_own_rules,
     is_foreign,
     leaf_columns,
+    sizes_by_owner,
     slots_of_leaf,
 )
 from treetensor._errors import StructureError
@@ -23,7 +24,7 @@ from treetensor._tree.leaves import ARRAYS, NUMBERS, has_own_axes, show_path
 from treetensor._tree.registry import NODES
 from treetensor._tree.walk import Path, is_node, tree_leaves
 from treetensor._wrapper import boxes, field_slots
-from treetensor._wrapper.padding import Padding, sample_entries
+from treetensor._wrapper.padding import Padding
 from treetensor._wrapper.roles import BATCH
 from treetensor._wrapper.wrapper import TensorWrapper
 
@@ -162,12 +163,7 @@ def _pad_column(column: Sequence[Any], padding: Padding, path: Path) -> Any:
 def _pad_arrays(column: Sequence[Any], padding: Padding, path: Path) -> Any:
     """Pad and stack tensors, NumPy arrays or distributions."""
     views = [slots_of_leaf([value], 0, KEEP, path) for value in column]
-    sizes = [common_size(slots) or 0 for slots, _ in views]
-    length = padding.length(sizes)
-    grown = [
-        rebuild([padding.grow(slot, length - size, {}) for slot in slots])
-        for (slots, rebuild), size in zip(views, sizes)
-    ]
+    grown = padding.grow_all(views, [sizes_by_owner(slots) for slots, _ in views])
     ranks = {x.ndim if isinstance(x, ARRAYS) else None for x in grown}
     if len(ranks) == 1 and None not in ranks and len({x.shape for x in grown}) > 1:
         raise StructureError(
@@ -192,38 +188,22 @@ def _pad_lists(column: Sequence[Any], padding: Padding, path: Path) -> Any:
                 "level is padded, so give the inner ones one length."
             ) from None
         return _pad_arrays(joined.split([len(row) for row in column]), padding, path)
-    slots = [Slot(path, [sealed_rows(row)], 0) for row in column]
-    samples, length = sample_entries(slots), padding.length([len(row) for row in column])
-    return [
-        padding.grow(slot, length - len(row), samples).value for slot, row in zip(slots, column)
-    ]
+    views = [([Slot(path, [sealed_rows(row)], 0)], first_value) for row in column]
+    return [box.value for box in padding.grow_all(views, [{None: len(row)} for row in column])]
 
 
 def _pad_wrappers(given: Sequence[Any], padding: Padding, path: Path) -> Any:
     """Make each wrapper a batch, grow each of its sequences, and join the batches."""
     views = [field_slots.along_all_sequences(batch, path) for batch in _as_batches(given)]
     try:
-        sizes = [_sizes_by_sequence(slots) for slots, _ in views]
+        sizes = [sizes_by_owner(slots) for slots, _ in views]
     except StructureError as error:
         raise _with_row_hint(error, given) from None
-    names = list(dict.fromkeys([name for found in sizes for name in found]))
-    lengths = {name: padding.length([found.get(name, 0) for found in sizes]) for name in names}
-    samples = sample_entries([slot for slots, _ in views for slot in slots])
-    padded = [
-        rebuild([padding.grow(s, lengths[s.owner] - found[s.owner], samples) for s in slots])
-        for (slots, rebuild), found in zip(views, sizes)
-    ]
+    padded = padding.grow_all(views, sizes)
     try:
         return cat(padded)
     except StructureError as error:
         raise _with_row_hint(error, given) from None
-
-
-def _sizes_by_sequence(slots: list[Slot]) -> dict[Any, int]:
-    groups: dict[Any, list[Slot]] = {}
-    for slot in slots:
-        groups.setdefault(slot.owner, []).append(slot)
-    return {name: common_size(group) or 0 for name, group in groups.items()}
 
 
 def _as_batches(given: Sequence[Any]) -> list[Any]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from treetensor._axes.rows import Rows, derive_rows
-from treetensor._axes.slots import Slot
+from treetensor._axes.slots import Slot, Slots
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import expand_keys, show_path
 from treetensor._tree.walk import Path
@@ -18,7 +18,7 @@ class Padding:
     """The options of one call of `pad`.
 
     Attributes:
-        paths: The places that have been padded so far, by which `check_fields` knows a typo.
+        paths: The places padded so far. `check_fields` refuses a value that was given for another.
     """
 
     def __init__(self, value: Any, side: str, multiple_of: int) -> None:
@@ -30,11 +30,23 @@ class Padding:
         self.value, self.left, self.multiple_of = value, side == "left", int(multiple_of)
         self.paths: dict[Path, None] = {}
 
-    def length(self, sizes: list[int]) -> int:
-        """The length to which sequences of these sizes grow."""
-        return (max(sizes) + self.multiple_of - 1) // self.multiple_of * self.multiple_of
+    def grow_all(self, views: Sequence[Slots], sizes: Sequence[dict[Any, Any]]) -> list[Any]:
+        """Rebuild each row with its sequences grown to the longest that they are in any row.
 
-    def grow(self, slot: Slot, count: int, samples: dict[Path, Rows]) -> Any:
+        `views` has the slots of each row, and `sizes` their `sizes_by_owner`.
+        """
+        lengths: dict[Any, int] = {}
+        for owner in dict.fromkeys([owner for found in sizes for owner in found]):
+            longest = max([found.get(owner) or 0 for found in sizes])
+            lengths[owner] = (longest + self.multiple_of - 1) // self.multiple_of * self.multiple_of
+        samples = _sample_entries([slot for slots, _ in views for slot in slots])
+        grown = []
+        for (slots, rebuild), found in zip(views, sizes):
+            counts = [lengths[slot.owner] - (found[slot.owner] or 0) for slot in slots]
+            grown.append(rebuild([self._grow(s, n, samples) for s, n in zip(slots, counts)]))
+        return grown
+
+    def _grow(self, slot: Slot, count: int, samples: dict[Path, Rows]) -> Any:
         """Return the value of a slot with `count` entries of padding along its axis."""
         array, axis = slot.values[0], slot.axis
         if axis is None:
@@ -112,7 +124,7 @@ def _fill_for(dtype: Any, fill: Any, exact: bool, path: Path) -> Any:
     return fill
 
 
-def sample_entries(all_slots: Sequence[Slot]) -> dict[Path, Rows]:
+def _sample_entries(all_slots: Sequence[Slot]) -> dict[Path, Rows]:
     """Find one entry of each list field, whose type decides the padding even of an empty row."""
     found: dict[Path, list[Slot]] = {}
     for slot in all_slots:

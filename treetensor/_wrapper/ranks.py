@@ -15,16 +15,8 @@ from treetensor._wrapper.dataclass_setup import schema_of
 from treetensor._wrapper.roles import SEQUENCE, UNDECLARED, Declared
 
 
-def _is_flat(wrapper: Any, outer: Declared) -> bool:
-    """Whether nothing in a wrapper, nested ones included, has more than one axis."""
-    lost = wrapper._blueprint.lost
-    if lost is not None:
-        return lost.flat
-    return are_flat(type(wrapper), fields.boxed_fields(wrapper), outer)
-
-
 def are_flat(cls: type, boxed: dict[str, Any], outer: Declared) -> bool:
-    """Like `_is_flat`, for the boxed fields of a wrapper that has lost no axis."""
+    """Whether the boxed fields of a wrapper that has lost no axis are flat, nested ones too."""
     if len(schema_of(cls).sequence_names) > 0:  # one axis cannot be several sequences
         return False
     declared = schema_of(cls).axes
@@ -37,7 +29,9 @@ def are_flat(cls: type, boxed: dict[str, Any], outer: Declared) -> bool:
 
 def _is_flat_value(value: Any, declared: Declared) -> bool:
     if isinstance(value, fields.WrapperBase):
-        return _is_flat(value, declared)
+        if value._blueprint.lost is not None:
+            return value._blueprint.lost.flat
+        return are_flat(type(value), fields.boxed_fields(value), declared)
     rank = rank_of(value)
     if rank is None:
         parts = tree_leaves(value, has_one_role) if is_node(value) else []

@@ -51,4 +51,4 @@ def keep_plain_rows(wrapper: Any, mask: Tensor) -> Any:
             boxed[name] = value.index_select(0, index.to(value.device))
         else:
             return None
-    return fields.build(type(wrapper), boxed, fields.blueprint_of(boxed, None, wrapper._blueprint))
+    return fields.with_fields(wrapper, boxed)

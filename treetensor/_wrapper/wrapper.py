@@ -262,15 +262,14 @@ class TensorWrapper(fields.WrapperBase):
             TypeError: If the wrapper has no field of a given name.
             StructureError: If a static field is given a tensor.
         """
-        boxed, old = fields.boxed_fields(self), self._blueprint
+        boxed = fields.boxed_fields(self)
         for name, value in changes.items():
             if name not in boxed:
                 raise TypeError(
                     f"{type(self).__name__} has no field {name!r}. Its fields are {list(boxed)}."
                 )
             boxed[name] = fields.box_field(type(self), name, value)
-        new = fields.blueprint_of(boxed, old.lost, old)
-        return fields.build(type(self), boxed, new)
+        return fields.with_fields(self, boxed)
 
     def to_dict(self) -> dict[str, Any]:
         """Convert the wrapper to a dict.
