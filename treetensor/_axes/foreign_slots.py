@@ -33,9 +33,7 @@ def along_dim(column: Sequence[Any], dim: int, change: str, path: Path) -> "slot
     if kind == PACKED:
         if not choosing:
             raise packed_error(path)
-        found, paths, treedef = slot_tools.leaf_columns(column, None, path)
-        slots = [slot_tools.Slot(p, c, None, UNPACK) for c, p in zip(found, paths)]
-        return slots, treedef.unflatten
+        return slot_tools.slots_along_batch(column, None, path, UNPACK)
     if kind is None or cache_parts(first) is not None:
         return _cache_slots(column, dim, change, path)
     moves_rows = change in (slot_tools.KEEP, slot_tools.JOIN, slot_tools.DROP) and not choosing

@@ -97,14 +97,14 @@ class ObjectGraph:
 
     def _visit(self, value: Any, path: Path) -> Vertex:
         key = id(value)
-        if key in self._entered:
+        if key in self._entered:  # a cycle
             return self._entered[key]
         if key in self._holders and self._like is not None:
             self._count_repeat(self._like, path)
         elif key in self.first:
             if key in self._holders:
                 self.shared = True
-                self._holders.update(self._entered)
+                self._holders.update(self._entered)  # they hold its tensors too
             return self.first[key]
         vertex = self._add(value)
         if isinstance(value, Tensor):
@@ -127,10 +127,10 @@ class ObjectGraph:
         return any(x.parts is not None and x.parts.shell is not None for x in entered)
 
     def _enter(self, vertex: Vertex, parts: ObjectParts, path: Path) -> None:
-        """Visit the children of a vertex, or defer those that give no places.
+        """Visit the children of a vertex, or defer those whose tensors are not packed.
 
-        Those are what a method or partial is bound to, and the other attributes of a module of
-        which only the parameters count. They are walked later, so that they can refer to the copy.
+        We defer what a method or partial is bound to, and, unless `buffers` is set, all of a module
+        but its parameters and submodules. They may refer to packed tensors, so are walked last.
         """
         module = isinstance(vertex.value, nn.Module)
         if module:

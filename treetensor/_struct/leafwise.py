@@ -19,6 +19,7 @@ from treetensor._axes.slots import (
     Slot,
     Slots,
     concat_slots,
+    fixed_slot,
     leaf_columns,
     no_slots,
     slots_along,
@@ -173,7 +174,7 @@ def _slots_in(name: str, column: Sequence[Any], path: Path) -> Slots:
     """Return the slots of the tensors within a column, and a function that puts results back."""
     first = column[0]
     if all(isinstance(value, TENSORS) for value in column):
-        return [Slot(path, column, None)], lambda results: results[0]
+        return fixed_slot(column, path)
     if any(isinstance(x, TENSORS) or (x is None) != (first is None) for x in column):
         raise StructureError(
             f"The structs differ at {show_path(path)}: found "

@@ -99,7 +99,10 @@ def _plan_all(struct: Store, index: Any, sources: list[Any], add: bool = False) 
 
 
 def _plan(target: Any, index: Index, row: Any, path: Path, add: bool) -> Slots:
-    """Return a (target, index, row) slot for each tensor in `target`, and how to rebuild it."""
+    """Return a slot for each tensor in `target`, and a function that rebuilds `target`.
+
+    The values of such a slot are the tensor, the index into it and its new rows.
+    """
     if isinstance(target, np.ndarray):
         return no_slots(_put(path, add, torch.tensor(target.copy()), index, row).numpy())
     if isinstance(target, TENSORS):

@@ -119,8 +119,7 @@ def _are_attributes(cls: Any, undeclared: list[str], saved: Collection[str]) -> 
 
     Such attributes are saved after all the fields.
     """
-    has_post_init = cls.__post_init__.__qualname__ != "TensorWrapper.__post_init__"
-    sets_attributes = has_post_init or not cls.__dataclass_params__.init
+    sets_attributes = cls._has_post_init or not cls.__dataclass_params__.init
     return sets_attributes and list(saved)[-len(undeclared) :] == undeclared
 
 

@@ -201,7 +201,7 @@ class _FieldWalk:
         known = self.lost.roles.get(at)
         if at[0] in self.own_sequence and rank_of(first) is not None:
             declared = (declared[BATCH], None)
-        if known is not None and known[2] is None:  # it was a list before an axis was lost
+        if known is not None and known[roles.RANK] is None:  # it was a list in the whole batch
             return self.check_tuples(first, self.list_slots(column, at, known), at, declared)
         if type(first) is Rows or type(first) is list:
             return self.check_tuples(first, self.data_slots(column, at, declared), at, declared)
@@ -220,7 +220,7 @@ class _FieldWalk:
         if first is None or not is_node(first):
             if leaves.hides_tensors(first):
                 raise leaves.unregistered_error(first, path)
-            return [Slot(path, [boxes.unbox(x) for x in column], None)], slot_tools.first_value
+            return slot_tools.fixed_slot([boxes.unbox(x) for x in column], path)
         if declared != roles.EXCLUDED:
             check_all_leafwise(first, path)
         found, paths, treedef = slot_tools.leaf_columns(column, has_one_role, path)
@@ -262,16 +262,17 @@ class _FieldWalk:
                     "axes. To join a row to a batch, make it a batch first, with tt.stack([row])."
                 )
         role = self.lost.roles.get(at)
-        if role is None or role[2] != ndim + sum([role[a] is not None for a in self.missing]):
+        lost_axes = 0 if role is None else sum([role[a] is not None for a in self.missing])
+        if role is None or role[roles.RANK] != ndim + lost_axes:  # the value is new, or reshaped
             role = roles.infer(declared, ndim, self.missing)
-        if role[2] == 0 and declared == UNDECLARED:
+        if role[roles.RANK] == 0 and declared == UNDECLARED:
             if self.axis == BATCH and self.change in (DROP, HIDE):
                 self.roles[at] = (0, None, 1)  # so that `stack` makes a batch of it again
         else:
             self.roles[at] = role
         axis = None
-        if role[self.axis] is not None and not (self.lost.flat and role[2] == 0):
-            self.check_role(at, role, role[2] or 0)
+        if role[self.axis] is not None and not (self.lost.flat and role[roles.RANK] == 0):
+            self.check_role(at, role, role[roles.RANK] or 0)
             axis = roles.position(role, self.axis, self.missing)
         if isinstance(column[0], ARRAYS):
             return [Slot(self.path + at, column, axis, self.hint(at, axis))], slot_tools.first_value

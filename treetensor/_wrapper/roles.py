@@ -14,14 +14,14 @@ from typing import Any
 from treetensor._errors import StructureError
 from treetensor._tree.walk import Path
 
-BATCH, SEQUENCE = 0, 1
+BATCH, SEQUENCE, RANK = 0, 1, 2  # positions in a `Role`; the first two also name the axes
 NAMES = ("batch", "sequence")
 AUTO = "auto"
 
 Declared = tuple[Any, Any]
 UNDECLARED: Declared = (AUTO, AUTO)
 EXCLUDED: Declared = (None, None)
-Role = tuple[Any, Any, int | None]  # batch axis, sequence axis, number of axes
+Role = tuple[Any, Any, int | None]
 
 
 def field(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, dataclass_transform
 
@@ -40,12 +41,14 @@ class TensorWrapper(fields.WrapperBase):
     __slots__ = ()
     # Without this, Python would iterate along the sequence. `unstack` gives the rows.
     __iter__: ClassVar[None] = None
+    _has_post_init = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         nodes_in_use()
         dataclass_setup.check_names(cls, TensorWrapper)
         dataclass_setup.defer(cls)
+        cls._has_post_init = inspect.unwrap(cls.__post_init__) is not TensorWrapper.__post_init__
         if not hasattr(cls.__post_init__, "_records_fields"):
             cls.__post_init__ = _recording(cls.__post_init__)  # type: ignore[method-assign]
         node = Node(
@@ -289,7 +292,8 @@ def _recording(post_init: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(post_init)
     def __post_init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        by_fsdp = called_from(REBUILD_DATACLASS, depth=2)  # the caller of __init__
+        # FSDP calls the class as a user does, so only the caller of __init__ tells them apart.
+        by_fsdp = called_from(REBUILD_DATACLASS, depth=2)
         given = fields.values_of(self) if by_fsdp else {}
         post_init(self, *args, **kwargs)
         for name, value in given.items():
