@@ -43,10 +43,10 @@ def test_other_operators_leave_the_compiler_alone(stock_table, compiled):
 
 def test_a_compiler_that_swaps_regardless_is_refused(stock_table, compiled):
     stock_table[operator.matmul] = torch.Tensor.matmul
-    with pytest.raises(Exception, match="swaps the operands"):
+    with pytest.raises(RuntimeError, match="swaps the operands"):
         compiled(lambda s: s @ B)(tt.TensorStruct({"a": A}))
 
 
 def test_an_explicit_write_is_not_mistaken_for_an_assignment(compiled):
-    with pytest.raises(Exception, match="writes in place"):
+    with pytest.raises(RuntimeError, match="writes in place"):
         compiled(lambda x, plain: plain.add_(x))(tt.tag(A, "data"), torch.ones(2))

@@ -84,7 +84,7 @@ def test_branches_with_other_keys_are_refused(compiled):
         branches = [lambda key=key: tt.TensorStruct({key: x + 1}) for key in "ab"]
         return torch.cond(x > 0, *branches, ())
 
-    with pytest.raises(Exception, match=r"same pytree structure"):
+    with pytest.raises(RuntimeError, match=r"same pytree structure"):
         compiled(run)(torch.ones(()))
 
 

@@ -8,7 +8,6 @@ A step is a function `step(*carry, *row, *closed) -> (*carry, *outputs)` of tens
 what the user's function closes over, which may include symbolic sizes.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,8 +24,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from treetensor._compat.dynamo.loop_bodies import Step, fresh, repeatable_graph
 from treetensor._compat.levels import physical
 from treetensor._compat.patches import patch
-
-Autocasts = tuple[tuple[str, torch.dtype, bool], ...]
+from treetensor._compat.replay.autocast import Autocasts, with_autocasts
 
 
 @patch("loop inputs")
@@ -70,11 +68,7 @@ def in_modes(graph: Step, grad_enabled: bool, autocasts: Autocasts) -> Step:
     """A traced step that runs in the modes in which it was traced, in the backward pass too."""
 
     def step(*args: Any) -> Sequence[Any]:
-        with contextlib.ExitStack() as modes:
-            modes.enter_context(torch.set_grad_enabled(grad_enabled))
-            for device, dtype, enabled in autocasts:
-                if enabled or torch.is_autocast_enabled(device):
-                    modes.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
+        with torch.set_grad_enabled(grad_enabled), with_autocasts(autocasts):
             return graph(*args)
 
     return step

@@ -20,6 +20,7 @@ from torch.compiler import is_dynamo_compiling
 from treetensor._compat.dynamo.compiler import resume_record, run_while_tracing, tracer
 from treetensor._compat.dynamo.loop_bodies import UnfitStep, repeatable_graph
 from treetensor._compat.levels import in_dual_level, in_transform
+from treetensor._compat.replay.autocast import current_autocasts
 
 _LOG = logging.getLogger("treetensor.loops")
 # The position of the argument by which each of these names the level of its transform.
@@ -130,7 +131,7 @@ def _add_loop(frame: Any, step: Any, examples: list[Any], carry: list[Any], xs: 
     module = torch.fx.GraphModule(dict(frame.output.nn_modules), graph)
     name = variables.make_attr(frame, frame.output.install_subgraph("loop_step", module))
     operands = [*[x.realize().as_proxy() for x in (*carry, *xs)], *closed]
-    modes = torch.is_grad_enabled(), _autocasts()
+    modes = torch.is_grad_enabled(), current_autocasts()
     values = [x.node.meta["example_value"] for x in (*[x.as_proxy() for x in arguments], *closed)]
     with frame.fake_mode, enable_python_dispatcher():
         _rehearse(loops.in_modes(module, *modes), values, len(carry), bool(xs), loops)
@@ -156,11 +157,6 @@ def _without_unused(graph: Any, closed: dict[Any, Any]) -> list[Any]:
         else:
             graph.erase_node(inner.node)
     return kept
-
-
-def _autocasts() -> tuple[Any, ...]:
-    devices = ("cpu", "cuda", "xpu", "mps")
-    return tuple([(x, torch.get_autocast_dtype(x), torch.is_autocast_enabled(x)) for x in devices])
 
 
 def _make_levels_relative(graph: Any) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 
 from treetensor._compat.keyed import python_samplers
 from treetensor._compat.keyed.layers import LAYERS
@@ -19,8 +18,9 @@ from treetensor._compat.keyed.stream import (
     current_stream,
     kernels_off,
 )
-from treetensor._compat.levels import is_batched, is_wrapped
+from treetensor._compat.levels import physical
 from treetensor._compat.patches import patch
+from treetensor._compat.rules.widening import mapped_like
 
 _SERVERS = {**SAMPLERS, **LAYERS}
 # These carry the tag, but draw nothing. Nor does a backward pass, which is given its seed.
@@ -95,20 +95,16 @@ def _kernel(operator: Any, name: str) -> Callable[..., Any]:
 
 
 def _write(name: str, target: Tensor, values: Tensor) -> Tensor:
-    if not _mapped_levels(values) <= _mapped_levels(target):
+    try:
+        return target if values is target else target.copy_(values)
+    except RuntimeError:
+        zero = target.new_zeros(())
+        if physical(mapped_like(zero, values)).ndim == physical(zero).ndim:
+            raise  # `target` has every mapped axis of `values`, so the cause is another
         raise RuntimeError(
             f"{name} would write each element's own numbers in place, to a tensor that all "
             "elements share. Fill a new torch.empty(...), or use the form that is not in place."
-        )
-    return target if values is target else target.copy_(values)
-
-
-def _mapped_levels(tensor: Tensor) -> set[int]:
-    """The levels of the vmaps that hide an axis of `tensor`."""
-    if not is_wrapped(tensor):
-        return set()
-    own = {_functorch.maybe_get_level(tensor)} if is_batched(tensor) else set()
-    return own | _mapped_levels(_functorch.get_unwrapped(tensor))
+        ) from None
 
 
 def _refusal(name: str, given: dict[Any, Any], has_stream: bool) -> RuntimeError:

@@ -6,7 +6,6 @@ a hook, which acts only inside a seeded function.
 """
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +18,7 @@ from torch.nn import functional as F
 from treetensor._compat import levels
 from treetensor._compat.keyed.stream import Stream, current_stream
 from treetensor._compat.names import RANDOM_CALLS
+from treetensor._compat.patches import wrap
 from treetensor._compat.rules.widening import WideningMode, mapped_like
 
 _NOTHING = contextlib.nullcontext()
@@ -104,14 +104,11 @@ def _truncated_normal(
 
 
 def _hook(owner: Any, name: str, keyed: Callable[..., Tensor]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
+    def sample(original: Any, *args: Any, **kwargs: Any) -> Any:
         stream = current_stream()
         return original(*args, **kwargs) if stream is None else keyed(stream, *args, **kwargs)
 
-    setattr(owner, name, hooked)
+    wrap(owner, name, sample)
 
 
 def install_hooks() -> None:

@@ -7,7 +7,7 @@ class Patch(NamedTuple):
     trigger: str
     changes: str  # the attributes and registries that change, with commas between them
     reason: str
-    test: str  # the file under tests/ that fails without it
+    test: str  # the file under tests/ that covers it
     upstream: int | None = None  # the number of PyTorch's issue or pull request
 
 
@@ -26,7 +26,7 @@ PATCHES = {
     "safe list": Patch(
         IMPORT,
         "safe list",
-        "`torch.load(weights_only=True)` opens every node, which a saved struct may hold.",
+        "`torch.load(weights_only=True)` opens every class of node, as a struct may hold any.",
         "io/test_released_pickles.py",
     ),
     "collation": Patch(
