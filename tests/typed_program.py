@@ -51,10 +51,16 @@ def a_tree_keeps_its_type() -> None:
     assert_type(tt.tree_index(params, 0), Params)
     assert_type(tt.tree_where(mask, batch, batch), Batch)
     assert_type(func.scan(step, params, x)[0], Params)
+    assert_type(tt.tree_map(double, params), Params)
+    assert_type(tt.tree_map(lambda a, b: a.add(b), struct, struct), tt.TensorStruct)
+    assert_type(tt.tree_map(torch.sin, batch), Batch)
+    assert_type(tt.tree_map_with_path(lambda path, a: a * len(path), [params]), list[Params])
 
 
 def tree_map_may_change_the_type() -> None:
     assert_type(tt.tree_map(len, params), Any)
+    assert_type(tt.tree_map(torch.as_tensor, {"n": 1}), Any)
+    assert_type(tt.tree_map_with_path(lambda path, a: path, params), Any)
 
 
 def containers_keep_their_class() -> None:
@@ -71,7 +77,7 @@ def plates_go_on_and_come_off() -> None:
     plated = assert_type(tt.tag(x, "data"), tt.Plated)
     assert_type(tt.untag(plated), Tensor)
     assert_type(tt.untag(tt.tag(struct, "data")), tt.TensorStruct)
-    tt.vmap(double)(plated)
+    assert_type(tt.vmap(double)(plated), tt.Plated)
 
 
 def transforms_keep_their_parameters() -> None:
@@ -96,6 +102,7 @@ def mistakes() -> None:
     func.vmap(func.grad(loss))(params)  # type: ignore[call-arg]
     func.scan(double, x, x)  # type: ignore[arg-type]
     print(tt.tree_detach(params).shape)  # type: ignore[attr-defined]
+    print(tt.tree_map(double, params).shape)  # type: ignore[attr-defined]
     Batch(y=x)  # type: ignore[call-arg]
 
 

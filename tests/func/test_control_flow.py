@@ -233,7 +233,7 @@ def test_compiled_loop_asks_for_a_bound_to_differentiate(compiled):
         return func.while_loop(lambda x: x < 10, lambda x: 2 * x, x)
 
     for fn, x in [(func.grad(run), torch.ones(())), (run, torch.ones((), requires_grad=True))]:
-        with pytest.raises(Exception, match="Pass max_steps"):
+        with pytest.raises(torch._dynamo.exc.Unsupported, match="Pass max_steps"):
             compiled(fn)(x)
 
 

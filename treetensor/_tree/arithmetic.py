@@ -11,7 +11,7 @@ from treetensor._compat.neighbours.tensordicts import is_non_tensor
 from treetensor._compat.neighbours.transformers_objects import cache_parts
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import NUMBERS, hides_tensors, is_lifted, show_path, unregistered_error
-from treetensor._tree.lifted_values import TENSORS, KeptPlates, element_mismatch, inside, widen
+from treetensor._tree.lifted_values import TENSORS, KeptPlates, element_mismatch, raw_of, widen
 from treetensor._tree.packed import is_packed, packing_error, packing_positions
 from treetensor._tree.pairing import flatten_like, pair_subtrees, tree_map
 from treetensor._tree.ties import same_values
@@ -216,7 +216,7 @@ def _products(a: Any, b: Any, kept: KeptPlates) -> list[Any]:
         return x is None or y is None or is_leaf or (is_packed(x) and is_packed(y))
 
     for path, x, y in pair_subtrees(a, b, stop)[0]:
-        if inside(x) is None or inside(y) is None:
+        if raw_of(x) is None or raw_of(y) is None:
             continue
         if is_packed(x):
             if not all(same_values(p, q) for p, q in zip(x[1:], y[1:])):

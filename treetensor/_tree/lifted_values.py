@@ -1,5 +1,6 @@
-"""Arithmetic on a `Plated` as a whole. This package knows it only as `Lifted`."""
+"""Unwrap a `Plated`, and do arithmetic on a whole one. This package knows it only as `Lifted`."""
 
+import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,38 +10,68 @@ from torch import Tensor
 from treetensor._errors import PlateError
 from treetensor._tree.leaves import Lifted, is_lifted
 from treetensor._tree.registry import NODES
-from treetensor._tree.values import mismatch, widen_floats
+from treetensor._tree.ties import same_values
 
 TENSORS = (Tensor, Lifted)
 
 
-def inside(value: Any) -> Any:
+def raw_of(value: Any) -> Any:
     """The only child of a `Plated`, which is its raw tensor as a rule. Otherwise `value`."""
-    return NODES[type(value)].flatten(value)[0][0] if is_lifted(value) else value
+    return NODES[type(value)].flatten(value)[0][0] if isinstance(value, Lifted) else value
+
+
+def with_raw(value: Any, tensor: Tensor) -> Any:
+    """The raw `tensor`, with the plates of `value` if it has any."""
+    if not isinstance(value, Lifted):
+        return tensor
+    node = NODES[type(value)]
+    return node.unflatten(node.flatten(value)[1], [tensor])
 
 
 def holds_tensor(value: Any) -> bool:
     """Whether `value` is a `Plated` of a tensor. A gradient may be one of None."""
-    return is_lifted(value) and isinstance(inside(value), Tensor)
+    return is_lifted(value) and isinstance(raw_of(value), Tensor)
+
+
+def unwrap_non_tensor(value: Any) -> Any:
+    """What a `Plated` holds in place of a tensor, such as the gradient None. Otherwise `value`."""
+    child = raw_of(value)
+    return value if isinstance(child, Tensor) else child
+
+
+def plate_names(value: Any) -> tuple[str, ...]:
+    return tuple([plate.name for plate in value.plates]) if is_lifted(value) else ()
+
+
+def same_plated_values(a: Any, b: Any) -> bool:
+    """`same_values`, where either may be a `Plated`."""
+    return a is b or (plate_names(a) == plate_names(b) and same_values(raw_of(a), raw_of(b)))
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype for sums of a floating or complex dtype: single precision at least."""
+    if dtype.is_complex:
+        return dtype if dtype == torch.complex128 else torch.complex64
+    return dtype if dtype == torch.float64 else torch.float32
 
 
 def widen(value: Any) -> Any:
-    """`widen_floats`, for a `Plated` too."""
-    if not is_lifted(value):
-        return widen_floats(value)
-    dtype = value.dtype
-    if dtype.is_complex and dtype.itemsize < 8:
-        return value.to(torch.complex64)
-    return value.float() if dtype.is_floating_point and dtype.itemsize < 4 else value
+    """Cast a narrow floating or complex value to single precision. Leave all else as it is."""
+    dtype = value.dtype if isinstance(value, Tensor) or is_lifted(value) else torch.float32
+    if dtype is torch.float32 or not (dtype.is_floating_point or dtype.is_complex):
+        return value
+    return value if dtype == wide_dtype(dtype) else value.to(wide_dtype(dtype))
 
 
 def element_mismatch(value: Any, other: Any) -> str | None:
-    """`mismatch`, which compares the elements where either is a `Plated`."""
-    if not is_lifted(other):
-        return mismatch(value, other)
+    """Why `other` cannot be paired with `value`, as the end of a sentence. None if it can."""
+    if not (isinstance(other, Tensor) or is_lifted(other)):
+        is_number = isinstance(other, numbers.Number)
+        return None if is_number else f"is a {type(other).__name__}, where a tensor was expected"
     if other.shape == value.shape:
         return None
-    return f"has elements of shape {tuple(other.shape)}, where {tuple(value.shape)} was expected"
+    what = "elements of shape" if is_lifted(other) else "shape"
+    return f"has {what} {tuple(other.shape)}, where {tuple(value.shape)} was expected"
 
 
 class KeptPlates:
@@ -59,8 +90,7 @@ class KeptPlates:
 
     def others(self, value: Any) -> tuple[str, ...]:
         """The names of the plates of `value` that are not kept."""
-        plates = value.plates if is_lifted(value) else ()
-        return tuple([plate.name for plate in plates if plate.name not in self.names])
+        return tuple([name for name in plate_names(value) if name not in self.names])
 
     def sum(self, value: Any) -> Any:
         """The sum of a tensor or a `Plated` over all but the kept plates."""

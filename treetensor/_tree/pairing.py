@@ -6,12 +6,13 @@ trees differ.
 """
 
 import reprlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, Protocol, TypeVar, overload
 
 import optree
 import torch
 from optree import PyTreeSpec
+from torch import Tensor
 from torch.distributions import Distribution
 
 from treetensor._compat.pytree import match_exactly
@@ -34,6 +35,23 @@ Children = dict[Any, Any]
 Pairs = tuple[list[tuple[Path, Any, Any]], Callable[[list[Any]], Any]]
 
 
+class _HoldsTensors(Protocol):
+    """To a type checker: a tensor, a struct or a wrapper, whose classes this layer cannot name."""
+
+    def detach(self) -> Any: ...
+
+
+_Tensors = _HoldsTensors | Mapping[Any, "_Tensors"] | Sequence["_Tensors"]
+# A tree keeps its type only if tensors go in and tensors come out.
+TensorTree = TypeVar("TensorTree", bound=_Tensors)
+
+
+@overload
+def tree_map(
+    fn: Callable[Concatenate[Tensor, ...], Tensor], tree: TensorTree, *rest: Any
+) -> TensorTree: ...
+@overload
+def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any: ...
 def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
     """Apply a function to each leaf of a tree, and to the matching leaves of other trees.
 
@@ -59,6 +77,14 @@ def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = No
     return treedef.unflatten([fn(*column) for column in zip(leaves, *others)])
 
 
+@overload
+def tree_map_with_path(
+    fn: Callable[Concatenate[Path, Tensor, ...], Tensor], tree: TensorTree, *rest: Any
+) -> TensorTree: ...
+@overload
+def tree_map_with_path(
+    fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None
+) -> Any: ...
 def tree_map_with_path(
     fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None
 ) -> Any:

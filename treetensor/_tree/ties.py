@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treetensor import _compat
+from treetensor._tree.split import Merged, keep_apart, merge_by_key
 
 
 def tie_key(tensor: Tensor) -> Hashable:
@@ -45,20 +46,11 @@ def _start_apart(tensors: Sequence[Tensor]) -> bool:
         return False
 
 
-def find_ties(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
-    """The distinct tensors, and for each given one its position among them."""
+def find_ties(tensors: Sequence[Tensor]) -> Merged:
+    """The distinct tensors, and for each given one its number among them."""
     if _start_apart(tensors):
-        return list(tensors), list(range(len(tensors)))
-    positions: dict[Hashable, int] = {}
-    distinct: list[Tensor] = []
-    slots = []
-    for tensor in tensors:
-        key = tie_key(tensor)
-        if key not in positions:
-            positions[key] = len(distinct)
-            distinct.append(tensor)
-        slots.append(positions[key])
-    return distinct, slots
+        return keep_apart(tensors)
+    return merge_by_key(tensors, [tie_key(x) for x in tensors], [0] * len(tensors))
 
 
 def map_tied(fn: Callable[[Tensor], Any], leaves: Sequence[Any]) -> list[Any]:
@@ -124,9 +116,8 @@ def memory_key(tensor: Tensor) -> Hashable:
 def same_values(a: Any, b: Any) -> bool:
     """Whether two leaves are equal. NaN counts as equal to NaN.
 
-    Compiled code cannot branch on a tensor's values. There the answer for tensors of one shape is
-    True, and the compiled program raises an error if they turn out to differ. On the meta device,
-    which holds no values, it is True as well.
+    Where values are hidden, as in compiled code, the answer for tensors of one shape is True, and
+    the program raises an error if they turn out to differ. On the meta device it is True as well.
     """
     if a is b:
         return True
@@ -139,7 +130,7 @@ def same_values(a: Any, b: Any) -> bool:
         return bool(equal.all())
     if equal.device.type == "meta":
         return True
-    if is_compiling():
+    if _compat.values_hidden():
         _compat.assert_async(equal.all(), "treetensor: tensors that must be equal differ")
         return True
     return bool(_compat.all_true(equal))

@@ -13,7 +13,16 @@ from treetensor._compat.neighbours.tensordicts import is_non_tensor
 from treetensor._compat.pytree import match_exactly
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import Lifted, is_lifted
-from treetensor._tree.lifted_values import TENSORS, element_mismatch, holds_tensor, inside, widen
+from treetensor._tree.lifted_values import (
+    TENSORS,
+    element_mismatch,
+    holds_tensor,
+    plate_names,
+    raw_of,
+    same_plated_values,
+    unwrap_non_tensor,
+    widen,
+)
 from treetensor._tree.packed import packing_error, packing_positions
 from treetensor._tree.pairing import flatten_updates
 from treetensor._tree.ties import same_values, tie_key
@@ -59,7 +68,7 @@ def apply_updates(tree: Tree, updates: Any, scale: float | Tensor | Lifted = 1.0
         leaves, treedef = tree_flatten(tree, holds_tensor)
         unplated = treedef.unflatten(raw) if any([is_lifted(x) for x in leaves]) else tree
         steps = flatten_updates(unplated, treedef, updates)
-        steps = [x if holds_tensor(x) else inside(x) for x in steps]
+        steps = [unwrap_non_tensor(x) for x in steps]
     for i in packing_positions(tree, leaves):
         if steps[i] is not None and not same_values(leaves[i], steps[i]):
             raise packing_error(paths_of(treedef)[i][:-1])
@@ -86,11 +95,11 @@ def _add_one_by_one(leaves: list[Any], steps: list[Any], scale: Any, treedef: An
             constant = step is None or isinstance(leaf, str) or is_non_tensor(leaf)
             results.append(leaf if constant else leaf + scale * step)
             continue
-        done, key = done_by_plates.setdefault(_plate_names(leaf), {}), tie_key(inside(leaf))
+        done, key = done_by_plates.setdefault(plate_names(leaf), {}), tie_key(raw_of(leaf))
         if key not in done:
             done[key] = i, leaf if step is None else _updated(leaf, step, scale, treedef, i)
         first, new = done[key]
-        if first != i and not _are_same_updates(steps[first], step):
+        if first != i and not same_plated_values(steps[first], step):
             raise StructureError(
                 f"The tensors at {show_leaf_path(treedef, first)} and {show_leaf_path(treedef, i)} "
                 "are tied, but their updates differ. Use treetensor.func.grad, which gives both "
@@ -98,14 +107,6 @@ def _add_one_by_one(leaves: list[Any], steps: list[Any], scale: Any, treedef: An
             )
         results.append(new)
     return results
-
-
-def _plate_names(value: Any) -> tuple[str, ...]:
-    return tuple([plate.name for plate in value.plates]) if is_lifted(value) else ()
-
-
-def _are_same_updates(a: Any, b: Any) -> bool:
-    return _plate_names(a) == _plate_names(b) and same_values(inside(a), inside(b))
 
 
 def _updated(leaf: Any, step: Any, scale: Any, treedef: Any, position: int) -> Any:

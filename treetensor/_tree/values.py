@@ -1,6 +1,5 @@
 """Reach every tensor of a tree, and bring its leaves into a form that arithmetic can take."""
 
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -56,24 +55,6 @@ def map_leaves(fn: Callable[[Tensor], Any], tree: Any, leaves: list[Any]) -> lis
         if parts is not None:
             results[i] = parts[2](map_tied(fn, parts[0]))
     return results
-
-
-def widen_floats(x: Any) -> Any:
-    """Cast a narrow floating or complex tensor to single precision. Leave all else as it is."""
-    if not isinstance(x, Tensor) or x.dtype is torch.float32:
-        return x
-    if x.is_complex():
-        return x.to(torch.complex64) if x.dtype.itemsize < 8 else x
-    return x.float() if x.is_floating_point() and x.dtype.itemsize < 4 else x
-
-
-def mismatch(leaf: Tensor, other: Any) -> str | None:
-    """Why `other` cannot be paired with `leaf`, as the end of a sentence. None if it can."""
-    if not isinstance(other, (Tensor, numbers.Number)):
-        return f"is a {type(other).__name__}, where a tensor was expected"
-    if isinstance(other, Tensor) and other.shape != leaf.shape:
-        return f"has shape {tuple(other.shape)}, where {tuple(leaf.shape)} was expected"
-    return None
 
 
 def is_numpy_data(leaf: Any) -> bool:

@@ -8,8 +8,10 @@ from torch.distributions import Distribution, Transform
 
 from treetensor._compat.pytree import same_structure
 from treetensor._errors import StructureError
-from treetensor._tree.leaves import ARRAYS, NUMBERS, has_roles, is_lifted
+from treetensor._tree.describe import describe
+from treetensor._tree.leaves import ARRAYS, NUMBERS, has_roles, is_lifted, show_path
 from treetensor._tree.pairing import flatten_like
+from treetensor._tree.split import Split
 from treetensor._tree.ties import find_ties
 from treetensor._tree.walk import Path, is_node, one_level, paths_of, tree_flatten
 
@@ -68,6 +70,16 @@ def first_misfit(
     return None
 
 
+def check_carry(before: Snapshot, carry: Any, fits: Callable[..., bool], problem: str) -> None:
+    """Raise an error if a step changed the structure, a shape or a dtype of the carry."""
+    misfit = first_misfit(before, carry, fits, problem)
+    if misfit is not None:
+        raise StructureError(
+            f"{problem} at {show_path(misfit[0])} from {describe(misfit[1])} to "
+            f"{describe(misfit[2])}. Give init the shapes and dtypes that a step returns."
+        )
+
+
 def keeps_shape_and_dtype(old: Any, new: Any) -> bool:
     """Whether a leaf kept its form.
 
@@ -80,35 +92,23 @@ def keeps_shape_and_dtype(old: Any, new: Any) -> bool:
     return bool(old.shape == new.shape and old.dtype == new.dtype)  # type: ignore[union-attr]
 
 
-class FlatCarry:
-    """A carry as the compiler's loops take it: its distinct raw tensors, and all else.
-
-    Attributes:
-        tensors: The distinct tensors.
-        tracked: Whether each of them requires grad.
-    """
+class CarryForm(Split):
+    """A loop's carry, split. `tracked` tells for each tensor whether it requires grad."""
 
     def __init__(self, carry: Any) -> None:
-        self.leaves, self.treedef = tree_flatten(carry)
-        self.positions = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
-        self.tensors, self.numbers = find_ties([self.leaves[i] for i in self.positions])
+        leaves, self.treedef = tree_flatten(carry)
+        super().__init__(leaves, self.treedef.unflatten, merge=find_ties)
         self.tracked = [tensor.requires_grad for tensor in self.tensors]
 
-    def fill(self, tensors: list[Tensor]) -> Any:
-        """The carry with new tensors."""
-        leaves = list(self.leaves)
-        for position, number in zip(self.positions, self.numbers):
-            leaves[position] = tensors[number]
-        return self.treedef.unflatten(leaves)
-
-    def has_form_of(self, other: "FlatCarry") -> bool:
+    def has_form_of(self, other: "CarryForm") -> bool:
         """Whether both agree in all but their tensors' values: in plates, ties and constants."""
         if self.positions != other.positions or self.numbers != other.numbers:
             return False
-        same = all([_has_same_form(a, b) for a, b in zip(self.leaves, other.leaves)])
+        pairs = [*zip(self.tensors, other.tensors), *zip(self.others, other.others)]
+        same = all([_has_same_form(a, b) for a, b in pairs])
         return same and same_structure(self.treedef, other.treedef)
 
-    def is_traced_like(self, other: "FlatCarry") -> bool:
+    def is_traced_like(self, other: "CarryForm") -> bool:
         """Whether a step does the same with both, so that one trace of it serves for each."""
         return self.has_form_of(other) and self.tracked == other.tracked
 

@@ -24,9 +24,10 @@ from treetensor._compat.replay.conditions import Conditions, without_function_mo
 from treetensor._distributions.last_draw import caching_transforms
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import has_own_axes
+from treetensor._tree.split import Split, split_tree
 from treetensor._tree.walk import Tree, flatten_checked, tree_flatten, tree_leaves
 from treetensor.func._bound_variables import with_present_variables
-from treetensor.func._flat_calls import P, SplitTree, _is_tensor, _merge_identical, named_after
+from treetensor.func._flat_calls import P, named_after
 
 FlatFunction = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -84,7 +85,7 @@ class _RepeatableCall:
 
     def first_run(self, args: Any, kwargs: Any) -> Any:
         """Call the function, and return its result with a graph that holds only the inputs."""
-        self.arguments = SplitTree(tree_flatten((args, kwargs)), _is_tensor, _merge_identical)
+        self.arguments = split_tree((args, kwargs))
         search = ClosureSearch()
         given = [search.enter(x) for x in self.arguments.tensors]
         self.arguments.tensors, self.count = [], len(given)
@@ -109,13 +110,13 @@ class _RepeatableCall:
             result.tensors[i] = tensor
         return result.fill(result.tensors)
 
-    def _run(self, tensors: Sequence[Tensor], substitution: Substitution) -> SplitTree:
+    def _run(self, tensors: Sequence[Tensor], substitution: Substitution) -> Split:
         args, kwargs = self.arguments.fill(tensors)
         before = tree_flatten((args, kwargs), has_own_axes)
         with substitution:
             leaves, treedef = flatten_checked(self.fn(*args, **kwargs))
         _check_unchanged(before, tree_flatten((args, kwargs), has_own_axes))
-        result = SplitTree((leaves, treedef), _is_tensor, _merge_identical)
+        result = Split(leaves, treedef.unflatten)
         result.tensors = substitution.replace(result.tensors)
         return result
 

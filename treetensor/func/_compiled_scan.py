@@ -12,56 +12,33 @@ import torch
 from torch import Tensor
 
 from treetensor._axes.joining import agreed_value
-from treetensor._axes.slots import ADD, DROP, Slot, common_size, slots_along
+from treetensor._axes.slots import ADD, DROP, Slot, common_size, fixed_slot, slots_along
 from treetensor._compat.dynamo.loop_tracing import traced_loop, traces_transform
 from treetensor._errors import StructureError
-from treetensor._tree.leaves import ARRAYS, is_lifted
+from treetensor._tree.leaves import ARRAYS
+from treetensor._tree.lifted_values import TENSORS, raw_of, with_raw
 from treetensor._tree.ties import same_values
 from treetensor._tree.walk import tree_leaves
-from treetensor.func._carries import FlatCarry
-from treetensor.func._raw_tensors import raw_of, with_raw
+from treetensor.func._carries import CarryForm
+from treetensor.func._vmap import AxisSplit
 
 MAX_TRIALS = 5
 MIN_STEPS = 8  # a shorter scan is unrolled, which compiles as quickly and runs faster
 
 
-def _is_tensor_or_plated(value: Any) -> bool:
-    return isinstance(value, Tensor) or is_lifted(value)
-
-
-class ScanInputs:
-    """The `xs` of a scan, as raw tensors whose first axis has the steps in the order they run.
-
-    Attributes:
-        length: The number of steps, or 0 if only the unrolled loop can take or refuse these inputs.
-        columns: The raw tensors.
-    """
-
-    def __init__(self, xs: Any, length: int | None, reverse: bool) -> None:
-        self.xs, self.reverse, self.is_empty = xs, reverse, not tree_leaves(xs)
-        self.slots, self.rebuild = slots_along([None if self.is_empty else xs], 0, DROP)
-        size = length if self.is_empty else common_size(self.slots)
-        cut = [(slot.values[0], slot.axis) for slot in self.slots if slot.axis is not None]
-        self.length: int = 0
-        self.columns: list[Tensor] = []
-        if size is None or size < MIN_STEPS or (length is not None and length != size):
-            return
-        if all([_is_tensor_or_plated(value) for value, _ in cut]):
-            for slot in self.slots:
-                for doubt in slot.doubts:
-                    doubt(slot, size)
-            columns = [raw_of(value).movedim(axis, 0) for value, axis in cut]
-            self.length, self.columns = size, [x.flip(0) if reverse else x for x in columns]
-
-    def row(self, tensors: Any) -> Any:
-        """The `x` of one step, from one row of each column."""
-        if self.is_empty:
-            return self.xs
-        rows, values = list(tensors), []
-        for slot in self.slots:
-            value = slot.values[0]
-            values.append(value if slot.axis is None else with_raw(value, rows.pop(0)))
-        return self.rebuild(values)
+def split_for_loop(xs: Any, length: int | None) -> tuple[AxisSplit, int] | None:
+    """`xs` split along its rows, and their number. None if only Python can take or refuse it."""
+    is_empty = not tree_leaves(xs)
+    slots, rebuild = fixed_slot([xs], ()) if is_empty else slots_along([xs], 0, DROP)
+    size = length if is_empty else common_size(slots)
+    if size is None or size < MIN_STEPS or (length is not None and length != size):
+        return None
+    if not all([slot.axis is None or isinstance(slot.values[0], TENSORS) for slot in slots]):
+        return None
+    for slot in slots:
+        for doubt in slot.doubts:
+            doubt(slot, size)
+    return AxisSplit((slots, rebuild)), size
 
 
 class CompiledScan:
@@ -72,6 +49,7 @@ class CompiledScan:
         with_tensors: Turns the Python numbers in a list of `y` into tensors.
 
     Attributes:
+        columns: The tensors of `xs`, whose first axis has the steps in the order they run.
         forms: The carry before the first trial, and after each.
         is_settled: Whether the last trial kept the form of the carry.
     """
@@ -80,22 +58,27 @@ class CompiledScan:
         self,
         step: Callable[[Any, Any, int], tuple[Any, Any]],
         with_tensors: Callable[[list[Any]], list[Any]],
-        inputs: ScanInputs,
+        xs: AxisSplit,
+        length: int,
+        reverse: bool,
     ) -> None:
-        self.step, self.with_tensors, self.inputs = step, with_tensors, inputs
-        self.forms: list[FlatCarry] = []
+        self.step, self.with_tensors = step, with_tensors
+        self.xs, self.length, self.reverse = xs, length, reverse
+        columns = [x.movedim(axis, 0) for x, axis in zip(xs.tensors, xs.axes)]
+        self.columns = [x.flip(0) if reverse else x for x in columns]
+        self.forms: list[CarryForm] = []
         self.is_settled = False
 
     def try_steps(self, init: Any) -> tuple[Any, list[Any]]:
         """Run the trials. An unrolled loop can go on from their last carry and their `y`."""
-        carry, ys, inputs = init, [], self.inputs
-        self.forms.append(FlatCarry(init))
+        carry, ys = init, []
+        self.forms.append(CarryForm(init))
         for done in range(MAX_TRIALS):
             given, before = carry, self.forms[-1]
-            row = inputs.row([x[done] for x in inputs.columns])
-            carry, y = self.step(given, row, inputs.length - 1 - done if inputs.reverse else done)
+            row = self.xs.fill([x[done] for x in self.columns])
+            carry, y = self.step(given, row, self.length - 1 - done if self.reverse else done)
             ys.append(y)
-            self.forms.append(FlatCarry(carry))
+            self.forms.append(CarryForm(carry))
             if _was_changed(given, before):
                 break
             if self.forms[-1].is_traced_like(before):
@@ -116,7 +99,7 @@ class CompiledScan:
         result = self._run_loop(start, ys[-1])
         if result is None:
             return None
-        (carry, stacked), reverse = result, self.inputs.reverse
+        (carry, stacked), reverse = result, self.reverse
         values = [
             agreed_value(slot) if slot.axis is None else _join(slot, stacked.pop(0), start, reverse)
             for slot in slots
@@ -125,7 +108,7 @@ class CompiledScan:
 
     def _run_loop(self, start: int, last_y: Any) -> tuple[Any, list[Tensor]] | None:
         """The last carry, and the raw stacked outputs of the steps from `start` on."""
-        inputs, last = self.inputs, self.forms[-1]
+        last = self.forms[-1]
         history = self.forms[-2:] if start else self.forms
         # What each step only passes on, such as parameters, need not be copied or kept for each.
         moving = [
@@ -137,8 +120,8 @@ class CompiledScan:
             return last.fill([replaced.get(i, x) for i, x in enumerate(last.tensors)])
 
         def flat_step(*tensors: Tensor) -> list[Tensor]:
-            carry, y = self.step(with_moving(tensors), inputs.row(tensors[len(moving) :]), start)
-            after = FlatCarry(carry)
+            carry, y = self.step(with_moving(tensors), self.xs.fill(tensors[len(moving) :]), start)
+            after = CarryForm(carry)
             kept = [i in moving or x is last.tensors[i] for i, x in enumerate(after.tensors)]
             slots = slots_along(self.with_tensors([last_y, y]), 0, ADD)[0]
             alike = all(kept) and all([_can_be_stacked(slot) for slot in slots])
@@ -147,7 +130,8 @@ class CompiledScan:
             outputs = [raw_of(slot.values[1]) for slot in slots if slot.axis is not None]
             return [*[after.tensors[i] for i in moving], *outputs]
 
-        columns = inputs.columns or [torch.zeros(inputs.length, device=_device_of(last))]
+        device = last.tensors[0].device if len(last.tensors) > 0 else None
+        columns = self.columns or [torch.zeros(self.length, device=device)]
         results = traced_loop(
             flat_step,
             [*[last.tensors[i] for i in moving], *[x[0] for x in columns]],
@@ -160,16 +144,12 @@ class CompiledScan:
         return carry, results[len(moving) :]
 
 
-def _was_changed(carry: Any, before: FlatCarry) -> bool:
+def _was_changed(carry: Any, before: CarryForm) -> bool:
     """Whether a step wrote to the containers of its carry, which the caller may hold too."""
-    now = FlatCarry(carry)
+    now = CarryForm(carry)
     return not now.has_form_of(before) or any(
         [a is not b for a, b in zip(now.tensors, before.tensors)]
     )
-
-
-def _device_of(carry: FlatCarry) -> Any:
-    return carry.tensors[0].device if len(carry.tensors) > 0 else None
 
 
 def _can_be_stacked(slot: Slot) -> bool:
@@ -177,10 +157,10 @@ def _can_be_stacked(slot: Slot) -> bool:
     first = slot.values[0]
     if slot.axis is None:
         return all([not isinstance(x, ARRAYS) and same_values(x, first) for x in slot.values])
-    return all([_is_tensor_or_plated(x) and x.shape == first.shape for x in slot.values])
+    return all([isinstance(x, TENSORS) and x.shape == first.shape for x in slot.values])
 
 
-def _can_stand_for(early: FlatCarry, last: FlatCarry) -> bool:
+def _can_stand_for(early: CarryForm, last: CarryForm) -> bool:
     """Whether a step that was traced on the `last` carry is right for an `early` one too."""
     return early.has_form_of(last) and all(
         [b or not a for a, b in zip(early.tracked, last.tracked)]
@@ -188,7 +168,10 @@ def _can_stand_for(early: FlatCarry, last: FlatCarry) -> bool:
 
 
 def _tracked_like(result: Tensor, trial: Tensor) -> Tensor:
-    """All results of the loop require grad if one does. Inside a transform, nothing shows that."""
+    """Detach a result that needs no gradient: torch's loop gives one to all results or to none.
+
+    Inside a transform the compiler cannot tell which need one, so all keep it.
+    """
     return result if trial.requires_grad or traces_transform() else result.detach()
 
 

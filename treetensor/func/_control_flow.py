@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from treetensor import _compat
 from treetensor._compat.dynamo.loop_tracing import can_trace_loops, traced_loop, traces_transform
@@ -14,14 +13,14 @@ from treetensor._compat.keyed.stream import on_side_stream
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import NUMBERS, is_lifted, show_path
+from treetensor._tree.lifted_values import raw_of
 from treetensor.func._carries import (
-    FlatCarry,
-    Snapshot,
+    CarryForm,
+    check_carry,
     first_misfit,
     snapshot,
     with_new_containers,
 )
-from treetensor.func._raw_tensors import raw_of
 from treetensor.func._scan import scan
 from treetensor.func._selection import can_be_selected, select, shield
 
@@ -148,7 +147,7 @@ class _WhileLoop:
         before = snapshot(carry)  # taken before the call, since the body may change its carry
         after = self.body(with_new_containers(carry) if active is True else shield(active, carry))
         problem = "The body of while_loop changed the carry"
-        _check_body(before, after, problem)
+        check_carry(before, after, can_be_selected, problem)
         after = after if active is True else select(active, after, carry, problem)
         return self.is_active(active, after), after
 
@@ -157,11 +156,11 @@ class _WhileLoop:
 
         Each step before that makes a number a tensor, or gives a tensor plates or a gradient.
         """
-        form, done = FlatCarry((active, carry)), 0
-        most = len(form.leaves) + 2 if limit is None else min(len(form.leaves) + 2, limit)
+        form, done = CarryForm((active, carry)), 0
+        most = len(form.others) + 2 if limit is None else min(len(form.others) + 2, limit)
         while done < most:
             active, carry = self.advance(active, carry)
-            before, form, done = form, FlatCarry((active, carry)), done + 1
+            before, form, done = form, CarryForm((active, carry)), done + 1
             if form.is_traced_like(before):
                 break
         return active, carry, done
@@ -174,14 +173,15 @@ class _WhileLoop:
 
     def finish(self, active: Any, carry: Any, done: int) -> Any:
         """Take the remaining steps, once `active` is a tensor. A compiled graph cannot read it."""
-        if not is_compiling():  # asked here, as the compiler may give up on this function alone
+        # Ask here and not in `run`: the compiler may give up on this function alone.
+        if not _compat.values_hidden():
             return self.finish_eagerly(active, carry, done)
         left = None if self.max_steps is None else self.max_steps - done
         state = None
         if not traces_transform() and can_trace_loops():
             active, carry, done = self.settle(active, carry, left)
             left = None if left is None else left - done
-            if left != 0 and not (torch.is_grad_enabled() and any(FlatCarry(carry).tracked)):
+            if left != 0 and not (torch.is_grad_enabled() and any(CarryForm(carry).tracked)):
                 state = self._run_until_done(active, carry, left)
         if state is None:
             if left is None:
@@ -199,19 +199,16 @@ class _WhileLoop:
 
     def _run_until_done(self, active: Any, carry: Any, left: int | None) -> Any:
         """The last `(active, carry)` from a loop that ends early, or None if there can be none."""
-        form = FlatCarry((active, carry))
+        form = CarryForm((active, carry))
 
         def step(going: Tensor, count: Tensor, *tensors: Tensor) -> list[Tensor]:
-            state = self.advance(*form.fill(list(tensors)))
-            after = FlatCarry(state)
+            state = self.advance(*form.fill(tensors))
+            after = CarryForm(state)
             if not after.is_traced_like(form):
                 raise StructureError("The body does not treat each carry alike.")
             going = raw_of(state[0]).any()
-            return [
-                going if left is None else going & (count + 1 < left),
-                count + 1,
-                *after.tensors,
-            ]
+            going = going if left is None else going & (count + 1 < left)
+            return [going, count + 1, *after.tensors]
 
         going = raw_of(active).any()
         start = [going, torch.zeros_like(going, dtype=torch.int64), *form.tensors]
@@ -225,15 +222,6 @@ def _check_callables(usage: str, *functions: Any) -> None:
             raise TypeError(f"Expected a function, found {describe(fn)}. Call it as {usage}.")
 
 
-def _check_body(before: Snapshot, carry: Any, problem: str) -> None:
-    misfit = first_misfit(before, carry, can_be_selected, problem)
-    if misfit is not None:
-        raise StructureError(
-            f"{problem} at {show_path(misfit[0])} from {describe(misfit[1])} to "
-            f"{describe(misfit[2])}. Give init the shapes and dtypes that the body returns."
-        )
-
-
 def _as_predicate(pred: Any, name: str) -> Any:
     """A bool if Python can read the predicate, and otherwise a 0-D tensor or `Plated` of bools."""
     if isinstance(pred, (*NUMBERS, np.generic, torch.SymBool)):
@@ -245,7 +233,8 @@ def _as_predicate(pred: Any, name: str) -> Any:
             f"{name} must be one bool, but it is {describe(pred)}. Reduce it with .any() or "
             ".all(), or give each element its own with func.vmap or tt.tag."
         )
-    if not (is_lifted(pred) or pred.device.type == "meta" or _compat.is_mapped(pred)):
+    hidden = _compat.values_hidden() or pred.device.type == "meta"
+    if not (hidden or is_lifted(pred) or _compat.is_mapped(pred)):
         return bool(pred)
     pred = pred.reshape(()) if pred.ndim else pred
     return pred if pred.dtype == torch.bool else pred != 0

@@ -15,9 +15,9 @@ from treetensor._tree.describe import describe
 from treetensor._tree.leaves import NUMBERS, Lifted, is_inexact, show_path
 from treetensor._tree.packed import packing_error
 from treetensor._tree.pairing import pair_with_prefix
-from treetensor._tree.ties import same_values
+from treetensor._tree.ties import same_values, untie
 from treetensor._tree.walk import Path, Tree, paths_of, show_leaf_path, tree_leaves
-from treetensor.func._flat_calls import Argnums, FlatCall, P, SplitTree, named_after, or_dummy
+from treetensor.func._flat_calls import Argnums, Differentiable, FlatCall, P, named_after, or_dummy
 from treetensor.func._plain_gradient import can_use_plain_autograd, plain_grad_and_value
 
 
@@ -81,8 +81,7 @@ def grad_and_value(
         mended = mended_if_nested(call.primals)
 
         def flat(primals: list[Tensor], fixed: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-            with mended:
-                value, aux = call.run(primals, fixed)
+            value, aux = call.run(primals, fixed, mended)
             _check_scalar(value, call)
             return value, call.split_aux(aux)
 
@@ -154,17 +153,17 @@ def jvp(
     for i, split in enumerate(call.variables):
         entries = _entry_per_leaf(split, tangents[i], "tangents", (i,))
         _check_unused_tangents(split, entries, (i,))
-        _check_packing(split, entries, (i,))
         vectors += _vector_per_tensor(split, split.tensors, entries, "tangents", (i,))
     outputs, output_tangents, kept = outside_inference(torch.func.jvp)(
-        lambda xs: _run_within(mended_derivatives(), call, xs),
+        lambda xs: call.run_flat(xs, call.fixed, mended_derivatives()),
         (call.dense_primals(),),
         (or_dummy(vectors),),
         strict=strict,
         has_aux=True,
     )
     output, aux = call.restore_result(outputs, kept)
-    pair = output, call.output.derivative(output_tangents)
+    owners = call.output.tensors
+    pair = output, call.output.derivative(untie(output_tangents[: len(owners)], owners))
     return (*pair, aux) if has_aux else pair
 
 
@@ -191,14 +190,13 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     call = FlatCall(func, primals, {}, tuple(range(len(primals))), has_aux)
     mended = mended_if_nested(call.primals)
     outputs, pull, kept = differentiating(torch.func.vjp)(
-        lambda xs: _run_within(mended, call, xs), call.primals, has_aux=True
+        lambda xs: call.run_flat(xs, call.fixed, mended), call.primals, has_aux=True
     )
 
     def pull_back(
         cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None
     ) -> Any:
         entries = _entry_per_leaf(call.output, cotangents, "cotangents", ())
-        _check_packing(call.output, entries, ())
         vectors = _vector_per_tensor(call.output, outputs, entries, "cotangents", ())
         return call.derivative(pull(or_dummy(vectors), retain_graph, create_graph)[0])
 
@@ -206,19 +204,7 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     return (output, pull_back, aux) if has_aux else (output, pull_back)
 
 
-def _run_within(context: Any, call: FlatCall, primals: list[Tensor]) -> Any:
-    with context:
-        return call.run_flat(primals, call.fixed)
-
-
-def _check_packing(split: SplitTree, entries: Sequence[Any], root: Path) -> None:
-    """Refuse a vector whose `PackedSequence` has its rows in other places."""
-    for i in split.packing:
-        if entries[i] is not None and not same_values(split.others[i], entries[i]):
-            raise packing_error((*root, *paths_of(split.treedef)[i][:-1]))
-
-
-def _check_unused_tangents(split: SplitTree, tangents: Sequence[Any], root: Path) -> None:
+def _check_unused_tangents(split: Differentiable, tangents: Sequence[Any], root: Path) -> None:
     """Refuse a nonzero tangent for a leaf that has no derivative, since it would be ignored.
 
     An integer tangent for an integer primal is allowed, because it is only a placeholder.
@@ -247,11 +233,14 @@ def _is_zero(value: Any) -> bool:
 
 
 def _vector_per_tensor(
-    split: SplitTree, tensors: Sequence[Tensor], entries: Sequence[Any], name: str, root: Path
+    split: Differentiable, tensors: Sequence[Tensor], entries: Sequence[Any], name: str, root: Path
 ) -> list[Tensor]:
     """Pick the tangent or cotangent of each distinct tensor from `entries`, and check it."""
+    for i in split.packing:  # a `PackedSequence` must have its rows in the same places
+        if entries[i] is not None and not same_values(split.others[i], entries[i]):
+            raise packing_error((*root, *paths_of(split.treedef)[i][:-1]))
     found: dict[int, Tensor] = {}
-    for position, number in zip(split.positions, split.tensor_numbers):
+    for position, number in zip(split.positions, split.numbers):
         tensor, entry = tensors[number], entries[position]
         vector = torch.zeros_like(tensor) if entry is None else entry
         if not isinstance(vector, Tensor) or vector.shape != tensor.shape:
@@ -265,7 +254,7 @@ def _vector_per_tensor(
     return list(found.values())
 
 
-def _entry_per_leaf(split: SplitTree, given: Any, name: str, root: Path) -> Any:
+def _entry_per_leaf(split: Differentiable, given: Any, name: str, root: Path) -> Any:
     """The entry of the tangent or cotangent tree `given` for each leaf of `split`.
 
     If the structures are not identical, they are paired by key. The leaves are numbered first,

@@ -15,9 +15,9 @@ from treetensor._compat import differentiating
 from treetensor._compat.rules.derivative_mode import mended_derivatives, mended_if_tracked
 from treetensor._compat.rules.function_mode import batchable
 from treetensor._tree.leaves import is_inexact, is_lifted
+from treetensor._tree.lifted_values import raw_of, with_raw
 from treetensor._tree.walk import tree_flatten
 from treetensor.func._flat_calls import Argnums, FlatCall, P, mark_derivative, named_after
-from treetensor.func._raw_tensors import raw_of, with_raw
 
 
 def jacrev(
@@ -50,9 +50,9 @@ def jacrev(
     {'y': {'x': tensor([[3.]]), 'n': None}}
     """
 
-    def transform(flat: Callable[..., Any], call: FlatCall) -> Any:
-        inner = _within(mended_if_tracked([*call.primals, *call.fixed]), flat)
-        mapped = differentiating(torch.func.jacrev(inner, has_aux=True, chunk_size=chunk_size))
+    def transform(call: FlatCall) -> Any:
+        flat = _with_outputs(call, mended_if_tracked([*call.primals, *call.fixed]))
+        mapped = differentiating(torch.func.jacrev(flat, has_aux=True, chunk_size=chunk_size))
         return mapped(call.primals, call.fixed)
 
     return _jacobian_function(func, argnums, has_aux, transform)
@@ -86,9 +86,14 @@ def jacfwd(
     (tensor([[2.]]), None)
     """
 
-    def transform(flat: Callable[..., Any], call: FlatCall) -> Any:
-        inner = _within(mended_derivatives(), flat)
-        inner = inner if randomness == "error" else _within(batchable(), inner)
+    def transform(call: FlatCall) -> Any:
+        flat = _with_outputs(call, mended_derivatives())
+
+        def drawing(primals: list[Tensor], fixed: list[Tensor]) -> Any:
+            with batchable():
+                return flat(primals, fixed)
+
+        inner = flat if randomness == "error" else drawing
         mapped = differentiating(torch.func.jacfwd(inner, has_aux=True, randomness=randomness))
         return mapped(call.dense_primals(), call.fixed)
 
@@ -116,14 +121,14 @@ def hessian(func: Callable[P, Any], argnums: Argnums = 0) -> Callable[P, Any]:
     return jacfwd(jacrev(func, argnums), argnums)
 
 
-def _within(context: Any, flat: Callable[..., Any]) -> Callable[..., Any]:
-    """`flat`, run in a context."""
+def _with_outputs(call: FlatCall, mode: Any) -> Callable[..., Any]:
+    """`call.run_flat`, with the outputs in the aux too, since torch's Jacobians drop them."""
 
-    def run(primals: list[Tensor], fixed: list[Tensor]) -> Any:
-        with context:
-            return flat(primals, fixed)
+    def flat(primals: list[Tensor], fixed: list[Tensor]) -> Any:
+        outputs, kept = call.run_flat(primals, fixed, mode)
+        return outputs, (outputs, kept)
 
-    return run
+    return flat
 
 
 def _jacobian_function(
@@ -133,12 +138,7 @@ def _jacobian_function(
 
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         call = FlatCall(func, args, kwargs, argnums, has_aux)
-
-        def flat(primals: list[Tensor], fixed: list[Tensor]) -> Any:
-            outputs, kept = call.run_flat(primals, fixed)
-            return outputs, (outputs, kept)
-
-        rows, (outputs, kept) = transform(flat, call)
+        rows, (outputs, kept) = transform(call)
         output, aux = call.restore_result(outputs, kept)
         leaves, treedef = tree_flatten(output, is_lifted)
         remaining = iter(rows)
@@ -157,7 +157,7 @@ def _derivative_of_leaf(output: Any, blocks: Sequence[Tensor], call: FlatCall) -
     trees = []
     for split, part in zip(call.variables, call.per_argument(blocks)):
         arguments, treedef = tree_flatten(split.fill(split.tensors), is_lifted)
-        raw = split.leaves(part, [None] * len(split.others))
+        raw = split.leaves_with(part, split.blanks)
         plated = [_with_plates(output, block, leaf) for block, leaf in zip(raw, arguments)]
         trees.append(treedef.unflatten(plated))
     return call.as_argnums(trees)

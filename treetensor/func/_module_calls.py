@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from treetensor._compat import in_transform
+from treetensor._compat import in_transform, write_count
 from treetensor._compat.dynamo.buffer_assignment import allow_buffer_assignment
 from treetensor._compat.names import BUFFERS
 from treetensor._compat.rules import norm_statistics as norms
@@ -67,23 +67,25 @@ class ModuleCaller:
     def run(self, tensors: list[Tensor], args: Any, kwargs: Any) -> tuple[Any, list[Tensor], Any]:
         """The output, all tensors after the call, and the copies that the buffers started as."""
         mapped = len(self.scratch) > 0 and norms.in_vmap()
-        # The mode gives a copy the mapped axes of whatever is written to it.
-        # It also spells recurrent layers out, whose fused kernels have no compiled gradient.
+        # Under `batchable`, a buffer's copy gains the mapped axes of whatever is written to it,
+        # and recurrent layers avoid their fused kernels, which have no compiled gradient.
         traces_recurrent = self.is_recurrent and is_compiling() and in_transform()
         with batchable() if mapped or traces_recurrent else _NOTHING:
             own = self._with_copies(tensors, mapped, (args, kwargs))
             watched = [*[own[i] for i in self.fixed], *self.attributes]
-            counts, values = norms.write_counts(watched), self.copier.build(own)
+            counts = [] if is_compiling() else list(map(write_count, watched))
+            values = self.copier.build(own)
             for at in self.with_buffers if is_compiling() else ():
                 allow_buffer_assignment(values[at])
             try:
                 output = values[self.copier.plan.root](*args, **kwargs)
             except RuntimeError as error:
-                if mapped and "inplace" in str(error):
+                # Running statistics are provided for, so only another buffer can be the cause.
+                if mapped and not {*self.averages, *self.counters}.issuperset(self.scratch):
                     error.add_note(_SHARED_STATE)
                 raise
         if not is_compiling():
-            self._check_unwritten(counts, norms.write_counts(watched))
+            self._check_unwritten(counts, list(map(write_count, watched)))
             self._check_numbers(values)
         after = list(own)
         for number, holders in self.holders.items():

@@ -6,12 +6,10 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from treetensor import _compat
 from treetensor._compat.names import has_gradient_hooks
-from treetensor._compat.rules.norm_statistics import write_counts
 from treetensor._errors import PlateError, StructureError
 from treetensor._struct.allowed_values import all_plain
 from treetensor._struct.key_layout import KeyLayout
@@ -65,7 +63,8 @@ def pure(
     tensors = [*params._values(), *state._values()]
     forms = [_form_of(tensor) for tensor in tensors]
     caller = ModuleCaller(module, tensors, [*params._layout.paths, *state._layout.paths])
-    # Layouts of its own: compiled code would demand that later arguments share them with `apply`.
+    # `apply` gets new layout objects. If it shared them with `params`, compiled code would
+    # recompile for any params that have an equal layout in another object.
     layouts = _nested(trained)._layout, _nested(rest)._layout
     return Apply(caller, *layouts, forms), params.detach(), state.detach()
 
@@ -165,7 +164,7 @@ class Apply(Generic[Module]):
                 known = i in caller.averages or i in caller.counters or new[i] is not copies[i]
                 if known or _may_differ(new[i], own[i]):
                     written[i] = new[i]
-                elif is_compiling():  # it may have been written, but alike in all elements
+                elif _compat.values_hidden():  # it may have been written, but alike in all elements
                     after[i] = new[i]
             return output, written
 
@@ -249,10 +248,10 @@ def _values(given: Any, layout: KeyLayout, name: str) -> list[Any]:
 
 
 def _may_differ(copy: Tensor, original: Tensor) -> bool:
-    """Whether a buffer's copy was written. Compiled code only sees whether it is mapped."""
-    if is_compiling():
+    """Whether a buffer's copy was written. If values are hidden: whether it is mapped."""
+    if _compat.values_hidden():
         return _compat.is_batched(copy)
-    return write_counts([copy]) != [0] or not same_values(copy, original)
+    return _compat.write_count(copy) != 0 or not same_values(copy, original)
 
 
 class _RefuseWrites(TorchFunctionMode):

@@ -14,20 +14,19 @@ from torch.compiler import is_compiling
 from treetensor._axes.indexing import unstack
 from treetensor._axes.joining import stack
 from treetensor._axes.slots import has_own_rules, leaf_columns
+from treetensor._compat import write_count
 from treetensor._compat.dynamo.loop_tracing import can_trace_loops
-from treetensor._compat.rules.norm_statistics import write_counts
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import ARRAYS, NUMBERS, is_lifted, show_path
+from treetensor._tree.leaves import ARRAYS, NUMBERS, is_lifted
 from treetensor._tree.walk import tree_flatten, tree_leaves
 from treetensor.func._carries import (
-    Snapshot,
-    first_misfit,
+    check_carry,
     keeps_shape_and_dtype,
     snapshot,
     with_new_containers,
 )
-from treetensor.func._compiled_scan import CompiledScan, ScanInputs
+from treetensor.func._compiled_scan import CompiledScan, split_for_loop
 
 Carry = TypeVar("Carry")
 
@@ -65,14 +64,13 @@ def scan(
     """
     carry = init
     ys: list[Any] = []
-    if can_trace_loops():
-        inputs = ScanInputs(xs, length, reverse)
-        if inputs.length > 0:
-            loop = CompiledScan(functools.partial(_take_step, fn), _with_tensors, inputs)
-            carry, ys = loop.try_steps(init)
-            result = loop.finish(ys)
-            if result is not None:
-                return result
+    inputs = split_for_loop(xs, length) if can_trace_loops() else None
+    if inputs is not None:
+        loop = CompiledScan(functools.partial(_take_step, fn), _with_tensors, *inputs, reverse)
+        carry, ys = loop.try_steps(init)
+        result = loop.finish(ys)
+        if result is not None:
+            return result
     rows = _inputs_per_step(xs, length)
     for done in range(len(ys), len(rows)):
         step = len(rows) - 1 - done if reverse else done
@@ -84,15 +82,15 @@ def scan(
 def _take_step(fn: Any, carry: Any, x: Any, step: int) -> tuple[Any, Any]:
     before = snapshot(carry)  # taken before the call, since fn may change its carry
     tensors = [leaf for leaf in before[0] if isinstance(leaf, torch.Tensor)]
-    writes = write_counts(tensors)
+    writes = None if is_compiling() else list(map(write_count, tensors))
     result = fn(with_new_containers(carry), x)
     if not (isinstance(result, (tuple, list)) and len(result) == 2):
         raise StructureError(
             f"scan's function must return (carry, y), but it returned {describe(result)}. "
             "Return (carry, None) if there is no y."
         )
-    _check_carry(before, result[0], step)
-    if is_compiling() or writes != write_counts(tensors):  # the compiler does not count writes
+    check_carry(before, result[0], keeps_shape_and_dtype, f"Step {step} of scan changed the carry")
+    if writes is None or writes != list(map(write_count, tensors)):  # the compiler counts none
         return result[0], _apart_from(result[1], tensors)
     return result[0], result[1]
 
@@ -142,14 +140,3 @@ def _inputs_per_step(xs: Any, length: int | None) -> list[Any]:
             f"scan got length={length}, but xs has {len(rows)} rows. Leave length out."
         )
     return rows
-
-
-def _check_carry(before: Snapshot, carry: Any, step: int) -> None:
-    """Raise an error if a step changed the structure, a shape or a dtype of the carry."""
-    problem = f"Step {step} of scan changed the carry"
-    misfit = first_misfit(before, carry, keeps_shape_and_dtype, problem)
-    if misfit is not None:
-        raise StructureError(
-            f"{problem} at {show_path(misfit[0])} from {describe(misfit[1])} to "
-            f"{describe(misfit[2])}. Give init the shapes and dtypes that the function returns."
-        )

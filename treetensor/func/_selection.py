@@ -14,11 +14,11 @@ from treetensor._compat.pytree import same_structure
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import NUMBERS, has_roles, is_inexact, is_lifted, show_path
+from treetensor._tree.lifted_values import TENSORS, raw_of
 from treetensor._tree.pairing import flatten_like
 from treetensor._tree.ties import map_tied, same_values
 from treetensor._tree.walk import flatten_checked, is_node, paths_of, tree_structure
 from treetensor.func._carries import is_plated_or_wrapper, keeps_shape_and_dtype
-from treetensor.func._raw_tensors import raw_of
 
 
 def shield(pred: Any, tree: Any) -> Any:
@@ -65,12 +65,12 @@ def select(pred: Any, first: Any, second: Any, problem: str) -> Any:
     results: list[Any] = []
     seen: dict[Tensor, list[int]] = {}
     for i, (a, b) in enumerate(zip(leaves, others)):
-        if _is_tensor_like(a) and _is_tensor_like(b):
+        if isinstance(a, TENSORS) and isinstance(b, TENSORS):
             earlier = seen.setdefault(raw_of(a), [])
             tied = [j for j in earlier if leaves[j] is a and others[j] is b]
             earlier.append(i)
             results.append(results[tied[0]] if tied else _where(pred, a, b))
-        elif _is_tensor_like(a) or _is_tensor_like(b):
+        elif isinstance(a, TENSORS) or isinstance(b, TENSORS):
             results.append(_where(pred, _like(a, b), _like(b, a)))
         elif has_roles(a):
             results.append(_select_wrapper(pred, a, b, problem, treedef, i))
@@ -91,13 +91,9 @@ def select(pred: Any, first: Any, second: Any, problem: str) -> Any:
 _NUMERIC = (*NUMBERS, np.ndarray, np.number, np.bool_)
 
 
-def _is_tensor_like(value: Any) -> bool:
-    return isinstance(value, Tensor) or is_lifted(value)
-
-
 def _like(value: Any, other: Any) -> Any:
     """A number as a tensor of the other's dtype, unless it needs a wider kind."""
-    if _is_tensor_like(value):
+    if isinstance(value, TENSORS):
         return value
     return torch.zeros((), dtype=other.dtype, device=other.device) + value
 

@@ -10,15 +10,24 @@ from torch.compiler import is_compiling
 
 from treetensor import _compat
 from treetensor._axes.rows import Rows
-from treetensor._axes.slots import HIDE, REVEAL, common_size, concat_slots, fixed_slot, slots_along
+from treetensor._axes.slots import (
+    HIDE,
+    REVEAL,
+    Slots,
+    common_size,
+    concat_slots,
+    fixed_slot,
+    slots_along,
+)
 from treetensor._compat.rules.function_mode import batchable
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import Lifted, is_inexact, show_path
+from treetensor._tree.leaves import is_inexact, show_path
+from treetensor._tree.lifted_values import TENSORS, raw_of, with_raw
 from treetensor._tree.pairing import pair_with_prefix
+from treetensor._tree.split import Merged, Split, merge_by_key
 from treetensor._tree.walk import Tree, flatten_checked
 from treetensor.func._flat_calls import P, named_after
-from treetensor.func._raw_tensors import raw_of, with_raw
 
 
 def vmap(
@@ -58,7 +67,7 @@ def vmap(
     """
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        inputs = _MappedTree(args, in_dims, HIDE)
+        inputs = _split_by_dims(args, in_dims, HIDE)
         _check_inputs(inputs, in_dims)
         results = []
 
@@ -67,7 +76,7 @@ def vmap(
                 result = func(*inputs.fill(tensors), **kwargs)
             # As in torch, out_dims may be a tuple of one axis if the result is one tensor.
             lone = isinstance(result, Tensor) and type(out_dims) is tuple and len(out_dims) == 1
-            outputs = _MappedTree(result, out_dims[0] if lone else out_dims, REVEAL)
+            outputs = _split_by_dims(result, out_dims[0] if lone else out_dims, REVEAL)
             _check_outputs(outputs)
             results.append(outputs)
             return outputs.tensors
@@ -82,55 +91,51 @@ def vmap(
     return named_after(func, mapped)
 
 
-class _MappedTree:
-    """The arguments or the result of a mapped function, split into tensors and the rest.
+class AxisSplit(Split):
+    """A tree, split into the raw tensors of the slots that have an axis, and the rest.
 
     Attributes:
-        tensors: The distinct raw tensors that have the mapped axis, or will get it.
-        axes: That axis, for each of them.
-        positions: For each slot, the position of its tensor in `tensors`. None if it is not mapped.
+        axes: That axis, for each of `tensors`.
     """
 
-    def __init__(self, tree: Any, dims: Any, change: str) -> None:
-        name = "in_dims" if change == HIDE else "out_dims"
-        parts, outer = pair_with_prefix(tree, dims, name)
-        groups = []
-        for path, subtree, dim in parts:
-            if dim is None:
-                groups.append(fixed_slot([subtree], path))
-            elif isinstance(dim, int) and not isinstance(dim, bool):
-                groups.append(slots_along([subtree], dim, change, path))
-            else:
-                raise TypeError(
-                    f"{name} holds {describe(dim)} at {show_path(path)}. Use an int or None."
-                )
-        self.slots, self.rebuild = concat_slots(groups, outer)
-        self.tensors: list[Tensor] = []
-        self.axes: list[int] = []
-        self.positions: list[int | None] = []
-        seen: dict[int, dict[Tensor, int]] = {}
-        for slot in self.slots:
-            value, axis = slot.values[0], slot.axis
-            if axis is None or not isinstance(value, (Tensor, Lifted)):
-                self.positions.append(None)
-                continue
-            raw = raw_of(value)
-            position = seen.setdefault(axis, {}).setdefault(raw, len(self.tensors))
-            if position == len(self.tensors):
-                self.tensors.append(raw)
-                self.axes.append(axis)
-            self.positions.append(position)
+    def __init__(self, slots: Slots) -> None:
+        self.slots, rebuild = slots
+        values = [slot.values[0] for slot in self.slots]
+        cut = [i for i, slot in enumerate(self.slots) if slot.axis is not None]
+        positions = [i for i in cut if isinstance(values[i], TENSORS)]
+        axes = [self.slots[i].axis for i in positions]
 
-    def fill(self, tensors: Sequence[Tensor]) -> Any:
-        """The tree, with new `tensors` in place of the mapped ones."""
-        values = [
-            slot.values[0] if i is None else with_raw(slot.values[0], tensors[i])
-            for slot, i in zip(self.slots, self.positions)
-        ]
-        return self.rebuild(values)
+        def merge(taken: list[Any]) -> Merged:
+            raw = [raw_of(x) for x in taken]
+            return merge_by_key(raw, raw, axes)
+
+        super().__init__(values, rebuild, positions, merge)
+        self.axes = self.per_tensor(axes)
+
+    def leaves_with(self, tensors: Sequence[Any], others: Sequence[Any] | None = None) -> list[Any]:
+        leaves = super().leaves_with(tensors, others)
+        for i in self.positions:
+            leaves[i] = with_raw(self.slots[i].values[0], leaves[i])
+        return leaves
 
 
-def _run_empty(run: Callable[..., Any], inputs: _MappedTree) -> Any:
+def _split_by_dims(tree: Any, dims: Any, change: str) -> AxisSplit:
+    name = "in_dims" if change == HIDE else "out_dims"
+    parts, outer = pair_with_prefix(tree, dims, name)
+    groups = []
+    for path, subtree, dim in parts:
+        if dim is None:
+            groups.append(fixed_slot([subtree], path))
+        elif isinstance(dim, int) and not isinstance(dim, bool):
+            groups.append(slots_along([subtree], dim, change, path))
+        else:
+            raise TypeError(
+                f"{name} holds {describe(dim)} at {show_path(path)}. Use an int or None."
+            )
+    return AxisSplit(concat_slots(groups, outer))
+
+
+def _run_empty(run: Callable[..., Any], inputs: AxisSplit) -> Any:
     """Run a mapped function on zero rows.
 
     torch reads the first row to find the dtype of arithmetic on 0-D tensors, and fails if there is
@@ -147,7 +152,7 @@ def _run_empty(run: Callable[..., Any], inputs: _MappedTree) -> Any:
         return [x.detach()[:0] for x in run(*rows)]
 
 
-def _check_inputs(inputs: _MappedTree, in_dims: Any) -> None:
+def _check_inputs(inputs: AxisSplit, in_dims: Any) -> None:
     for slot in inputs.slots:
         if slot.axis is not None and isinstance(slot.values[0], np.ndarray):
             raise StructureError(
@@ -159,16 +164,15 @@ def _check_inputs(inputs: _MappedTree, in_dims: Any) -> None:
             f"With in_dims={describe(in_dims)}, no positional argument holds a tensor with an axis "
             "to map. Pass one; to map over plates, use tt.vmap."
         )
-    common_size([slot for slot, i in zip(inputs.slots, inputs.positions) if i is not None])
+    common_size([inputs.slots[i] for i in inputs.positions])
 
 
-def _check_outputs(outputs: _MappedTree) -> None:
+def _check_outputs(outputs: AxisSplit) -> None:
     """Refuse a result that differs between rows but gets no mapped axis."""
-    for slot, position in zip(outputs.slots, outputs.positions):
-        value = slot.values[0]
+    for slot, value in zip(outputs.slots, outputs.others):
         if type(value) is Rows:  # compiled code must not read a list that holds no tensor
             value = None if value.sealed else value.value
-        if position is None and any(_varies_by_row(leaf) for leaf in flatten_checked(value)[0]):
+        if value is not None and any(_varies_by_row(leaf) for leaf in flatten_checked(value)[0]):
             raise StructureError(
                 f"The result at {show_path(slot.path)} differs from row to row, but it gets no "
                 "mapped axis. " + (slot.hint or "Give it an axis in out_dims.")

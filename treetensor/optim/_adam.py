@@ -9,6 +9,7 @@ from treetensor._compat.list_kernels import add_adam_step, has_adam_kernel
 from treetensor._errors import StructureError
 from treetensor._plates.core.plated import is_plated
 from treetensor._tree.describe import describe
+from treetensor._tree.lifted_values import raw_of
 from treetensor._tree.walk import tree_leaves
 from treetensor.optim._groups import (
     LeafGroup,
@@ -19,7 +20,7 @@ from treetensor.optim._groups import (
     step_groups,
     sweep_of,
 )
-from treetensor.optim._leaves import ParamLeaves, check_counts, stored
+from treetensor.optim._leaves import ParamLeaves, check_counts
 from treetensor.optim._members import common_counts, stack_members
 from treetensor.optim._optimizer import Optimizer, check_state, register_optimizer
 from treetensor.optim._rates import Rate, Scalar, checked_rate, checked_scalar
@@ -49,7 +50,7 @@ class Adam(Optimizer):
         leaves = ParamLeaves(params)
         count = leaves.zero_counts()
         sweep = sweep_of(at_step(self._settings, count, leaves))
-        counts = leaves.zero_counts(len([x for x in leaves.sources if x is not None]))
+        counts = leaves.zero_counts(len(leaves.positions))
         return dict(zip(_STATE_KEYS, (count, counts, leaves.zeros(sweep), leaves.zeros(sweep))))
 
     def update(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
@@ -58,14 +59,13 @@ class Adam(Optimizer):
         gradients = leaves.read_gradients(grads)
         moments = [leaves.read(state[key], "state") for key in _STATE_KEYS[2:]]
         count = check_counts(state, "count", ())
-        trained = [i for i, source in enumerate(leaves.sources) if source is not None]
-        counts = _counts_in_order(state, [moments[0][i] for i in trained], leaves.uniform)
-        moves = [gradients[i] is not None for i in trained]
+        counts = _counts_in_order(state, moments[0], leaves.uniform)
+        moves = [gradients[number] is not None for number in leaves.numbers]
         counts = counts + (1 if all(moves) else torch.tensor(moves, device=counts.device))
-        ranks = dict(zip(trained, range(len(trained))))
+        ranks = leaves.per_tensor(list(range(len(moves))))  # where each tensor has its count
 
         def step(group: LeafGroup) -> list[list[Any]]:
-            whole = len(group.positions) == len(trained)
+            whole = len(group.positions) == len(moves)
             own = counts if whole else counts[[ranks[i] for i in group.positions]]
             own = own if own.device == group.device else own.to(group.device)
             return _step_by_kernel(group, own) or _step(group, own)
@@ -93,7 +93,7 @@ def _counts_in_order(state: dict[str, Any], means: list[Any], uniform: bool) -> 
 def _step_by_kernel(group: LeafGroup, counts: Any) -> list[list[Any]] | None:
     """The step by torch's fused kernel, or None if that cannot take this group."""
     settings = group.settings
-    if is_compiling() or not has_adam_kernel(stored(group.grads[0])):
+    if is_compiling() or not has_adam_kernel(raw_of(group.grads[0])):
         return None
     if not all([type(settings[name]) is float for name in ("beta1", "beta2", "eps")]):
         return None

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from treetensor._compat.list_kernels import can_fuse, multiply_all, norm_all
+from treetensor._tree.lifted_values import wide_dtype
 from treetensor.optim._groups import real_dtype, safe_sqrt
-from treetensor.optim._leaves import ParamLeaves, wide_dtype
+from treetensor.optim._leaves import ParamLeaves
 from treetensor.optim._optimizer import Optimizer, check_state, register_optimizer
 from treetensor.optim._rates import Scalar, checked_scalar
 
@@ -27,7 +28,7 @@ class ClipByNorm(Optimizer):
         check_state(state, (), self)
         leaves = ParamLeaves(params)
         gradients = leaves.read_gradients(grads)
-        positions = [i for i in leaves.distinct if gradients[i] is not None]
+        positions = [i for i, gradient in enumerate(gradients) if gradient is not None]
         clipped = _clip(
             [gradients[i] for i in positions], self._settings["max_norm"], leaves.uniform
         )

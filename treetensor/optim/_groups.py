@@ -10,7 +10,8 @@ from treetensor import _compat
 from treetensor._compat.list_kernels import add_all, can_fuse, multiply_all
 from treetensor._plates.core.frame import EMPTY, Frame
 from treetensor._plates.core.plated import Plated, data_and_axes, frame_of, merged_frame
-from treetensor.optim._leaves import ParamLeaves, stored, wide_dtype
+from treetensor._tree.lifted_values import raw_of, wide_dtype
+from treetensor.optim._leaves import ParamLeaves
 from treetensor.optim._rates import LeafRates
 
 # A group ends once it has this many entries, which bounds the temporaries of a large model.
@@ -21,7 +22,7 @@ class LeafGroup:
     """Leaves of one dtype, device and setting, with their values in the dtype of the moments.
 
     Attributes:
-        positions: Where the leaves stand among all leaves.
+        positions: Where they stand among the distinct trained tensors.
         params: Their parameters, in their own dtype.
         grads: Their gradients.
         moments: A list of tensors for each kind of moment.
@@ -39,7 +40,7 @@ class LeafGroup:
         if len(positions) < len(columns[0]):
             columns = [[column[i] for i in positions] for column in columns]
         self.positions, self.params = positions, columns[0]
-        first = stored(self.params[0])
+        first = raw_of(self.params[0])
         self.dtype, self.device = wide_dtype(first.dtype), first.device
         self.real_dtype = real_dtype(self.dtype)
         tensors = [x for x in settings.values() if not isinstance(x, (float, bool))]
@@ -51,17 +52,17 @@ class LeafGroup:
     def _setting(self, value: Any) -> Any:
         if isinstance(value, (float, bool)):
             return value
-        return float(value) if self.fused and value.is_cpu else value
+        can_read = self.fused and value.is_cpu and not _compat.values_hidden()
+        return float(value) if can_read else value
 
     def widened(self, values: list[Any]) -> list[Any]:
         return values if self._is_wide else cast(values, self.dtype)
 
     def factor(self, value: Any) -> Any:
         """A setting in the precision and on the device of the moments."""
-        if isinstance(value, float) or (value.dtype, value.device) == (
-            self.real_dtype,
-            self.device,
-        ):
+        if isinstance(value, float):
+            return value
+        if value.dtype == self.real_dtype and value.device == self.device:
             return value
         return value.to(device=self.device, dtype=self.real_dtype)
 
@@ -104,7 +105,7 @@ def is_zero(setting: Any) -> bool:
 
 def safe_sqrt(value: Any) -> Any:
     """The square root, with a derivative of 0 in place of the infinite one at 0."""
-    if not (torch.compiler.is_compiling() or _compat.is_differentiated(stored(value))):
+    if not (torch.compiler.is_compiling() or _compat.is_differentiated(raw_of(value))):
         return value.sqrt()
     zero = value == 0
     return torch.where(zero, 0.0, torch.where(zero, 1.0, value).sqrt())
@@ -112,11 +113,11 @@ def safe_sqrt(value: Any) -> Any:
 
 def sweep_of(settings: dict[str, Any]) -> Frame:
     """The plates of all the settings."""
-    frame = EMPTY
+    plates = EMPTY
     for x in settings.values():
         if not isinstance(x, (float, bool)):
-            frame = frame.merge(merged_frame(x.values if isinstance(x, LeafRates) else [x]))
-    return frame
+            plates = plates.merge(merged_frame(x.values if isinstance(x, LeafRates) else [x]))
+    return plates
 
 
 def at_step(settings: dict[str, Any], count: Any, params: ParamLeaves) -> dict[str, Any]:
@@ -132,12 +133,12 @@ def _group_positions(
 ) -> list[list[int]]:
     """Sort the distinct leaves that have a gradient by dtype, device and rates."""
     if params.uniform and all([x.choices is None for x in rates]):
-        groups = [params.distinct]
+        groups = [params.numbers]
     else:
         by_kind: dict[Any, list[int]] = {}
-        for i in params.distinct:
+        for i, leaf in enumerate(params.tensors):
             if grads[i] is not None:
-                tensor = stored(params.leaves[i])
+                tensor = raw_of(leaf)
                 kind = tensor.dtype, tensor.device, *[x.choice(i) for x in rates]
                 by_kind.setdefault(kind, []).append(i)
         groups = list(by_kind.values())
@@ -156,7 +157,7 @@ def _split_by_size(positions: list[int], grads: list[Any]) -> list[list[int]]:
             parts.append([])
             entries = 0
         parts[-1].append(i)
-        entries += stored(grads[i]).numel()
+        entries += raw_of(grads[i]).numel()
     return parts
 
 
@@ -172,8 +173,9 @@ def step_groups(
     `settings` comes from `at_step`. A leaf with no gradient keeps its moments.
     """
     rates = {name: x for name, x in settings.items() if isinstance(x, LeafRates)}
+    moments = [params.per_tensor(column) for column in moments]
     results: list[list[Any]] = [[None] * len(grads), *[list(column) for column in moments]]
-    columns = [params.leaves, grads, *moments]
+    columns = [params.tensors, grads, *moments]
     for positions in _group_positions(params, grads, list(rates.values())):
         chosen = {name: x.values[x.choice(positions[0])] for name, x in rates.items()}
         group = LeafGroup(positions, columns, {**settings, **chosen}, params.uniform)
@@ -192,6 +194,6 @@ def step_groups(
     return [params.build_updates(results[0]), *[params.build(x) for x in results[1:]]]
 
 
-def _with_plates(value: Any, frame: Frame) -> Plated:
+def _with_plates(value: Any, plates: Frame) -> Plated:
     data, axes = data_and_axes(value)
-    return Plated(data, frame_of(value).merge(frame), axes)
+    return Plated(data, frame_of(value).merge(plates), axes)

@@ -13,11 +13,20 @@ from treetensor._compat.list_kernels import PLAIN_TYPES
 from treetensor._compat.pytree import match_exactly
 from treetensor._errors import StructureError
 from treetensor._plates.core.frame import Frame
-from treetensor._plates.core.plated import Plated, data_and_axes, frame_of, from_labels
+from treetensor._plates.core.plated import Plated, frame_of, from_labels
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import hides_tensors, is_inexact, unregistered_error
+from treetensor._tree.lifted_values import (
+    TENSORS,
+    plate_names,
+    raw_of,
+    same_plated_values,
+    unwrap_non_tensor,
+    wide_dtype,
+)
 from treetensor._tree.pairing import flatten_updates
-from treetensor._tree.ties import same_values, tie_key
+from treetensor._tree.split import Merged, Split, keep_apart, merge_by_key
+from treetensor._tree.ties import tie_key
 from treetensor._tree.walk import paths_of, show_leaf_path, tree_flatten
 from treetensor.func._flat_calls import mark_derivative
 
@@ -29,33 +38,10 @@ _FIXES = {
 }
 
 
-def stored(value: Any) -> Any:
-    """The tensor inside a `Plated`. Any other value is returned as it is."""
-    return data_and_axes(value)[0] if isinstance(value, Plated) else value
-
-
-def unwrap_hollow(value: Any) -> Any:
-    """What a `Plated` holds in place of a tensor, such as the gradient None. Otherwise `value`."""
-    if isinstance(value, Plated) and not isinstance(value._data, Tensor):
-        return value._data
-    return value
-
-
-def wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of the moments of a parameter, and of the arithmetic on them."""
-    if dtype.is_complex:
-        return dtype if dtype == torch.complex128 else torch.complex64
-    return dtype if dtype == torch.float64 else torch.float32
-
-
-class ParamLeaves:
-    """A tree of parameters, taken apart. A `Plated` is one leaf.
+class ParamLeaves(Split):
+    """A tree of parameters, split into those that are trained and the rest. A `Plated` is one leaf.
 
     Attributes:
-        leaves: All the leaves.
-        sources: For each leaf, the position of the first one that it is tied to, which may be its
-            own. None for a leaf that is not trained, as it is no floating or complex tensor.
-        distinct: The positions of the trained leaves, a tied one once.
         uniform: Whether all leaves are ordinary untied tensors of one floating dtype and device,
             and all that was read is like them. Such trees are checked a whole list at a time.
     """
@@ -68,45 +54,38 @@ class ParamLeaves:
             return type(value) is Plated
 
         leaves, self.treedef = tree_flatten(params, is_leaf)
-        self.leaves = [unwrap_hollow(x) for x in leaves] if Plated in classes else leaves
+        self.leaves = [unwrap_non_tensor(x) for x in leaves] if Plated in classes else leaves
         self._classes = classes
         self.uniform = _compat.is_eager() and _are_uniform(self.leaves)
-        self.sources: list[Any]
-        if self.uniform:
-            self.sources = self.distinct = list(range(len(self.leaves)))
-            self._shapes = list(map(_shape, self.leaves))
-        else:
-            self.sources = self._find_sources()
-            self.distinct = [i for i, source in enumerate(self.sources) if source == i]
+        self._shapes = list(map(_shape, self.leaves)) if self.uniform else []
+        everything = list(range(len(leaves)))
+        trained = everything if self.uniform else [i for i in everything if self._is_trained(i)]
+        merge = keep_apart if self.uniform else _merge_tied
+        super().__init__(self.leaves, self.treedef.unflatten, trained, merge)
 
-    def _find_sources(self) -> list[int | None]:
-        firsts: dict[Any, dict[Any, int]] = {}
-        sources: list[int | None] = []
-        for i, leaf in enumerate(self.leaves):
-            tensor = stored(leaf)
-            if is_inexact(tensor):
-                names = tuple([plate.name for plate in frame_of(leaf).plates])
-                sources.append(firsts.setdefault(names, {}).setdefault(tie_key(tensor), i))
-                continue
-            if isinstance(leaf, torch.nn.Module) and list(leaf.parameters()):
-                raise StructureError(
-                    f"The {type(leaf).__name__} at {self.show(i)} is a module, which is no node, "
-                    "so it would not be trained. Pass the params from treetensor.func.pure(module)."
-                )
-            if hides_tensors(leaf):
-                raise unregistered_error(leaf, paths_of(self.treedef)[i])
-            sources.append(None)
-        return sources
+    def _is_trained(self, position: int) -> bool:
+        leaf = self.leaves[position]
+        if is_inexact(raw_of(leaf)):
+            return True
+        if isinstance(leaf, torch.nn.Module) and list(leaf.parameters()):
+            raise StructureError(
+                f"The {type(leaf).__name__} at {self.show(position)} is a module, which is no "
+                "node, so it would not be trained. Pass the params from "
+                "treetensor.func.pure(module)."
+            )
+        if hides_tensors(leaf):
+            raise unregistered_error(leaf, paths_of(self.treedef)[position])
+        return False
 
     def show(self, position: int) -> str:
         return show_leaf_path(self.treedef, position)
 
     def without_plates(self) -> Any:
         """The tree with a tensor in place of each `Plated`, so that a walk stops there."""
-        return self.treedef.unflatten([stored(leaf) for leaf in self.leaves])
+        return self.treedef.unflatten([raw_of(leaf) for leaf in self.leaves])
 
     def read(self, tree: Any, role: str) -> list[Any]:
-        """The checked part of `tree` for each leaf. `role` is "gradient" or "state"."""
+        """The checked part of `tree` at each of `positions`. `role` is "gradient" or "state"."""
         parts = match_exactly(self.treedef, tree)
         if parts is None:
             try:
@@ -118,7 +97,8 @@ class ParamLeaves:
         if self.uniform and self._are_like_leaves(parts):
             return parts
         self.uniform = False
-        return [self._checked(i, unwrap_hollow(part), role) for i, part in enumerate(parts)]
+        parts = [self._checked(i, unwrap_non_tensor(part), role) for i, part in enumerate(parts)]
+        return [parts[i] for i in self.positions]
 
     def _are_like_leaves(self, parts: list[Any]) -> bool:
         return (
@@ -128,8 +108,9 @@ class ParamLeaves:
         )
 
     def _checked(self, position: int, part: Any, role: str) -> Any:
-        leaf, tensor = self.leaves[position], stored(part)
-        if self.sources[position] is None:
+        leaf, tensor = self.leaves[position], raw_of(part)
+        ours = raw_of(leaf)
+        if not is_inexact(ours):
             is_number = isinstance(part, (float, complex, np.ndarray)) and part is not leaf
             if is_inexact(tensor) or is_number:
                 raise self._mismatch(position, part, role, "Only floating tensors are trained.")
@@ -138,7 +119,6 @@ class ParamLeaves:
             return None
         if not is_inexact(tensor) or part.shape != leaf.shape:
             raise self._mismatch(position, part, role, "They need one shape and kind of number.")
-        ours = stored(leaf)
         if tensor.device != ours.device or (tensor.is_complex() and not ours.is_complex()):
             raise self._mismatch(position, part, role, "They need one device and kind of number.")
         return part if tensor.layout is torch.strided else part.to_dense()
@@ -150,22 +130,24 @@ class ParamLeaves:
         )
 
     def read_gradients(self, grads: Any) -> list[Any]:
-        """The gradient of each leaf, or None. Tied leaves must have equal ones."""
+        """The gradient of each of `tensors`, or None."""
         parts = self.read(grads, "gradient")
-        for i, source in enumerate(() if self.uniform else self.sources):
-            if source not in (None, i) and not are_equal(parts[source], parts[i]):
-                raise StructureError(
-                    f"The parameters at {self.show(source)} and {self.show(i)} are tied, but their "
-                    "gradients differ. Use treetensor.func.grad, which gives both the total "
-                    "derivative."
-                )
-        return parts
+        fix = "Use treetensor.func.grad, which gives both the total derivative."
+        self.check_ties(parts, f"their gradients differ. {fix}")
+        return self.per_tensor(parts)
+
+    def check_ties(self, values: list[Any], problem: str) -> None:
+        """Refuse values, one for each of `positions`, that differ between tied parameters."""
+        firsts: dict[int, int] = {}
+        for i, number in enumerate(self.numbers if len(self.tensors) < len(values) else ()):
+            first = firsts.setdefault(number, i)
+            if not same_plated_values(values[first], values[i]):
+                one, other = self.show(self.positions[first]), self.show(self.positions[i])
+                raise StructureError(f"The parameters at {one} and {other} are tied, but {problem}")
 
     def build(self, values: list[Any]) -> Any:
-        """A tree like the parameters, from a value for each leaf. Tied leaves get the first's."""
-        if len(self.distinct) < len(values):
-            values = [None if source is None else values[source] for source in self.sources]
-        return self.treedef.unflatten(values)
+        """A tree like the parameters, with a value for each of `tensors`, and None for the rest."""
+        return self.fill(values, [None] * len(self.others))
 
     def build_updates(self, values: list[Any]) -> Any:
         """Like `build`, but a distribution in the tree is told that it holds no parameters."""
@@ -180,36 +162,33 @@ class ParamLeaves:
         Each element is contiguous, as the fused kernel needs, and the plates are outermost in
         memory, as `tag` and vmap leave them.
         """
-        values: list[Any] = [None] * len(self.leaves)
-        for i in self.distinct:
-            leaf = self.leaves[i]
-            frame, tensor = frame_of(leaf).merge(sweep), stored(leaf)
+        values = []
+        for leaf in self.tensors:
+            plates, tensor = frame_of(leaf).merge(sweep), raw_of(leaf)
             dtype = wide_dtype(tensor.dtype)
-            if frame.is_empty and not _compat.in_transform():
+            if plates.is_empty and not _compat.in_transform():
                 zeros = torch.zeros_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
             else:
-                zeros = tensor.new_zeros((*[x.size for x in frame.axes], *leaf.shape), dtype=dtype)
-                zeros = from_labels(zeros, [*frame.names, *[None] * leaf.ndim], frame)
-            values[i] = zeros
+                zeros = tensor.new_zeros((*[x.size for x in plates.axes], *leaf.shape), dtype=dtype)
+                zeros = from_labels(zeros, [*plates.names, *[None] * leaf.ndim], plates)
+            values.append(zeros)
         return self.build(values)
 
     def zero_counts(self, *shape: int) -> Tensor:
         """int64 zeros on the device of the first parameter."""
-        if not self.distinct:
+        if len(self.tensors) == 0:
             return torch.zeros(shape, dtype=torch.int64)
-        first = stored(self.leaves[self.distinct[0]])
-        if _compat.in_transform():  # vmap would expand a constant, and the stride 0 would not last
+        first = raw_of(self.tensors[0])
+        # vmap would return a constant with stride 0, unlike the counts after a step.
+        if _compat.in_transform():
             return first.new_zeros(shape, dtype=torch.int64)
         return torch.zeros(shape, dtype=torch.int64, device=first.device)
 
 
 def check_counts(state: dict[str, Any], key: str, shape: tuple[int, ...]) -> Any:
     """`state[key]`, which must be an int64 tensor of this shape."""
-    counts = state[key]
-    if isinstance(counts, (Tensor, Plated)) and (counts.dtype, counts.shape) == (
-        torch.int64,
-        shape,
-    ):
+    counts: Any = state[key]
+    if isinstance(counts, TENSORS) and counts.dtype == torch.int64 and counts.shape == shape:
         return counts
     raise StructureError(
         f"The state at path {(key,)} is {describe(counts)}, where int64{list(shape)} was expected. "
@@ -225,12 +204,6 @@ def _are_uniform(leaves: list[Any]) -> bool:
     return len(set(map(Tensor.data_ptr, leaves))) == len(leaves)
 
 
-def are_equal(first: Any, second: Any) -> bool:
-    """Whether two gradients or two rates are equal."""
-    if not (isinstance(first, (Tensor, Plated)) and isinstance(second, (Tensor, Plated))):
-        return type(first) is type(second) and first == second
-    if frame_of(first).names != frame_of(second).names:
-        return False
-    if stored(first) is stored(second):
-        return True
-    return same_values(*[tree_flatten(x)[0][0] for x in (first, second)])
+def _merge_tied(leaves: list[Any]) -> Merged:
+    keys = [tie_key(raw_of(leaf)) for leaf in leaves]
+    return merge_by_key(leaves, keys, [plate_names(leaf) for leaf in leaves])

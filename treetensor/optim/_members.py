@@ -28,18 +28,17 @@ def stack_members(
     """
     if not _compat.is_eager():
         return beneath_vmap(values)
-    frame = frame_of(moments[0])
-    if frame.is_empty or not can_fuse([data_and_axes(x)[0] for x in values]):
+    plates = frame_of(moments[0])
+    if plates.is_empty or not can_fuse([data_and_axes(x)[0] for x in values]):
         return None
-    if merged_frame(values) != frame or any([frame_of(x) != frame for x in moments]):
+    if merged_frame(values) != plates or any([frame_of(x) != plates for x in moments]):
         return None
 
     def restore(tensor: Tensor) -> Any:
-        return from_labels(
-            tensor, [*frame.names, *[None] * (tensor.ndim - len(frame.names))], frame
-        )
+        unnamed = [None] * (tensor.ndim - len(plates.names))
+        return from_labels(tensor, [*plates.names, *unnamed], plates)
 
-    return [plates_first(x, frame.axes)[0] for x in values], restore
+    return [plates_first(x, plates.axes)[0] for x in values], restore
 
 
 def common_counts(counts: Any) -> Tensor | None:
@@ -47,6 +46,8 @@ def common_counts(counts: Any) -> Tensor | None:
     data, axes = data_and_axes(counts)
     if not (axes or _compat.is_wrapped(data)):
         return data
+    if _compat.values_hidden():
+        return None
     if axes:
         rows = None if _compat.is_wrapped(data) else data.flatten(1).T
     else:

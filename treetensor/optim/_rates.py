@@ -13,9 +13,10 @@ from treetensor._compat.pytree import match_exactly
 from treetensor._errors import StructureError
 from treetensor._plates.core.plated import Plated
 from treetensor._tree.describe import describe
+from treetensor._tree.lifted_values import raw_of, unwrap_non_tensor
 from treetensor._tree.pairing import pair_with_prefix
 from treetensor._tree.walk import is_node, show_leaf_path, tree_flatten, tree_leaves
-from treetensor.optim._leaves import ParamLeaves, are_equal, stored, unwrap_hollow
+from treetensor.optim._leaves import ParamLeaves
 
 Scalar = float | Tensor | Plated
 Rate = Any  # a Scalar, a prefix tree of them, or a function from the step count to either
@@ -26,7 +27,7 @@ def _problem(value: Any, limit: float | None, wait: bool) -> tuple[type[Exceptio
 
     A tensor on an accelerator is read only if the caller can `wait` for the device.
     """
-    tensor = stored(value)
+    tensor = raw_of(value)
     is_tensor = isinstance(tensor, Tensor)
     if isinstance(value, bool) or (is_tensor and tensor.dtype == torch.bool):
         return TypeError, "A bool would count as 1. For a mask, give numbers, with 0.0 for False."
@@ -36,7 +37,7 @@ def _problem(value: Any, limit: float | None, wait: bool) -> tuple[type[Exceptio
     if is_tensor and (tensor.is_meta or not (wait or tensor.is_cpu)):
         return None
     valid = tensor >= 0 if limit is None else (tensor >= 0) & (tensor < limit)
-    if is_tensor and is_compiling():
+    if is_tensor and _compat.values_hidden():
         if not _compat.in_transform():  # the assertion has no vmap rule
             _compat.assert_async(valid.all(), f"treetensor: an optimizer has a bad setting. {fix}")
         return None
@@ -58,7 +59,7 @@ def checked_rate(rate: Rate, name: str, wait: bool = True) -> Rate:
     if _is_schedule(rate):
         return rate
     entries, treedef = tree_flatten(rate, _is_entry)
-    entries = [unwrap_hollow(entry) for entry in entries]  # as tree_map leaves them
+    entries = [unwrap_non_tensor(entry) for entry in entries]  # as tree_map leaves them
     for i, entry in enumerate(entries):
         if _is_schedule(entry) or (entry is None and rate is not None):
             continue
@@ -93,7 +94,7 @@ class LeafRates:
 
     Attributes:
         values: The rates, as floats, tensors or `Plated`.
-        choices: For each leaf, the position of its rate in `values`. None if there is one for all.
+        choices: Where each trained tensor has its rate in `values`. None if one is for all.
     """
 
     def __init__(self, rate: Rate, name: str, count: Any, params: ParamLeaves) -> None:
@@ -108,7 +109,10 @@ class LeafRates:
             self._spread(rate, name, params)
         self.values = [x.reshape(()) if _has_one_entry(x) else x for x in self.values]
         if self.choices is not None or _has_axes(self.values[0]):
-            self._check_leaves(name, params)
+            rates = [self.values[self.choice(i)] for i in range(len(params.positions))]
+            _check_rates(rates, name, params)
+        if self.choices is not None:
+            self.choices = params.per_tensor(self.choices)
 
     def _spread(self, prefix: Any, name: str, params: ParamLeaves) -> None:
         values, treedef = tree_flatten(prefix, _is_entry)
@@ -124,31 +128,25 @@ class LeafRates:
         if choices is None or not all([type(choice) is int for choice in choices]):
             pairs = pair_with_prefix(params.without_plates(), prefix, f"values of {name}")[0]
             choices = [choice for _, part, choice in pairs for _ in tree_leaves(part)]
-        self.values, self.choices = values, choices
-
-    def _check_leaves(self, name: str, params: ParamLeaves) -> None:
-        for i, source in enumerate(params.sources):
-            if source is None:
-                continue
-            value, leaf = self.values[self.choice(i)], params.leaves[i]
-            if value is None:
-                raise StructureError(
-                    f"{name} is None for the parameter at {params.show(i)}. Give 0.0 for none."
-                )
-            if _has_axes(value) and value.shape != leaf.shape:
-                raise StructureError(
-                    f"{name} is {describe(value)}, but the parameter at {params.show(i)} is "
-                    f"{describe(leaf)}. Give one value, or one for each entry. For a sweep, make "
-                    "the axis a plate with tt.tag."
-                )
-            if source != i and not are_equal(self.values[self.choice(source)], value):
-                raise StructureError(
-                    f"The parameters at {params.show(source)} and {params.show(i)} are tied, but "
-                    f"{name} differs between them. Give both the same value."
-                )
+        self.values, self.choices = values, [choices[i] for i in params.positions]
 
     def choice(self, position: int) -> int:
         return 0 if self.choices is None else self.choices[position]
+
+
+def _check_rates(rates: list[Any], name: str, params: ParamLeaves) -> None:
+    for i, rate in zip(params.positions, rates):
+        if rate is None:
+            raise StructureError(
+                f"{name} is None for the parameter at {params.show(i)}. Give 0.0 for none."
+            )
+        if _has_axes(rate) and rate.shape != params.leaves[i].shape:
+            raise StructureError(
+                f"{name} is {describe(rate)}, but the parameter at {params.show(i)} is "
+                f"{describe(params.leaves[i])}. Give one value, or one for each entry. For a "
+                "sweep, make the axis a plate with tt.tag."
+            )
+    params.check_ties(rates, f"{name} differs between them. Give both the same value.")
 
 
 def _has_axes(value: Any) -> bool:

@@ -36,11 +36,3 @@ def writable_copy(statistic: Tensor, zero: Tensor) -> Tensor:
     """A copy with the mapped axes of `zero`, laid out so that the kernels write to it."""
     empty = zero.new_empty(statistic.shape, dtype=statistic.dtype, device=statistic.device)
     return empty.copy_(statistic)
-
-
-def write_counts(tensors: Sequence[Tensor]) -> list[int]:
-    """How often each tensor has been written in place, where torch keeps count."""
-    if is_compiling():
-        return []
-    plain = map(levels.physical, tensors) if levels.in_transform() else tensors
-    return [0 if tensor.is_inference() else tensor._version for tensor in plain]
