@@ -20,7 +20,8 @@ from treetensor._compat.patches import patch, with_hook, wrap
 from treetensor._compat.rules import samplers
 from treetensor._compat.rules.function_mode import maps_outcomes
 from treetensor._distributions import plated, rebuilt
-from treetensor._distributions.plated import RECIPE, TWIN
+from treetensor._distributions.families import STORED
+from treetensor._distributions.plated import TWIN
 from treetensor._distributions.rebuilt import STAGE, build, not_built_error
 from treetensor._tree.arithmetic import map_tensors
 from treetensor._tree.leaves import Lifted
@@ -34,7 +35,7 @@ def _getattr(self: Any, name: str) -> Any:
     built already, the attribute is looked up once more. That raises the usual error, or finds what
     another thread has just built.
     """
-    if name == "pin_memory" and RECIPE in self.__dict__:  # a DataLoader calls this on a batch
+    if name == "pin_memory" and STORED in self.__dict__:  # a DataLoader calls this on a batch
         return functools.partial(map_tensors, lambda tensor: tensor.pin_memory(), self)
     if STAGE in self.__dict__ and not name.startswith("__"):
         if build(self):
@@ -55,18 +56,18 @@ def _inherits_getattr(cls: type) -> bool:
 
 
 def _setattr(self: Any, name: str, value: Any) -> None:
-    """`Distribution.__setattr__`: keep the recipe and the twin in step with the object.
+    """`Distribution.__setattr__`: pass an assignment on to what we keep beside the attributes.
 
-    A rebuilt object is built first, and loses its recipe if a parameter changes. This also notices
-    plated parameters in a new object: they are in place when `Distribution.__init__` sets the event
-    shape.
+    A rebuilt object is built first, and forgets its stored arguments if a parameter changes. The
+    twin of a plated object (see `plated`) gets the same assignment. A new object is checked for
+    plated parameters when `Distribution.__init__` sets the event shape, which comes after them.
     """
     state = self.__dict__
-    if RECIPE in state:
+    if STORED in state:
         if STAGE in state and not build(self):
             raise not_built_error(self, name)
         if name != names.VALIDATE and _changes_parameters(self, name, value):
-            _compat.discard(self, RECIPE)
+            _compat.discard(self, STORED)
     super(Distribution, self).__setattr__(name, value)
     if TWIN in state:
         setattr(state[TWIN], name, value)
@@ -75,7 +76,7 @@ def _setattr(self: Any, name: str, value: Any) -> None:
 
 
 def _changes_parameters(obj: Any, name: str, value: Any) -> bool:
-    """Whether setting this attribute makes the recipe out of date.
+    """Whether setting this attribute makes the stored arguments out of date.
 
     A new attribute does not, and neither does a lazy property that two threads both cache.
     """
@@ -86,7 +87,7 @@ def _changes_parameters(obj: Any, name: str, value: Any) -> bool:
 
 
 def _repr(original: Callable[..., str], self: Any) -> str:
-    return rebuilt.show_rebuilt(self) if RECIPE in self.__dict__ else original(self)
+    return rebuilt.show_rebuilt(self) if STORED in self.__dict__ else original(self)
 
 
 def _build_before_expand(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -19,12 +19,11 @@ from torch.distributions import Distribution, Transform
 
 from treetensor import _compat
 from treetensor._distributions import last_draw
-from treetensor._distributions.families import FAMILIES
+from treetensor._distributions.families import FAMILIES, STORED
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import Lifted, is_lifted, unregistered_error
 from treetensor._tree.walk import tree_leaves
 
-RECIPE = "_tt_recipe"  # see `rebuilt`
 TWIN = "_tt_twin"
 _LAST_DRAW = "_tt_last_draw"  # in a twin: the draw, and the arguments of `last_draw.replay`
 _SAMPLING_METHODS = ("sample", "rsample")
@@ -46,8 +45,7 @@ class PerElement:
         try:
             return self._score(method, args, kwargs)
         except Exception as error:
-            # Not every class can be mapped. Its code may still take plated values as they are, as
-            # it does before the class is registered.
+            # Another library's class may fail under vmap, and yet take plated values as they are.
             if not isinstance(error, StructureError) and not _has_foreign_part(self.twin):
                 raise
             with contextlib.suppress(Exception):
@@ -100,20 +98,23 @@ class PerElement:
 def _inner_parts(dist: Any) -> list[Any]:
     """The distributions, transforms and lists of them that a distribution holds."""
     state = dist.__dict__
-    parts = state[RECIPE][1] if RECIPE in state else last_draw.parts_of(dist)
+    parts = state[STORED][1] if STORED in state else last_draw.parts_of(dist)
     return [x for x in parts if isinstance(x, (Distribution, Transform, list))]
+
+
+def _is_foreign(dist: Any) -> bool:
+    return type(dist) not in FAMILIES or FAMILIES[type(dist)].checked
 
 
 def _has_foreign_part(dist: Any) -> bool:
     """Whether a distribution, or one inside it, is of a class from outside torch."""
     inner = [x for x in _inner_parts(dist) if isinstance(x, Distribution)]
-    is_foreign = type(dist) not in FAMILIES or FAMILIES[type(dist)].checked
-    return is_foreign or any([_has_foreign_part(x) for x in inner])
+    return _is_foreign(dist) or any([_has_foreign_part(x) for x in inner])
 
 
 def _never_draws(dist: Any) -> bool:
     """Whether a density is all torch's own code. That of a flow, for one, may have dropout."""
-    if type(dist) not in FAMILIES or FAMILIES[type(dist)].checked:
+    if _is_foreign(dist):
         return False
     return all([isinstance(x, Distribution) and _never_draws(x) for x in _inner_parts(dist)])
 

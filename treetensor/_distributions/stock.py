@@ -44,7 +44,7 @@ def _flatten(obj: Any) -> tuple[list[Any], Any]:
 
 
 def _with_fixed_leaves(child: Any) -> Any:
-    """`child`, or a copy of it if each flattening of it makes new views."""
+    """`child`, or a copy whose leaves are the same objects each time that it is flattened."""
     if isinstance(child, Tensor):
         return child
     leaves, treedef = tree_flatten(child)

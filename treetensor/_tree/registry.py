@@ -40,7 +40,7 @@ def _same(aux: Any) -> Any:
     return aux
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Node:
     """How to take the objects of one class apart and put them together again.
 

@@ -34,9 +34,9 @@ def tracer() -> Any:
 
 
 def resume_record(output: Any, record: Any) -> None:
-    """Go on with the `record` of writes from before the body of a loop or branch was traced.
+    """Make `record`, in which the compiler notes writes to Python objects, the current one again.
 
-    The compiler has swapped it for a copy, but each object's `__dict__` still reads the old one.
+    Tracing a loop or branch swaps it for a copy, but each traced `__dict__` still reads `record`.
     """
     vars(record).update(vars(output.side_effects))
     output.side_effects = record

@@ -103,7 +103,7 @@ def run_while(graph: Step, modes: Any, carried: int, *operands: Any) -> Sequence
 
 
 def _allow_reading_steps() -> None:
-    """The backend reads the number of a step from a tensor, which needs fullgraph=True or this."""
+    """Let the backend call `.item()` on its step counter, which it may only with fullgraph=True."""
     if (fake_mode := active_fake_mode()) is not None:
         fake_mode.allow_scalar_outputs = True
 

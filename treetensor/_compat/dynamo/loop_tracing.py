@@ -2,7 +2,7 @@
 
 The compiler cannot undo a failed attempt. So the place of that loop is noted, the trace starts
 again, and this time the caller is told to do without. `loop_operator` is imported only then, since
-it loads parts of the compiler.
+it loads parts of the compiler. As in torch, `tx` is the compiler's interpreter of one function.
 """
 
 import importlib
@@ -81,15 +81,15 @@ def traced_loop(
 @run_while_tracing
 def _trace_loop_of_caller() -> None:
     """Read the locals of `traced_loop`, and fill its `results`. Only constants can be passed."""
-    log, frame = tracer().speculation_log, tracer().output.current_tx
-    failed, place = vars(log).setdefault("treetensor_failed_loops", set()), _place_of(frame)
+    log, tx = tracer().speculation_log, tracer().output.current_tx
+    failed, place = vars(log).setdefault("treetensor_failed_loops", set()), _place_of(tx)
     if place in failed:
         return
     restart = sys.modules["torch._dynamo.exc"].RestartAnalysis
-    given = {name: variable.realize() for name, variable in frame.symbolic_locals.items()}
+    given = {name: variable.realize() for name, variable in tx.symbolic_locals.items()}
     try:
         lists = [list(given[name].items) for name in ("examples", "carry", "xs")]
-        given["results"].items.extend(_add_loop(frame, given["step"], *lists))
+        given["results"].items.extend(_add_loop(tx, given["step"], *lists))
     except restart:
         raise
     except Exception as error:  # a fault of the user's own shows again in the next trace
@@ -99,23 +99,23 @@ def _trace_loop_of_caller() -> None:
         raise restart(restart_reason="unroll a loop") from None
 
 
-def _place_of(frame: Any) -> tuple[Any, ...]:
+def _place_of(tx: Any) -> tuple[Any, ...]:
     """The chain of calls that is being traced."""
-    if frame is None:
+    if tx is None:
         return ()
-    return (frame.f_code, frame.instruction_pointer, *_place_of(getattr(frame, "parent", None)))
+    return (tx.f_code, tx.instruction_pointer, *_place_of(getattr(tx, "parent", None)))
 
 
-def _add_loop(frame: Any, step: Any, examples: list[Any], carry: list[Any], xs: list[Any]) -> Any:
+def _add_loop(tx: Any, step: Any, examples: list[Any], carry: list[Any], xs: list[Any]) -> Any:
     """Trace the step and add the loop to the graph. All values are the compiler's variables."""
     loops = importlib.import_module("treetensor._compat.dynamo.loop_operator")
     loops.keep_loop_inputs()
     variables = sys.modules["torch._dynamo.variables.higher_order_ops"]
-    with variables.discard_graph_changes(frame):
-        arguments = [x.realize().call_method(frame, "clone", [], {}) for x in examples]
-    record = frame.output.side_effects
+    with variables.discard_graph_changes(tx):
+        arguments = [x.realize().call_method(tx, "clone", [], {}) for x in examples]
+    record = tx.output.side_effects
     _, graph, closed = variables.speculate_subgraph(
-        frame,
+        tx,
         step,
         arguments,
         {},
@@ -125,15 +125,15 @@ def _add_loop(frame: Any, step: Any, examples: list[Any], carry: list[Any], xs: 
         supports_input_mutation=False,
         supports_aliasing=True,  # the loop copies the step's results
     )
-    resume_record(frame.output, record)
+    resume_record(tx.output, record)
     _make_levels_relative(graph)
     closed = _without_unused(graph, closed)
-    module = torch.fx.GraphModule(dict(frame.output.nn_modules), graph)
-    name = variables.make_attr(frame, frame.output.install_subgraph("loop_step", module))
+    module = torch.fx.GraphModule(dict(tx.output.nn_modules), graph)
+    name = variables.make_attr(tx, tx.output.install_subgraph("loop_step", module))
     operands = [*[x.realize().as_proxy() for x in (*carry, *xs)], *closed]
     modes = torch.is_grad_enabled(), current_autocasts()
     values = [x.node.meta["example_value"] for x in (*[x.as_proxy() for x in arguments], *closed)]
-    with frame.fake_mode, enable_python_dispatcher():
+    with tx.fake_mode, enable_python_dispatcher():
         _rehearse(loops.in_modes(module, *modes), values, len(carry), bool(xs), loops)
         # Running torch's while_loop here would make up a size that nothing in the graph defines.
         example = None if xs else tuple([x.clone() for x in values[: len(carry)]])
@@ -141,15 +141,15 @@ def _add_loop(frame: Any, step: Any, examples: list[Any], carry: list[Any], xs: 
         call = loops.run_scan, (name, modes, len(carry), len(xs), *operands)
     else:
         call = loops.run_while, (name, modes, len(carry), *operands)
-    proxy = frame.output.create_proxy("call_function", *call, {})
-    allowed = frame.fake_mode.allow_scalar_outputs
-    results = sys.modules["torch._dynamo.variables.builder"].wrap_fx_proxy(frame, proxy, example)
-    frame.fake_mode.allow_scalar_outputs = allowed  # the loop sets this for the backend alone
+    proxy = tx.output.create_proxy("call_function", *call, {})
+    allowed = tx.fake_mode.allow_scalar_outputs
+    results = sys.modules["torch._dynamo.variables.builder"].wrap_fx_proxy(tx, proxy, example)
+    tx.fake_mode.allow_scalar_outputs = allowed  # the loop sets this for the backend alone
     return results.items
 
 
 def _without_unused(graph: Any, closed: dict[Any, Any]) -> list[Any]:
-    """Drop the tensors that the step only looked at. They would keep the trial steps alive."""
+    """Drop the outer tensors that no operation of the step uses, so none is computed for it."""
     kept = []
     for outer, inner in closed.items():
         if inner.node.users:
@@ -176,7 +176,7 @@ def _innermost_level() -> int:
 
 
 def _rehearse(step: Any, values: list[Any], carried: int, is_scan: bool, loops: Any) -> None:
-    """Raise now what the backend would raise later, when no other way is left."""
+    """Raise now what the backend would raise later, when the loop could not be unrolled instead."""
     tensors = [x for x in values if isinstance(x, Tensor)]
     if any(x.layout is not torch.strided or _is_subclass(x) for x in tensors):
         raise UnfitStep("it takes sparse tensors, or a subclass of Tensor")

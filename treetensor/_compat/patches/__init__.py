@@ -69,7 +69,7 @@ def allow_loading(*objects: Any) -> None:
 def when_imported(name: str, change: Callable[[Any], None]) -> None:
     """Call `change(module)` now, or as soon as the program imports the module of this name."""
     if name in sys.modules:
-        change(sys.modules[name])
+        change(importlib.import_module(name))  # this waits if another thread is importing it
     else:
         sys.meta_path.insert(0, _ImportHook(name, change))
 

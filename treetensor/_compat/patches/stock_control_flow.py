@@ -34,7 +34,7 @@ def _add_hooks(classes: Container[type], operators: Any) -> None:
         found = operators.find_mismatched_vars(variable, allowed)
         return [type(getattr(x, "value", None)) in classes for x in found]
 
-    def or_of_nodes(original: Any, variable: Any, types: Any, *args: Any, **kw: Any) -> bool:
+    def or_are_nodes(original: Any, variable: Any, types: Any, *args: Any, **kw: Any) -> bool:
         return original(variable, types, *args, **kw) or all(are_nodes(variable, types))
 
     def speculate_with_nodes(speculate: Any, tx: Any, f: Any, *args: Any, **options: Any) -> Any:
@@ -63,7 +63,7 @@ def _add_hooks(classes: Container[type], operators: Any) -> None:
                 result = operators._make_inlined(tx, _pytree.tree_unflatten)(result, treedef)
         return (result, spec), *rest
 
-    wrap(operators, "only_consist_of", or_of_nodes)
+    wrap(operators, "only_consist_of", or_are_nodes)
     wrap(operators, "speculate_subgraph", speculate_with_nodes)
 
 

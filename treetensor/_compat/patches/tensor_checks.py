@@ -20,7 +20,7 @@ from treetensor._compat import levels
 from treetensor._compat.patches import wrap
 from treetensor._compat.rules.function_mode import is_batchable
 
-# From torch 2.14 `Function.apply` is C++, and an alias that is older than our hook escapes it.
+# From torch 2.14 `Function.apply` is C++, so an `f = MyFunction.apply` made earlier skips our hook.
 ALIASES_ESCAPE = not isinstance(vars(function.Function)["apply"], classmethod)
 _thread = threading.local()
 
@@ -50,7 +50,7 @@ def watch_functions(check: Callable[[type, tuple[Any, ...], Any], None]) -> None
 
 
 def _note_forward(ctx: Any) -> None:
-    """Every `apply` makes a context, just before it turns the gradients off and calls `forward`."""
+    """Note a call that skipped our hook. Each `apply` makes a `ctx` just before `forward` runs."""
     escaped = vars(_thread).pop("checked", None) is None and torch.is_grad_enabled()
     _thread.unchecked = ctx._forward_cls if escaped else None
 

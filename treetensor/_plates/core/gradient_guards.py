@@ -10,7 +10,7 @@ from treetensor._compat.patches import patch, tensor_checks
 from treetensor._compat.patches.compiled_plates import show_to_compiler
 from treetensor._distributions.hooks import install_for_plates
 from treetensor._errors import PlateError
-from treetensor._tree.leaves import Lifted
+from treetensor._tree.leaves import Lifted, is_inexact
 from treetensor._tree.registry import nodes_in_use
 
 
@@ -37,7 +37,7 @@ def _has_derivative(value: Any) -> bool:
 def _check_function(cls: type, args: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
     """autograd links only the plain tensors among a function's arguments and results."""
     for value in outputs or args:
-        if not isinstance(value, Lifted) or not _is_inexact(_stored(value)):
+        if not isinstance(value, Lifted) or not is_inexact(_stored(value)):
             continue
         if any([_has_derivative(x) for x in (args if outputs else [value])]):
             _refuse_function(cls)
@@ -58,10 +58,6 @@ def _refuse_function(cls: type) -> NoReturn:
         f"tt.deterministic({apply}) is quicker if it acts on each entry separately, and "
         f"tt.vmap({apply}) if it has setup_context and a vmap rule."
     )
-
-
-def _is_inexact(tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and (tensor.is_floating_point() or tensor.is_complex())
 
 
 def _is_plated_with_derivative(value: Any) -> bool:

@@ -135,13 +135,8 @@ def unify(a: Plate, b: Plate) -> Plate:
 
 def dump_plate(plate: Plate) -> tuple[Any, ...]:
     """The plate as builtin values, for pickles and files. `load_plate` reads them back."""
-    return (
-        plate.name,
-        plate.size,
-        plate.total,
-        "taken" if plate._taken else plate.kind,
-        plate._links,
-    )
+    kind = "taken" if plate._taken else plate.kind
+    return plate.name, plate.size, plate.total, kind, plate._links
 
 
 def load_plate(state: Any) -> Plate:
