@@ -172,7 +172,7 @@ def test_compiled_code_refuses_a_moving_support_and_a_generator(compiled):
         return tt.expectation(z.value, z)
 
     generator = torch.Generator()
-    with pytest.raises(Exception, match="can move with a differentiated parameter"):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="can move with a differentiated parameter"):
         compiled(func.grad(moving))(torch.tensor(1.0))
-    with pytest.raises(Exception, match="does not work under torch"):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="does not work under torch"):
         compiled(lambda x: tt.sample("z", D.Normal(x, 1.0), generator=generator))(torch.ones(()))

@@ -140,7 +140,7 @@ def test_a_plate_size_may_be_dynamic(compiled):
 
 
 def test_a_refusal_is_still_raised(compiled):
-    with pytest.raises(Exception, match="two plates"):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="two plates"):
         compiled(operator.add)(tt.tag(torch.ones(2), "a"), tt.tag(torch.ones(3), "a"))
 
 

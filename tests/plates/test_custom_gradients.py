@@ -82,13 +82,10 @@ quiet_compiler = pytest.mark.filterwarnings(
 
 
 @quiet_compiler
-def test_a_compiled_function_acts_or_is_refused(compiled):
+def test_a_compiled_function_is_refused_for_a_plated_intermediate(compiled):
     w, x = weight(), ones()
-    try:
-        compiled(lambda x, w: RoundThrough.apply(x * w).sum("data"))(x, w).backward()
-    except (tt.PlateError, torch._dynamo.exc.TorchDynamoException):
-        return
-    assert w.grad == 3
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="was given a Plated"):
+        compiled(lambda x, w: RoundThrough.apply(x * w).sum("data"))(x, w)
 
 
 @quiet_compiler

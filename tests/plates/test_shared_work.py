@@ -172,7 +172,7 @@ def test_a_shared_matrix_is_not_copied_for_each_row(call):
 
 @pytest.mark.parametrize("call", [torch.matmul, triangular, linalg.solve, torch.mm])
 def test_a_wrong_size_is_still_refused(call):
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match=r"Expected size|Incompatible shapes"):
         tt.vmap(call)(tt.tag(torch.ones(2, 3, 3), "a"), tt.tag(torch.ones(3, 4, 2), "b"))
 
 

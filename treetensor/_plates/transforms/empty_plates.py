@@ -15,8 +15,6 @@ from torch.overrides import TorchFunctionMode
 
 from treetensor import _compat
 from treetensor._compat import is_write
-from treetensor._errors import PlateError
-from treetensor._plates.core.frame import Frame
 from treetensor._plates.core.plated import Plated
 from treetensor._tree.walk import tree_flatten
 
@@ -28,27 +26,15 @@ _NO_STAND_INS.append(_compat.all_true.__name__)
 class StandIns(TorchFunctionMode):
     """While this mode is active, a torch call with an operand of no elements runs on stand-ins."""
 
-    def __init__(self, mapped: Frame) -> None:
-        self.mapped = mapped
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if Plated in types:
             return NotImplemented  # Plated unwraps itself first, and calls this mode again
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name not in _NO_STAND_INS and not is_write(name) and kwargs.get("out") is None:
             result = _call_on_stand_ins(func, args, kwargs)
-            return func(*args, **kwargs) if result is None else result
-        try:
-            return func(*args, **kwargs)
-        except IndexError as error:
-            tensors = [x for x in tree_flatten((args, kwargs))[0] if isinstance(x, Tensor)]
-            if not any([_has_no_element(x) and not x.ndim for x in tensors]):
-                raise
-            raise PlateError(
-                f"One of the plates {self.mapped} is empty, and there torch's vmap cannot combine "
-                "a 0-D value with a larger one. Keep an axis on it, as with keepdim=True or "
-                "x[None]."
-            ) from error
+            if result is not None:
+                return result
+        return func(*args, **kwargs)
 
 
 def _call_on_stand_ins(func: Any, args: Any, kwargs: Any) -> Any:

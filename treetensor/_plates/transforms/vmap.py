@@ -135,7 +135,7 @@ def map_leaves(
         levels = _in_memory_order(levels, inputs) if len(levels) > 1 else levels or [("", 1)]
     found: list[Any] = []
     if not all([size for _, size in levels]) and not is_compiling():
-        call = functools.partial(_with_stand_ins, call, mapped)
+        call = functools.partial(_with_stand_ins, call)
 
     def run(tensors: list[Tensor]) -> list[Labelled]:
         inner = list(leaves)
@@ -166,8 +166,8 @@ def with_mended_rules(call: LeafCall, mapped: Frame) -> LeafCall:
     return mended
 
 
-def _with_stand_ins(call: LeafCall, mapped: Frame, leaves: list[Any]) -> Any:
-    with StandIns(mapped):
+def _with_stand_ins(call: LeafCall, leaves: list[Any]) -> Any:
+    with StandIns():
         return call(leaves)
 
 
