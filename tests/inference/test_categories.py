@@ -54,3 +54,18 @@ def test_refusals():
         tt.sample("z", direct(torch.zeros(3)), Enumerate(max_outcomes=2))
     with pytest.raises(tt.PlateError, match="has the plate 'z' already"):
         tt.sample("z", direct(tt.tag(torch.zeros(2, 3), "z")), Enumerate())
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_subclass_of_enumerate_gives_the_same_draw(dtype):
+    class Listing(Enumerate):  # which `sample` has no shortcut for
+        pass
+
+    logits = torch.tensor([[0.3, -math.inf, 2.0], [1.0, 0.5, -1.0]], dtype=dtype)
+
+    def loss(logits, estimator):
+        z = tt.sample("z", direct(tt.tag(logits, "data")), estimator, plates=[tt.Plate("a", 2)])
+        return tt.expectation(z.value**2, z), (z.value, z.log_prob)
+
+    found, expected = [func.grad(loss, has_aux=True)(logits, x) for x in (Enumerate(), Listing())]
+    close(tt.untag(found), tt.untag(expected))

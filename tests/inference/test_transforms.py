@@ -171,8 +171,8 @@ def test_compiled_code_refuses_a_moving_support_and_a_generator(compiled):
         z = tt.sample("z", D.Uniform(0.0, x), ScoreFunction())
         return tt.expectation(z.value, z)
 
-    generator = torch.Generator()
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="can move with a differentiated parameter"):
+    generator, refusal = torch.Generator(), torch._dynamo.exc.Unsupported
+    with pytest.raises(refusal, match="can move with a differentiated parameter"):
         compiled(func.grad(moving))(torch.tensor(1.0))
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="does not work under torch"):
+    with pytest.raises(refusal, match="does not work under torch"):
         compiled(lambda x: tt.sample("z", D.Normal(x, 1.0), generator=generator))(torch.ones(()))

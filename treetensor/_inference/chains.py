@@ -15,7 +15,7 @@ from torch.distributions import Distribution
 from treetensor._errors import PlateError
 from treetensor._inference.draw import Draw, DrawInfo, make_draw
 from treetensor._inference.observations import checked_mask
-from treetensor._inference.sampling import sample
+from treetensor._inference.sampling import add_plates, sample
 from treetensor._plates.core.frame import Frame
 from treetensor._plates.core.plate import Plate, Plates, dump_plate, load_plate, plate_list
 from treetensor._plates.core.plated import Plated, data_and_axes, frame_of, from_labels, labelled
@@ -143,8 +143,7 @@ def chain(
                 f"The chain {name!r} cannot know the size of the plate {plate!r}. Pass the plate "
                 f"itself, as in plates=[tt.Plate({plate!r}, size)]."
             )
-    further = [known.find(p) if isinstance(p, str) else p for p in plate_list(plates)]
-    known = known.merge(Frame.of(further))
+    known = add_plates(known, plates)
     check_time(known.find(along.name), name)
 
     # The transition may bring more plates, so the chain's own are settled only after it has run.

@@ -81,8 +81,14 @@ class DrawGraph:
             self.plates[draw.plate.name] = unify(
                 self.plates.get(draw.plate.name, draw.plate), draw.plate
             )
-        draws = [*earlier, *draws]
-        self._assign_bits(draws)
+        self._assign_bits([*earlier, *draws])
+        if len(self.draws) > 1:
+            self._sort_draws(earlier)
+        self.chain_bits = sum([self.bits[draw.plate.name] for draw in (*earlier, *self.chains)])
+
+    def _sort_draws(self, earlier: list[Draw]) -> None:
+        """Put parents first. `earlier` has the previous state of each chain."""
+        draws = self.draws
         parents = [self.parents_of(draw) for draw in draws]
         given = (1 << len(draws)) - 1
         if any([(mask & given) >> i > 1 for i, mask in enumerate(parents)]):
@@ -91,7 +97,6 @@ class DrawGraph:
             draws = self._outside_time_first(draws, [draw.plate.name for draw in earlier])
         if any([a is not b for a, b in zip(draws, self.draws)]):
             self._assign_bits(draws)
-        self.chain_bits = sum([self.bits[draw.plate.name] for draw in (*earlier, *self.chains)])
 
     def parents_of(self, draw: Draw) -> int:
         """The draw itself and those that its distribution depends on."""

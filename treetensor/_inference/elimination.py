@@ -1,6 +1,5 @@
 """Marginal likelihoods and posterior probabilities, which `contraction` computes."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from treetensor._inference.contraction import contract, gradient_of, priors
 from treetensor._inference.draw import Draw
 from treetensor._inference.draw_graph import DrawGraph, Factor, common_device
 from treetensor._plates.core.plate import Plate, Plates, name_of, plate_list, unify
-from treetensor._plates.core.plated import Names
+from treetensor._plates.core.plated import Names, merge_names
 from treetensor._plates.core.size_one_plates import set_bits
 from treetensor.estimators._kinds import ENUMERATED
 
@@ -47,7 +46,7 @@ def marginalize(log_weight: Any, *draws: Draw, keep: Plates = ()) -> Any:
     """
     graph = DrawGraph(draws)
     factors = graph.terms(log_weight) + priors(graph)
-    return graph.value(contract(graph, factors, kept_plates(graph, plate_list(keep))))
+    return graph.value(contract(graph, factors, kept_plates(graph, keep)))
 
 
 def marginals(log_weight: Any, *draws: Draw) -> dict[str, Any]:
@@ -105,9 +104,10 @@ def _zero_factor(graph: DrawGraph, draw: Draw, device: torch.device) -> Factor:
     return Factor(zeros, axes, draws, plates)
 
 
-def kept_plates(graph: DrawGraph, keep: Sequence[str | Plate]) -> Names:
+def kept_plates(graph: DrawGraph, keep: Plates) -> Names:
     """The sorted names of the data plates in `keep`, checked against those of the terms."""
-    for plate in keep:
+    kept: Names = ()
+    for plate in plate_list(keep):
         name = name_of(plate)
         if name not in graph.plates or name in graph.names[: len(graph.draws)]:
             raise PlateError(
@@ -116,4 +116,6 @@ def kept_plates(graph: DrawGraph, keep: Sequence[str | Plate]) -> Names:
             )
         if isinstance(plate, Plate):
             graph.plates[name] = unify(graph.plates[name], plate)
-    return tuple(sorted([name_of(p) for p in keep if not graph.plates[name_of(p)]._sample]))
+        if not graph.plates[name]._sample:
+            kept = merge_names(kept, (name,))
+    return kept

@@ -58,7 +58,10 @@ def expectation(cost: Any, *draws: Draw, keep: Plates = ()) -> Any:
     ]
     graph.check_given()
     graph.check_taken(allowed=(kinds.PATHWISE, kinds.PATH_ONLY))
-    kept = _checked_keep(graph, plate_list(keep), terms)
+    kept = kept_plates(graph, keep)
+    for name in kept:
+        if any([name not in term.plates for term in terms]):
+            raise outside_kept_plate(name)
     chains = ChainWeights(graph)
     guard = any([draw._aux.method in (kinds.ENUMERATED, kinds.SUBSET) for draw in draws])
 
@@ -108,14 +111,6 @@ def _weight(graph: DrawGraph, index: int) -> Factor:
     )
 
 
-def _checked_keep(graph: DrawGraph, keep: list[str | Plate], terms: list[Factor]) -> Names:
-    kept = kept_plates(graph, keep)
-    for name in kept:
-        if any([name not in term.plates for term in terms]):
-            raise outside_kept_plate(name)
-    return kept
-
-
 def _total(graph: DrawGraph, terms: list[Factor], kept: Names) -> Factor:
     """The sum of terms that depend on no draw, over all their plates but those that are kept."""
     total = None
@@ -148,6 +143,8 @@ def _check_ancestors(graph: DrawGraph, weights: list[Factor], index: int, baseli
 
 def _add_alike(graph: DrawGraph, terms: list[Factor]) -> list[Factor]:
     """Add up the terms that have the same draws and data plates."""
+    if len(terms) == 1:
+        return terms
     sums: dict[Any, Factor] = {}
     for term in terms:
         key = term.draws, term.plates

@@ -24,7 +24,7 @@ from treetensor._inference.precision import in_model_dtype, outside_autocast, wi
 from treetensor._plates.core import plated
 from treetensor._plates.core.frame import MAX_ELEMENTS, Frame, check_size
 from treetensor._plates.core.plate import Plate, Plates, plate_list
-from treetensor._plates.core.plated import Plated, widened
+from treetensor._plates.core.plated import Plated, is_narrow, widened
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import unregistered_error
 from treetensor._tree.pairing import tree_map
@@ -82,9 +82,9 @@ def sample(
     _check_arguments(name, dist, estimator, generator)
     logits = _plated_logits(dist, estimator) if generator is None else None
     if logits is not None:
-        return _list_categories(name, logits, _add_plates(logits._frame, plates))
+        return _list_categories(name, logits, add_plates(logits._frame, plates))
     leaves, rebuild = plated.flatten_parameters(dist) or _flatten(dist)
-    frame = _add_plates(plated.merged_frame(leaves), plates)
+    frame = add_plates(plated.merged_frame(leaves), plates)
     lives_in = _data_plates_of_draw(name, frame)
     kind = _kind_of(estimator)
     enumerated = kind == ENUMERATED
@@ -147,11 +147,11 @@ def _plated_logits(dist: Any, estimator: Any) -> Plated | None:
     if not (type(estimator) is Enumerate and type(dist) is Categorical):
         return None
     logits = given_parameters(dist).get("logits")
-    if not isinstance(logits, Plated) or plated.is_narrow(logits) or not dist.has_enumerate_support:
+    if not (isinstance(logits, Plated) and dist.has_enumerate_support):
         return None
     data, axes = plated.data_and_axes(logits)
     is_single = data.ndim == len(axes) + 1 and 1 < data.shape[0] <= estimator.max_outcomes
-    return logits if is_single and data.numel() <= MAX_ELEMENTS else None
+    return logits if is_single and data.numel() <= MAX_ELEMENTS and not is_narrow(data) else None
 
 
 def _list_categories(name: str, logits: Plated, frame: Frame) -> Draw:
@@ -201,12 +201,15 @@ def check_generator(generator: Any) -> None:
         raise TypeError(f"Expected a torch.Generator().manual_seed(...), not {generator!r}.")
 
 
-def _add_plates(frame: Frame, plates: Plates) -> Frame:
+def add_plates(frame: Frame, plates: Plates) -> Frame:
     """`frame` with `plates` added. A plate that is given by name must be in `frame` already."""
     if isinstance(plates, tuple) and len(plates) == 0:
         return frame
-    given = [frame.find(p) if isinstance(p, str) else p for p in plate_list(plates)]
-    return frame.merge(Frame.of(given))
+    for plate in plate_list(plates):
+        known = frame.find(plate) if isinstance(plate, str) else frame.get(plate.name)
+        if not isinstance(plate, str) and known is not plate:
+            frame = frame.merge(Frame.of_one(plate))
+    return frame
 
 
 def _data_plates_of_draw(name: str, frame: Frame) -> list[Plate]:

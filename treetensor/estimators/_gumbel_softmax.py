@@ -5,12 +5,12 @@ import math
 
 import torch
 from torch import Tensor
-from torch.distributions import Bernoulli, Distribution, OneHotCategorical
+from torch.distributions import Bernoulli, Distribution
 
 from treetensor.estimators import _kinds as kinds
 from treetensor.estimators._nodes import estimator_node
 from treetensor.estimators._protocol import check_count, check_scalar
-from treetensor.estimators._variables import coordinates, gumbel, log_probabilities, sum_last
+from treetensor.estimators._variables import gumbel, log_probabilities, relaxable, sum_last
 
 
 @estimator_node
@@ -60,12 +60,7 @@ class GumbelSoftmax:
             ValueError: If `dist` is not a `Bernoulli` or a `OneHotCategorical`.
         """
         check_scalar(self, "temperature", positive=True)  # rebuilding a node skips the check
-        base, joint = coordinates(dist)
-        if not isinstance(base, (Bernoulli, OneHotCategorical)):
-            raise ValueError(
-                f"GumbelSoftmax needs a Bernoulli or a OneHotCategorical, not a "
-                f"{type(base).__name__}. An index cannot be relaxed: use one-hot vectors."
-            )
+        base, joint = relaxable(dist, "GumbelSoftmax")
         table = log_probabilities(base)
         # An infinite score would make the temperature's gradient NaN.
         impossible = table == -math.inf

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Bernoulli, Distribution, OneHotCategorical
+from torch.distributions import Bernoulli, Distribution
 from torch.nn.functional import logsigmoid
 
 from treetensor.estimators import _variables as variables
@@ -22,13 +22,7 @@ class Logits:
     """The finite logits of Bernoulli variables, or log-probabilities of one-hot ones."""
 
     def __init__(self, dist: Distribution, estimator: str) -> None:
-        base, self.joint = variables.coordinates(dist)
-        if not isinstance(base, (Bernoulli, OneHotCategorical)):
-            raise ValueError(
-                f"{estimator} needs a Bernoulli or a OneHotCategorical, not a "
-                f"{type(base).__name__}. Use one-hot vectors in place of an index, or use "
-                "ScoreFunction."
-            )
+        base, self.joint = variables.relaxable(dist, estimator)
         self.is_binary = isinstance(base, Bernoulli)
         logits = _odds(base) if self.is_binary else variables.log_probabilities(base).movedim(0, -1)
         self.logits = logits.clamp(-_CERTAIN, _CERTAIN)

@@ -74,17 +74,7 @@ class RaoBlackwell:
         return variables.outcomes_at(dist, chosen), table.gather(0, chosen), (top, rest)
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor, noise: Any) -> Tensor:
-        """Weight the listed outcomes by their probability, and share the rest among the samples.
-
-        Args:
-            dist: The distribution that was passed to `draw`.
-            value: The outcomes that `draw` returned.
-            log_prob: Their log-probabilities.
-            noise: The third result of `draw`.
-
-        Returns:
-            A tensor of shape `(k + n, *batch)`.
-        """
+        """Weight the listed outcomes by their probability. The samples share what is left."""
         top, rest = noise
         # Prefer the given probabilities: exp(log(p)) loses the derivative where p is 0.
         given = variables.probabilities(variables.coordinates(dist)[0])

@@ -82,16 +82,6 @@ class Rebar:
     def weights(
         self, dist: Distribution, value: Tensor, log_prob: Tensor, discrete: Tensor
     ) -> Tensor:
-        """Weight the discrete samples by their score, and the relaxations so that they cancel.
-
-        Args:
-            dist: The distribution that was passed to `draw`.
-            value: The outcomes that `draw` returned.
-            log_prob: Their log-probabilities.
-            discrete: The log-probabilities of the discrete outcomes.
-
-        Returns:
-            A tensor of shape `(3 * n, *batch)`.
-        """
+        """Weight the discrete samples by their score, and the soft ones so that they cancel."""
         box = magic_box(discrete)
         return torch.cat([box, self.scale * box.detach(), -self.scale * box]) / self.n

@@ -85,24 +85,11 @@ class Relax:
         return value, logits.log_prob(value), noisy
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor, noise: Any) -> Tensor:
-        """Weight each sample by `magic_box(log_prob) / n`.
-
-        Args:
-            dist: The distribution that was passed to `draw`.
-            value: The outcomes that `draw` returned.
-            log_prob: Their log-probabilities.
-            noise: Their noisy logits.
-
-        Returns:
-            A tensor of shape `(n, *batch)`.
-        """
+        """Weight each sample by `magic_box(log_prob) / n`."""
         return magic_box(log_prob) / self.n
 
     def control_variate(self, outcomes: Outcomes) -> Plated:
         """Compute the control at the free logits, less its weighted value at the conditional ones.
-
-        Args:
-            outcomes: The draw's outcomes, weights and noise, with their plates.
 
         Returns:
             A term that is 0, and whose gradient has mean 0.

@@ -75,9 +75,6 @@ class ScoreFunction:
     def control_variate(self, outcomes: Outcomes) -> Plated | None:
         """Compute the term of a baseline that is a number, a tensor or a `Plated`.
 
-        Args:
-            outcomes: The draw's outcomes and weights, with their plates.
-
         Returns:
             `(1 / n - weight) * baseline`, or None for the other baselines.
 
@@ -90,14 +87,7 @@ class ScoreFunction:
         return (1 / outcomes.plate.size - outcomes.weight) * widened(self.baseline)
 
     def leave_one_out_plate(self, outcomes: Outcomes) -> str | None:
-        """Name the plate of `LeaveOneOut(over=...)`.
-
-        Args:
-            outcomes: The draw's outcomes and weights, with their plates.
-
-        Returns:
-            The plate's name, or None for the other baselines.
-        """
+        """Name the plate of `LeaveOneOut(over=...)`, or give None for the other baselines."""
         over = self.baseline.over if isinstance(self.baseline, LeaveOneOut) else None
         return None if over is None else name_of(over)
 

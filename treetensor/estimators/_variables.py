@@ -25,6 +25,17 @@ def coordinates(dist: Any) -> tuple[Any, int]:
     return dist, joint
 
 
+def relaxable(dist: Any, estimator: str) -> tuple[Any, int]:
+    """`coordinates(dist)`, after a check that there are soft values between their outcomes."""
+    base, joint = coordinates(dist)
+    if not isinstance(base, (Bernoulli, distributions.OneHotCategorical)):
+        raise ValueError(
+            f"{estimator} needs a Bernoulli or a OneHotCategorical, not a {type(base).__name__}. "
+            "An index cannot be relaxed: use one-hot vectors, or use ScoreFunction."
+        )
+    return base, joint
+
+
 def given_parameters(dist: Any) -> dict[str, Any]:
     """The parameters as the user gave them. A rebuilt distribution need not be built for this."""
     children, (form, _) = flatten(dist)

@@ -26,7 +26,8 @@ __all__ = ["best_path", "best_total", "log_total", "logsumexp", "sample_paths"]
 
 def log_total(states: Tensor, moves: Tensor, moving: Tensor | None) -> Tensor:
     """The log of the summed weights of all paths, of shape (B,), with derivatives of any order."""
-    # Finding each chain's gradient at once saves a second forward pass, if it takes little room.
+    # Computing the gradient here saves the backward pass a second forward pass. It must be kept
+    # until then, so that is done only if it is small.
     steps, chains, size = states.shape
     is_small = size <= 2 * steps if len(moves) == 1 else moves.shape[1] == chains
     is_wanted = _compat.is_differentiated(states) or _compat.is_differentiated(moves)

@@ -71,7 +71,7 @@ def derivatives(
 def _gradients(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Sequence[Tensor], again: bool
 ) -> list[Tensor]:
-    # As one number, since checking the shapes of cotangents makes torch import its compiler.
+    # Differentiate one number: given cotangents, torch would import its compiler to check them.
     value = torch.stack([(x * v).sum() for x, v in zip(outputs, cotangents)]).sum()
     return list(torch.autograd.grad(value, inputs, create_graph=again, materialize_grads=True))
 

@@ -20,9 +20,8 @@ def walk_back(
     into = moves.mT.expand(steps, chains, size, size)
     last = _choose(messages[-1].expand(samples, -1, -1), noise[-1], best)
     if steps > 1 and suits_pointers(samples, chains, size, messages.is_cpu):
-        return _follow(last[None, ..., None], _pointers(messages, into, moving, noise, best))[
-            ..., 0
-        ]
+        pointers = _pointers(messages, into, moving, noise, best)
+        return _follow(last[None, ..., None], pointers)[..., 0]
     path, chain = [last], torch.arange(chains, device=last.device)
     for t in range(steps - 1, 0, -1):
         before = _choose(messages[t - 1] + into[t][chain, path[-1]], noise[t - 1], best)
@@ -34,7 +33,7 @@ def _choose(logits: Tensor, noise: Tensor, best: bool) -> Tensor:
     if best:
         return logits.argmax(-1)
     shares = logits.softmax(-1)
-    # A parallel sum may round upwards at an impossible state, so those are struck out.
+    # On a GPU, cumsum may round upwards at a state of share 0, which must never be chosen.
     mass = shares.cumsum(-1).masked_fill_(shares == 0, 0)
     return (mass > noise[..., None] * mass.amax(-1, keepdim=True)).max(-1).indices
 

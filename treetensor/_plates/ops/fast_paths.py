@@ -217,16 +217,15 @@ def _clamp(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Plated | Non
 def _index_plain_table(fn: TorchFunction, args: Any, kwargs: dict[str, Any]) -> Any:
     """`table[index]`, where the table is a plain tensor and the indices are plated integers."""
     table, index = args
-    indices = index if isinstance(index, tuple) else (index,)
-    if not isinstance(table, Tensor) or not all(
-        [isinstance(x, (Tensor, Plated)) and x.dtype == torch.int64 for x in indices]
-    ):
+    if not isinstance(table, Tensor):
         return None
-    found = _aligned(indices, promoting=False)
+    found = _aligned(index if isinstance(index, tuple) else (index,), promoting=False)
     if found is None or len(found[2]) == 0:
         return None
-    rows = table[tuple(found[0])]
-    frame, axes, rest = found[1], found[2], table.ndim - len(indices)
+    indices, frame, axes = found
+    if not all([isinstance(x, Tensor) and x.dtype == torch.int64 for x in indices]):
+        return None
+    rows, rest = table[tuple(indices)], table.ndim - len(indices)
     labels = [*[None] * (rows.ndim - len(axes) - rest), *axes, *[None] * rest]
     return from_labels(rows, labels, frame)
 

@@ -183,7 +183,7 @@ def _flatten_outputs(result: Any, mapped: Frame) -> tuple[list[Any], LeafCall]:
 
 
 def _in_memory_order(levels: list[Any], inputs: list[Labelled]) -> list[Any]:
-    """Move to the front the level along which the inputs have the largest stride.
+    """Order the vmaps, or `levels`, so that the plate with the largest stride is the outermost.
 
     vmap makes the outermost level the first axis, and copies an input that is laid out otherwise.
     """
@@ -199,8 +199,7 @@ def _in_memory_order(levels: list[Any], inputs: list[Labelled]) -> list[Any]:
 
 def _element_of(value: Plated, tensor: Tensor, mapped: Frame) -> Any:
     """Put the plates of `value` that are not mapped back on `tensor`, its part inside the vmap."""
-    axes = value._frame.names if value._axes is None else value._axes
-    left = tuple([name for name in axes if name not in mapped.names])
+    left = tuple([name for name in plated.data_and_axes(value)[1] if name not in mapped.names])
     return plated.make_plated(tensor, inner_frame(value._frame, mapped), left)
 
 
