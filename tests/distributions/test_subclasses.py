@@ -69,6 +69,23 @@ def test_a_flag_survives_plates_cuts_and_maps():
     assert not tt.sample("z", plated).value.requires_grad
 
 
+@tt.register_distribution
+class Counting(D.Normal):
+    """Its method caches a number that holds only for these parameters."""
+
+    def count(self):
+        if not hasattr(self, "known_count"):
+            self.known_count = self.loc.numel()
+        return self.known_count
+
+
+def test_what_a_method_cached_is_computed_again_and_what_the_user_set_is_kept():
+    dist = Counting(torch.zeros(5), 1.0)
+    dist.step, dist._seen = dist.count(), 7
+    part = tt.tree_index(dist, slice(2))
+    assert (part.count(), part.step, part._seen) == (2, 5, 7)
+
+
 def same(x):
     return x
 
@@ -79,7 +96,7 @@ def calls(make):
     x = raw(3)
     try:
         value = torch.stack([make(row).sample() for row in x])
-    except Exception:  # not all have a sampler
+    except (NotImplementedError, AssertionError):  # no sampler, or an HMM without a duration
         value = torch.rand(3, *make(x[0]).event_shape)
     plated, values = tt.tag((x, value), "n")
     w = torch.ones(2)

@@ -141,12 +141,13 @@ def _construct_relaxed_categorical(obj: Any, arguments: Arguments) -> None:
 
 
 def _construct_sharing_matrices(obj: Any, arguments: Arguments) -> None:
-    """Pass on once a matrix that the batch shares, or torch would factor and solve it for each row.
+    """Undo the expansion of a matrix that all rows share, so that torch factors it only once.
 
-    `loc` keeps the batch shape. A matrix with derivatives stays, as each row has its own.
+    `loc` stays expanded, so the batch shape is the same. So does a matrix that is differentiated,
+    since each row has a derivative of its own.
     """
     for name, value in list(arguments.items()):
-        if name == "loc" or type(value) is not torch.Tensor or is_compiling():
+        if name == "loc" or type(value) is not torch.Tensor or _compat.values_hidden():
             continue
         if is_broadcast(value) and not _compat.is_differentiated(value):
             steps = value.stride()[: value.ndim - FAMILIES[type(obj)].events[name]]
@@ -189,14 +190,10 @@ _CORRECTIONS: dict[type, dict[str, Any]] = {
 }
 
 
-def torch_classes(base: type) -> list[type]:
+def torch_classes(base: Any) -> list[type]:
     """The subclasses of `base` that torch.distributions defines."""
-    found: dict[type, None] = {}
-    subclasses: list[type] = base.__subclasses__()
-    for cls in subclasses:
-        if cls.__module__.startswith("torch.distributions."):
-            found |= dict.fromkeys([cls, *torch_classes(cls)])
-    return list(found)
+    direct = [x for x in base.__subclasses__() if x.__module__.startswith("torch.distributions.")]
+    return list(dict.fromkeys(x for cls in direct for x in (cls, *torch_classes(cls))))
 
 
 def torch_families() -> dict[type, Family]:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, broadcast_shapes
 from torch.compiler import is_compiling
 from torch.distributions import Distribution, Independent, MixtureSameFamily, Transform
 
@@ -84,7 +84,7 @@ def flatten(obj: Any) -> tuple[list[Any], DistributionAux]:
 
 
 def _remembered_attributes(aux: Remembering, children: tuple[Any, ...]) -> dict[str, Any]:
-    """The user's attributes for a copy. Those with tensors hold only for the same leaves."""
+    """The user's attributes for a copy. It gets those with tensors only if no leaf has changed."""
     origin = None if is_compiling() or not isinstance(aux.snapshot, LeafSnapshot) else aux.origin()
     if origin is not None and aux.snapshot.matches(children, wrapped=True):
         return added_attributes(origin, vars(origin))
@@ -126,7 +126,8 @@ def _read_arguments(obj: Any) -> tuple[Form, list[Any]]:
     """Read a distribution's arguments, and sort them into expanded children and constants."""
     family, batch = FAMILIES[type(obj)], obj.batch_shape
     if isinstance(obj, MixtureSameFamily):
-        batch = _mixture_batch(obj)
+        # torch reports the batch shape of the components, even if the weights have a larger one.
+        batch = broadcast_shapes(batch, obj.mixture_distribution.batch_shape)
     names, children, constants = [], [], []
     cuttable = True
     read = read_argument if family.checked else getattr
@@ -157,19 +158,8 @@ def _read_arguments(obj: Any) -> tuple[Form, list[Any]]:
 
 
 def _rank_of(child: Any) -> int:
-    """The length of `shape_of(child)`. A plated value has its `ndim` at hand, but not its shape."""
+    """`len(shape_of(child))`, but quicker for a plated value, whose shape takes work."""
     return child.ndim if isinstance(child, (Tensor, Lifted)) else len(rebuilt.shape_of(child))
-
-
-def _mixture_batch(obj: Any) -> tuple[int, ...]:
-    """The batch shape of a mixture's components and weights, broadcast together.
-
-    torch reports that of the components alone, even if the weights have a larger one.
-    """
-    components, weights = tuple(obj.batch_shape), tuple(obj.mixture_distribution.batch_shape)
-    rank = max(len(components), len(weights))
-    padded = [(1,) * (rank - len(shape)) + shape for shape in (components, weights)]
-    return tuple(b if a == 1 else a for a, b in zip(*padded))
 
 
 def _extra_batch_axes(obj: Any, name: str, inner: Any) -> int:

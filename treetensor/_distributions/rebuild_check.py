@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from treetensor import _compat
 from treetensor._distributions.added_attributes import FLAGS, note_constructed
@@ -42,7 +41,7 @@ def read_argument(obj: Any, name: str) -> Any:
 
 def check_rebuild(obj: Any, batch: Any, form: Form, children: Sequence[Any]) -> None:
     """Construct a copy of `obj` from `form` and `children`, and raise if it differs from `obj`."""
-    if is_compiling():
+    if _compat.values_hidden():
         return
     arguments = dict([*zip(form[0], children), *form[1]])
     try:

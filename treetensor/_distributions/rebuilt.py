@@ -4,9 +4,9 @@ Unflattening must not run the constructor, since torch.func passes placeholders 
 leaves for gradients only afterwards. So the object starts with just two entries in its `__dict__`,
 both of builtin types so that it can be pickled:
 
-- `STORED` holds `(form, children)`. The `Form` has the children's attribute names, the other
-arguments as (name, value) pairs, and the *depth*: how many axes the first child has after the batch
-axes.
+- `STORED` holds the constructor's arguments as `(form, children)`. The `Form` has the children's
+  attribute names, the other arguments as (name, value) pairs, and the *depth*: how many axes the
+  first child has after the batch axes.
 - `STAGE` is `UNBUILT`, or `RAW` if the children are derivatives, which are never built.
 
 `hooks.py` calls `build` as soon as an attribute is missing, and that removes `STAGE`.
@@ -38,16 +38,13 @@ UNBUILT, RAW = "unbuilt", "raw"
 def stored_arguments(obj: Any) -> dict[str, Any]:
     """The constructor's arguments that a rebuilt object stores, by attribute name."""
     (names, constants, _), children = obj.__dict__[STORED]
-    arguments = dict(zip(names, children))
-    if constants:
-        arguments.update(constants)
-    return arguments
+    return dict([*zip(names, children), *constants])
 
 
 def _can_build(obj: Any) -> bool:
     """Whether the constructor can run: the children are real parameters.
 
-    They are not in a derivative, or where placeholders, None or trees stand in for tensors.
+    It cannot if they are derivatives, or if placeholders, None or trees stand in for tensors.
     """
     state = obj.__dict__
     stage = state.get(STAGE)
@@ -151,9 +148,8 @@ def mark_derivative(obj: Any) -> None:
 
 def show_rebuilt(obj: Any) -> str:
     """The repr of a rebuilt distribution, which does not run its constructor."""
-    shown = [f"{name}: {_show_argument(value)}" for name, value in stored_arguments(obj).items()]
+    shown = [
+        f"{name}: {repr(x) if isinstance(x, (Distribution, Transform)) else describe(x)}"
+        for name, x in stored_arguments(obj).items()
+    ]
     return f"{type(obj).__name__}({', '.join(shown)})"
-
-
-def _show_argument(value: Any) -> str:
-    return repr(value) if isinstance(value, (Distribution, Transform)) else describe(value)

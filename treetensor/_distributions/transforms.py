@@ -20,7 +20,8 @@ from treetensor._distributions.round_trips import InheritedCache, LeafSnapshot, 
 from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import Node, register
 
-_CHILDREN = "_tt_children"  # the child names of a rebuilt transform, whose types tell nothing
+# A rebuilt transform remembers which attributes are children, as ints may stand in for tensors.
+_CHILDREN = "_tt_children"
 _CONSTANTS = (int, float, str, type(None), torch.dtype, torch.distributions.constraints.Constraint)
 # The children's attribute names, and the other attributes as (name, value) pairs.
 TransformAux = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]
@@ -103,14 +104,14 @@ def unflatten(cls: type, aux: TransformAux, children: Iterable[Any]) -> Any:
 
 
 def as_leaf(value: Any) -> Any:
-    """Prepare a parameter, which flattening may have just broadcast, to serve as a leaf."""
+    """Take `grad`'s wrapper off a view that flattening has just made, so that it can be a leaf."""
     if not isinstance(value, Tensor) or value.requires_grad:
         return value
     return _compat.beneath_grad(value) if _compat.in_transform() and not is_compiling() else value
 
 
 def beside(value: Any, device: torch.device) -> Any:
-    """Move a CPU scalar to `device`. torch mixes it with any device only until it gets an axis."""
+    """Move a CPU scalar to `device`, as torch would refuse to mix the two once it is expanded."""
     is_scalar = isinstance(value, Tensor) and value.ndim == 0 and value.device.type == "cpu"
     return value.to(device) if is_scalar and device.type != "cpu" else value
 

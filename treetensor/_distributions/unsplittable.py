@@ -14,7 +14,7 @@ WHOLE: Form = ("whole",), (), UNCUTTABLE
 
 
 class Unsplittable(Distribution):
-    """That leaf. It is a `Distribution` so that it is refused wherever an unregistered one is.
+    """The opaque leaf. As a `Distribution`, it is refused wherever an unregistered one is.
 
     Attributes:
         dist: The distribution that it stands for.
