@@ -158,3 +158,9 @@ def test_a_disk_that_fails_raises_an_os_error(path, monkeypatch):
     monkeypatch.setattr(Path, "open", lambda path, mode: Failing(io.FileIO(path)))
     with pytest.raises(OSError, match="Input/output"):
         tt.load(path)
+
+
+@pytest.mark.parametrize("derive", [torch.func.grad, torch.func.jacfwd])
+def test_json_is_read_inside_a_transform(derive):
+    text = tt.to_json({"a": torch.ones(2, 2), "ids": np.arange(3)})
+    assert derive(lambda x: (x * tt.from_json(text)["a"]).sum())(torch.ones(())) == 4

@@ -47,13 +47,18 @@ class Block(NamedTuple):
         return memoryview(_ALL_MEMORY.from_address(self.memory.data_ptr()) if size else b"")[:size]
 
 
+def as_tensor(data: Any, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """A vector that shares the memory of a writable buffer, or of a vector of bytes."""
+    is_tensor = type(data) is Tensor
+    if not len(data):
+        return torch.empty(0, dtype=dtype, device=data.device if is_tensor else "cpu")
+    return data.view(dtype) if is_tensor else torch.frombuffer(data, dtype=dtype)
+
+
 def bytes_of(array: Any) -> Tensor:
     """The elements of a tensor or NumPy array in row-major order, as a vector of bytes."""
     if isinstance(array, np.ndarray):
-        flat = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
-        return (
-            torch.from_numpy(flat) if flat.size else torch.empty(0, dtype=torch.uint8, device="cpu")
-        )
+        return as_tensor(np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8))
     dense = array.detach().resolve_conj().resolve_neg().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
@@ -67,10 +72,8 @@ def check_array(array: Any, path: Path, error: type[Exception] = FormatError) ->
     elif array.is_nested:
         kind, fix = "nested tensor", "Use list(tensor.unbind())"
     elif type(array) not in (Tensor, torch.nn.Parameter):
-        kind, fix = (
-            type(array).__name__,
-            "Pass a plain tensor: its clone(), or a DTensor's full_tensor()",
-        )
+        kind = type(array).__name__
+        fix = "Pass a plain tensor: its clone(), or a DTensor's full_tensor()"
     elif array.layout is not torch.strided:
         kind, fix = f"{array.layout} tensor", "Use tensor.to_dense()"
     elif array.is_quantized:
@@ -97,7 +100,7 @@ def _extent(tensor: Tensor) -> int:
 
 
 def record_of(array: Any) -> Record:
-    """An array's dtype, shape and flags: its record, but for the place of its bytes."""
+    """An array's dtype, shape and flags: all of its record but where its bytes are."""
     if isinstance(array, np.ndarray):
         return {"numpy": array.dtype.str, "shape": list(array.shape)}
     record: Record = {"dtype": schema.dtype_name(array.dtype), "shape": list(array.shape)}
@@ -116,7 +119,8 @@ def pack(arrays: Sequence[tuple[Path, Any]]) -> tuple[list[Record], dict[str, Bl
 
     def add(position: int, array: Any, dtype: str) -> str:
         name = _block_name(arrays[position][0], blocks)
-        blocks[name] = Block(_on_host(array), dtype, array.shape)
+        ready = isinstance(array, Tensor) and array.is_cpu and array.is_contiguous()
+        blocks[name] = Block(array if ready else bytes_of(array).cpu(), dtype, array.shape)
         return name
 
     for i, (path, array) in enumerate(arrays):
@@ -135,12 +139,6 @@ def pack(arrays: Sequence[tuple[Path, Any]]) -> tuple[list[Record], dict[str, Bl
             if not (tensors[i].is_contiguous() and tensors[i].numel() == memory.numel()):
                 records[i].update(strides=list(strides), offset=offset)
     return records, blocks
-
-
-def _on_host(array: Any) -> Tensor:
-    """The elements of an array in row-major order, in the memory of the CPU."""
-    ready = isinstance(array, Tensor) and array.is_cpu and array.is_contiguous()
-    return array if ready else bytes_of(array).cpu()
 
 
 def _block_name(path: Path, taken: Mapping[str, Block]) -> str:

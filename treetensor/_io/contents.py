@@ -20,7 +20,7 @@ _WORTH_A_THREAD = 2**20  # bytes
 class Contents:
     """What a file holds. A plain safetensors file is given the structure of a dict.
 
-    Indexing gives one array on the CPU, for the static data that is met on the way to a subtree.
+    `contents[i]` reads one array. `subtrees.find` needs that for the arrays in static data.
 
     Attributes:
         tree: The encoded tree.
@@ -80,7 +80,7 @@ class Contents:
 
 
 def _parse_object(found: dict[str, Any]) -> Any:
-    """Each JSON object of a structure is a record, but for the outermost."""
+    """Parse a JSON object of a structure. All except the outermost are records of arrays."""
     return found if "tree" in found else parse_record(found)
 
 

@@ -87,18 +87,13 @@ def _check_count(name: str, expected: int, found: int) -> None:
         )
 
 
-def decode(encoded: Any, arrays: Sequence[Any]) -> Any:
-    """The tree that `encode` took apart."""
-    return Decoder(arrays, None).decode(encoded)
-
-
 class Decoder:
     """Decodes the parts of one tree. Each tag has a builder, which gets the decoded items.
 
     `arrays` gives an array for each position. The defaults of new fields are moved to `device`.
     """
 
-    def __init__(self, arrays: Any, device: torch.device | None) -> None:
+    def __init__(self, arrays: Any, device: torch.device | None = None) -> None:
         self._arrays, self._device = arrays, device
         self._builders: dict[str, Callable[..., Any]] = _BUILDERS | {
             "array": self._array,

@@ -142,14 +142,12 @@ def _parse_header(text: bytes) -> tuple[dict[str, str], dict[str, Entry]]:
     try:
         entries = json.loads(text.decode(), object_hook=_as_entry)
         metadata = entries.pop("__metadata__", None) or {}
-        valid = {*map(type, metadata.values())} <= {str} and {*map(type, entries.values())} <= {
-            tuple
-        }
+        texts, tensors = {*map(type, metadata.values())}, {*map(type, entries.values())}
     except FormatError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise _cut_short(schema.show_error(error)) from None
-    if not valid:
+    if texts - {str} or tensors - {tuple}:
         raise _cut_short("a part of it is neither a tensor nor a string")
     return metadata, entries
 

@@ -18,14 +18,14 @@ from torch import Tensor
 from treetensor._compat.levels import without_transforms
 from treetensor._errors import FormatError
 from treetensor._io import schema, subtrees
-from treetensor._io.arrays import Block, pack
+from treetensor._io.arrays import Block, as_tensor, pack
 from treetensor._io.checksums import checksum, in_background
 from treetensor._io.contents import CHECKSUMS, STRUCTURE, VERSION, Contents
 from treetensor._io.decode import Decoder
 from treetensor._io.encode import encode
 from treetensor._io.entries import open_entries
 from treetensor._io.replacing import replacing
-from treetensor._io.unpacking import as_tensor, unpack
+from treetensor._io.unpacking import unpack
 
 # The dtypes that safetensors supports. Any other is written as bytes.
 _SAFETENSORS_DTYPE = re.compile(

@@ -41,9 +41,7 @@ BUILTIN_TYPES = {
     for cls in (bool, int, float, complex, str, bytes, list, tuple, dict, set)
 }
 DTYPES = {
-    str(dtype).removeprefix("torch."): dtype
-    for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype)
+    str(x).removeprefix("torch."): x for x in vars(torch).values() if isinstance(x, torch.dtype)
 }
 
 

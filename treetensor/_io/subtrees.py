@@ -29,13 +29,11 @@ _CONTAINERS = {
 }
 
 
+@dataclasses.dataclass(eq=False, repr=False, slots=True)
 class Unread:
     """A leaf that stands for an encoded subtree."""
 
-    __slots__ = ("encoded",)
-
-    def __init__(self, encoded: Any) -> None:
-        self.encoded = encoded
+    encoded: Any
 
 
 def find(encoded: Any, keys: Path, decoder: Decoder) -> Any:

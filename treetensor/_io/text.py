@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
+from treetensor._compat.levels import without_transforms
 from treetensor._errors import FormatError
 from treetensor._io import schema
-from treetensor._io.arrays import bytes_of, pack
-from treetensor._io.decode import decode, from_base64
+from treetensor._io.arrays import pack
+from treetensor._io.decode import Decoder, from_base64
 from treetensor._io.encode import encode, to_base64
 from treetensor._io.entries import starts_as_safetensors
 from treetensor._io.unpacking import parse_record, unpack
@@ -59,7 +58,7 @@ def from_json(text: str | bytes) -> Any:
             f"from_json takes JSON text as str or bytes, not a {type(text).__name__}. For a file, "
             "pass path.read_bytes()."
         )
-    with schema.reading("the JSON text"):
+    with schema.reading("the JSON text"), without_transforms():  # as in `load`
         schema.check_size(len(text))
         document = _parse(text)
         if type(document) is not dict or "treetensor" not in document:
@@ -68,12 +67,9 @@ def from_json(text: str | bytes) -> Any:
                 "json.loads."
             )
         schema.check_version(document["treetensor"])
-        blocks = {
-            name: bytes_of(np.frombuffer(from_base64(data), np.uint8))
-            for name, data in document["blocks"].items()
-        }
+        blocks = {name: bytearray(from_base64(x)) for name, x in document["blocks"].items()}
         records = [parse_record(record) for record in document["arrays"]]
-        return decode(document["tree"], unpack(records, blocks))
+        return Decoder(unpack(records, blocks)).decode(document["tree"])
 
 
 def _parse(text: str | bytes) -> Any:

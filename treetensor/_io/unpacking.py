@@ -12,7 +12,7 @@ from torch import Tensor
 
 from treetensor._errors import FormatError
 from treetensor._io import schema
-from treetensor._io.arrays import NUMPY_DTYPE, Record, span
+from treetensor._io.arrays import NUMPY_DTYPE, Record, as_tensor, span
 
 # A record that has been read: its block, whether it is NumPy's, its dtype, its shape, its offset
 # and strides or None, requires_grad, and whether it is a parameter. The garbage collector skips
@@ -49,23 +49,16 @@ def alignment_of(record: Parsed) -> int:
     return _numpy_dtype(dtype).alignment if is_numpy else _torch_dtype(dtype).itemsize
 
 
-def as_tensor(data: Any, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """A vector on the CPU that shares the memory of a writable buffer."""
-    if not len(data):
-        return torch.empty(0, dtype=dtype, device="cpu")
-    return torch.frombuffer(data, dtype=dtype)
-
-
 def unpack(records: Sequence[Parsed], blocks: Mapping[str, Any]) -> list[Any]:
     """The array of each record, as a view of its block: a writable buffer or a vector of bytes."""
     uses = Counter([record[0] for record in records])
     # The views of one block get one storage, by which torch and `pack` know that they overlap.
-    vectors = {name: _as_vector(blocks[name]) for name, count in uses.items() if count > 1}
+    vectors = {name: as_tensor(blocks[name]) for name, count in uses.items() if count > 1}
     arrays: list[Any] = []
     for name, is_numpy, dtype, shape, steps, requires_grad, parameter in records:
         block = vectors[name] if name in vectors else blocks[name]
         if is_numpy:
-            arrays.append(_as_vector(block).numpy().view(_numpy_dtype(dtype)).reshape(shape))
+            arrays.append(as_tensor(block).numpy().view(_numpy_dtype(dtype)).reshape(shape))
             continue
         tensor = _view(block, _torch_dtype(dtype), shape, steps)
         if parameter:
@@ -74,10 +67,6 @@ def unpack(records: Sequence[Parsed], blocks: Mapping[str, Any]) -> list[Any]:
             tensor.requires_grad_(requires_grad)
         arrays.append(tensor)
     return arrays
-
-
-def _as_vector(block: Any) -> Tensor:
-    return block if type(block) is Tensor else as_tensor(block)
 
 
 @functools.cache
@@ -101,18 +90,10 @@ def _numpy_dtype(name: str) -> np.dtype:
 
 def _view(block: Any, dtype: torch.dtype, shape: tuple[int, ...], steps: Any) -> Tensor:
     """The tensor that a record describes, which is checked to lie within `block`."""
-    if type(block) is not Tensor:
-        flat = as_tensor(block, dtype)
-        if (
-            steps is None
-            and 0 < len(shape) <= 8
-            and math.prod(shape) * dtype.itemsize == len(block)
-        ):
-            return flat.resize_(*shape)  # nothing else has this tensor, so it needs no view
-    elif len(block):
-        flat = block.view(dtype)
-    else:
-        flat = torch.empty(0, dtype=dtype, device=block.device)
+    flat = as_tensor(block, dtype)
+    is_own_buffer = type(block) is not Tensor and steps is None
+    if is_own_buffer and 0 < len(shape) <= 8 and math.prod(shape) * dtype.itemsize == len(block):
+        return flat.resize_(*shape)  # quicker than a view, and nothing else has this tensor
     if steps is None:
         return flat.view(shape).detach()
     offset, *strides = steps

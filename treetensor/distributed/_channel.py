@@ -11,13 +11,12 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from treetensor._errors import StructureError
-from treetensor._io.arrays import bytes_of
+from treetensor._io.arrays import as_tensor
 from treetensor._tree.walk import tree_leaves
 
 CALL = "the call"
@@ -65,7 +64,7 @@ class Channel:
         The current device comes last: it is the same GPU on all ranks unless the program sets it.
         """
         leaves = []
-        with contextlib.suppress(Exception):  # `agree` meets it again, and tells the other ranks
+        with contextlib.suppress(Exception):  # `agree` will report a bad tree to all ranks
             leaves = tree_leaves(tree)
         bound = getattr(self.group or dist.group.WORLD, "bound_device_id", None)
         return self._served_device(leaves) or bound or torch.device(self._served[0])
@@ -119,7 +118,7 @@ class Channel:
         """Each rank's JSON value, or None if the summaries show that all have the same."""
         if all(summary == summaries[0] for summary in summaries):
             return None
-        data = bytes_of(np.frombuffer(text.encode(), np.uint8)).to(self._default)
+        data = as_tensor(bytearray(text.encode())).to(self._default)
         parts = self.gather(data, [summary[0] for summary in summaries])
         return [json.loads(part.cpu().numpy().tobytes()) for part in parts]
 

@@ -91,7 +91,7 @@ def _take_rows(wrapper: Any, part: Plate, rows: slice) -> Any:
     """Shard a tagged wrapper by untagging it, so that its lists are cut along with its tensors."""
     if all(plate.name != part.name for plate in plates_of(wrapper)):
         return wrapper
-    if len(wrapper._blueprint.frame.hidden) > 1:
+    if len(wrapper._blueprint.lost.hidden) > 1:
         raise PlateError(
             f"Both axes of this {type(wrapper).__name__} are plates, so its lists cannot follow "
             f"{part.name!r}. Shard it before you tag its sequence."

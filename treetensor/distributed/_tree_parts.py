@@ -73,11 +73,11 @@ def _children_and_rebuild(node: Any) -> tuple[dict[Any, Any], Callable[[list[Any
     """Like `one_level`, but a wrapper's Python data counts among its children."""
     if not isinstance(node, fields.WrapperBase):
         return one_level(node)
-    boxed, frame = fields.boxed_fields(node), node._blueprint.frame
+    boxed, lost = fields.boxed_fields(node), node._blueprint.lost
 
     def rebuild(children: list[Any]) -> Any:
         new = dict(zip(boxed, children))
-        return fields.build(type(node), new, fields.blueprint_of(new, frame, node._blueprint))
+        return fields.build(type(node), new, fields.blueprint_of(new, lost, node._blueprint))
 
     return boxed, rebuild
 
