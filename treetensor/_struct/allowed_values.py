@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from treetensor._tree import leaves
-from treetensor._tree.leaves import Lifted, has_own_axes, show_path
+from treetensor._tree.leaves import has_own_axes, show_path
+from treetensor._tree.lifted_values import TENSORS
 from treetensor._tree.pairing import tree_map
 from treetensor._tree.walk import Path, is_node, tree_flatten, tree_leaves
 
-TENSORS = (Tensor, Lifted)
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 

@@ -28,10 +28,11 @@ from treetensor._compat.dynamo.compiled_writes import mended_write
 from treetensor._compat.names import ARITHMETIC
 from treetensor._compat.patches.traced_operators import in_written_order
 from treetensor._errors import StructureError
-from treetensor._struct.allowed_values import TENSORS, all_plain, without_caches
+from treetensor._struct.allowed_values import all_plain, without_caches
 from treetensor._struct.fast_paths import FUSED, fused_operator
 from treetensor._struct.store import Store
 from treetensor._tree.leaves import has_own_axes, is_lifted, show_path
+from treetensor._tree.lifted_values import TENSORS
 from treetensor._tree.registry import NODES
 from treetensor._tree.ties import same_values, tie_key
 from treetensor._tree.walk import Path

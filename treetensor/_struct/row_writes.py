@@ -30,13 +30,14 @@ from treetensor._axes.slots import (
 )
 from treetensor._compat.dynamo.compiled_writes import lasting_copy, safe_operand, surely
 from treetensor._errors import PlateError, StructureError
-from treetensor._struct.allowed_values import TENSORS, all_plain, is_expanded, without_caches
+from treetensor._struct.allowed_values import all_plain, is_expanded, without_caches
 from treetensor._struct.fast_paths import write_plain
 from treetensor._struct.store import Store, as_dict, values_in_order
 from treetensor._tree.leaves import Lifted, has_own_axes, is_lifted, show_path
+from treetensor._tree.lifted_values import TENSORS, raw_of
 from treetensor._tree.registry import NODES
 from treetensor._tree.ties import same_values, tie_key
-from treetensor._tree.walk import Path, is_node, tree_leaves, tree_structure
+from treetensor._tree.walk import Path, is_node, tree_structure
 
 Index = tuple[Any, ...]
 
@@ -257,7 +258,7 @@ def _checked_write(path: Path, target: Any, index: Index, row: Any) -> tuple[Ten
         row = old._call_per_element(lambda new, old: _fit_row(new, old, path), row, old)
         if tree_structure(row) != tree_structure(old):
             raise _new_plates_error(path)
-        (raw,), (row,) = tree_leaves(target), tree_leaves(row)
+        raw, row = raw_of(target), raw_of(row)
         return _checked_write(path, raw, spare_last_axes(index, raw.ndim - target.ndim), row)
     if is_expanded(target):
         raise StructureError(

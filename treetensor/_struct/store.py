@@ -16,9 +16,10 @@ from treetensor._axes.slots import leaf_columns
 from treetensor._compat.levels import without_transforms
 from treetensor._compat.neighbours.tensordicts import is_collection_class
 from treetensor._errors import StructureError
-from treetensor._struct.allowed_values import TENSORS, admit, without_caches
+from treetensor._struct.allowed_values import admit, without_caches
 from treetensor._struct.key_layout import BARE, KeyLayout, check_depth
 from treetensor._tree.leaves import has_own_axes, show_path
+from treetensor._tree.lifted_values import TENSORS
 from treetensor._tree.registry import Keys, is_custom_node
 from treetensor._tree.walk import Path
 

@@ -12,11 +12,12 @@ from treetensor._axes.indexing import index_array, index_tree, unstack
 from treetensor._axes.slots import KEEP, common_size, slots_along
 from treetensor._errors import StructureError
 from treetensor._struct import fast_paths, lazy_rows, leafwise, row_writes
-from treetensor._struct.allowed_values import TENSORS, all_plain, without_caches
+from treetensor._struct.allowed_values import all_plain, without_caches
 from treetensor._struct.key_layout import KeyLayout
 from treetensor._struct.store import Store, as_keys, has_key, owner_of, take_apart
 from treetensor._tree.describe import clipped, describe
 from treetensor._tree.leaves import show_path
+from treetensor._tree.lifted_values import TENSORS
 from treetensor._tree.walk import tree_flatten
 
 _INDEX_TYPES = (int, slice, tuple, list, range, np.ndarray, np.integer, torch.SymInt, *TENSORS)

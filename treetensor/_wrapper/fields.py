@@ -16,6 +16,7 @@ from treetensor import _compat
 from treetensor._axes.rows import Rows, sealed_rows
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import ARRAYS, is_lifted
+from treetensor._tree.lifted_values import raw_of
 from treetensor._tree.walk import too_deep_error, tree_leaves
 from treetensor._wrapper import boxes
 from treetensor._wrapper.blueprint import Blueprint
@@ -208,7 +209,7 @@ def under_stock_vmap(wrapper: Any, boxed: dict[str, Any]) -> bool:
         return False
     for name, rank in wrapper._blueprint.ranks.items():
         arrays = _arrays(boxed.get(name))
-        if _total_rank(arrays) < rank and any(_is_mapped(x) for x in tree_leaves(arrays)):
+        if _total_rank(arrays) < rank and any(_is_mapped(raw_of(x)) for x in arrays):
             return True
     return False
 
