@@ -136,7 +136,7 @@ def chain(
             f"The first distribution of the chain {name!r} has the time plate {along.name!r}, but "
             "it holds for one step only. Build it from values without that plate."
         )
-    known = _data_frame([start.log_prob, mask]).merge(Frame.of_one(along))
+    known = _data_frame(start.log_prob).merge(frame_of(mask)).merge(Frame.of_one(along))
     for plate in plate_list(plates):
         if isinstance(plate, str) and known.get(plate) is None:
             raise PlateError(
@@ -155,7 +155,7 @@ def chain(
         )
     moves = sample(name, step, _ENUMERATE)
     _check_states(start, moves)
-    known = known.merge(_data_frame([moves.log_prob]))
+    known = known.merge(_data_frame(moves.log_prob))
     check_time(known.find(along.name), name)
 
     state = _state_plate(name, start.plate.size, known)
@@ -205,12 +205,8 @@ def _check_states(start: Draw, moves: Draw) -> None:
         )
 
 
-def _data_frame(values: list[Any]) -> Frame:
-    """The data plates of some values."""
-    frame = Frame.of([])
-    for value in values:
-        frame = frame.merge(Frame.of([p for p in frame_of(value).plates if not p._sample]))
-    return frame
+def _data_frame(value: Any) -> Frame:
+    return Frame.of([plate for plate in frame_of(value).plates if not plate._sample])
 
 
 def _state_plate(name: str, size: int, lives_in: Frame) -> Plate:

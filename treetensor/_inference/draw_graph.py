@@ -77,10 +77,8 @@ class DrawGraph:
             self.plates[draw.plate.name] = draw.plate
         self.chains = [draw for draw in draws if isinstance(draw, Chain)]
         earlier = [chain._previous_draw() for chain in self.chains]
-        for draw in earlier:
-            self.plates[draw.plate.name] = unify(
-                self.plates.get(draw.plate.name, draw.plate), draw.plate
-            )
+        for plate in [draw.plate for draw in earlier]:
+            self.plates[plate.name] = unify(self.plates.get(plate.name, plate), plate)
         self._assign_bits([*earlier, *draws])
         if len(self.draws) > 1:
             self._sort_draws(earlier)

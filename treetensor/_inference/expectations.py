@@ -93,9 +93,8 @@ def expectation(cost: Any, *draws: Draw, keep: Plates = ()) -> Any:
 
     total = _total(graph, buckets[0], kept)
     if guard:  # `_weighted` kept infinite costs out of the gradient. If one counts, put it back.
-        total = total.like(
-            total.data * torch.where(total.data.isfinite(), 1, total.data.detach().abs())
-        )
+        scale = torch.where(total.data.isfinite(), 1, total.data.detach().abs())
+        total = total.like(total.data * scale)
     return graph.value(total)
 
 
@@ -106,9 +105,8 @@ def _weight(graph: DrawGraph, index: int) -> Factor:
         return Factor(draw.value._data, (), graph.parents_of(draw), ())
     weight = graph.factor(draw._weight, "A draw")
     # After `take`, outcome i of all rows is one joint sample, so its weight has no data plate.
-    return (
-        Factor(weight.data, weight.axes, weight.draws, ()) if graph.taken >> index & 1 else weight
-    )
+    plates = () if graph.taken >> index & 1 else weight.plates
+    return Factor(weight.data, weight.axes, weight.draws, plates)
 
 
 def _total(graph: DrawGraph, terms: list[Factor], kept: Names) -> Factor:

@@ -24,7 +24,7 @@ from treetensor._inference.precision import in_model_dtype, outside_autocast, wi
 from treetensor._plates.core import plated
 from treetensor._plates.core.frame import MAX_ELEMENTS, Frame, check_size
 from treetensor._plates.core.plate import Plate, Plates, plate_list
-from treetensor._plates.core.plated import Plated, is_narrow, widened
+from treetensor._plates.core.plated import Plated, axes_to_plates, is_narrow, widened
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import unregistered_error
 from treetensor._tree.pairing import tree_map
@@ -120,9 +120,9 @@ def sample(
     plate = Plate(name, log_prob.shape[0], _sample=True, _links=tuple([p.name for p in lives_in]))
     full, leading = frame.merge(Frame.of_one(plate)), [plate, *axes]
     children = [
-        _with_plates(value, leading, Frame.of([plate, *lives_in]) if enumerated else full),
-        _with_plates(log_prob, leading, full),
-        _with_plates(weight, leading[len(leading) - weight.ndim :], full),
+        axes_to_plates(value, leading, Frame.of([plate, *lives_in]) if enumerated else full),
+        axes_to_plates(log_prob, leading, full),
+        axes_to_plates(weight, leading[len(leading) - weight.ndim :], full),
     ]
     if not (enumerated or value.is_floating_point()):
         # Integers are often used as indices. Unless they are contiguous, vmap has to copy the
@@ -291,18 +291,6 @@ def _check_shapes(
         )
 
 
-def _with_plates(tensor: Tensor, leading: Sequence[Plate], frame: Frame) -> Any:
-    """`tensor` as a value in `frame`, whose first axes become the plates `leading`.
-
-    An axis of size 1 is dropped, which leaves the value constant along that plate.
-    """
-    shape = tensor.shape
-    size_one = [i for i in range(len(leading)) if shape[i] == 1]
-    labels: list[Any] = [plate.name for plate, size in zip(leading, shape) if size != 1]
-    labels += [None] * (len(shape) - len(leading))
-    return plated.from_labels(tensor.squeeze(size_one) if size_one else tensor, labels, frame)
-
-
 def _noise_with_plates(estimator: Any, noise: Any, leading: Sequence[Plate], frame: Frame) -> Any:
     """The noise that an estimator drew, with the first axes of each tensor as plates."""
     sizes = [plate.size for plate in leading]
@@ -315,7 +303,7 @@ def _noise_with_plates(estimator: Any, noise: Any, leading: Sequence[Plate], fra
                 f"{type(estimator).__name__} gave noise of shape {tuple(leaf.shape)}. To get the "
                 f"draw's plates, it must begin with (n, *batch), which is {tuple(sizes)}."
             )
-        return _with_plates(leaf, leading, frame)
+        return axes_to_plates(leaf, leading, frame)
 
     return tree_map(with_plates, noise)
 

@@ -1,6 +1,7 @@
 """The score function estimator in DiCE's form (Foerster et al., 2018)."""
 
 import dataclasses
+from typing import cast
 
 from torch import Tensor
 from torch.distributions import Distribution, TransformedDistribution
@@ -84,7 +85,7 @@ class ScoreFunction:
         if self.baseline is None or isinstance(self.baseline, LeaveOneOut):
             return None
         baselines.check_plates(self.baseline, outcomes, "baseline", own_plate=False)
-        return (1 / outcomes.plate.size - outcomes.weight) * widened(self.baseline)
+        return cast(Plated, (1 / outcomes.plate.size - outcomes.weight) * widened(self.baseline))
 
     def leave_one_out_plate(self, outcomes: Outcomes) -> str | None:
         """Name the plate of `LeaveOneOut(over=...)`, or give None for the other baselines."""

@@ -70,10 +70,9 @@ def empty_totals(
     states: Tensor, moves: Tensor, moving: object, with_gradients: bool, directions: object
 ) -> tuple[Tensor, Tensor, Tensor]:
     _, chains, size = states.shape
-    shapes = (
-        (states.shape, (moves.shape[0], chains, size, size)) if with_gradients else ((0,), (0,))
-    )
-    return states.new_empty(chains), states.new_empty(shapes[0]), moves.new_empty(shapes[1])
+    by_state = states.new_empty(states.shape if with_gradients else (0,))
+    by_move = moves.new_empty((moves.shape[0], chains, size, size) if with_gradients else (0,))
+    return states.new_empty(chains), by_state, by_move
 
 
 def weighted(

@@ -59,8 +59,7 @@ class MultiFrameTensor:
         added = MultiFrameTensor(*self._terms[-1:], *terms)._terms
         return _from_terms(None, self._terms[:-1] + added)
 
-    def __add__(self, term: Any) -> "MultiFrameTensor":
-        return self.add(term)
+    __add__ = add
 
     def __radd__(self, term: Any) -> "MultiFrameTensor":
         return self if type(term) is int and term == 0 else MultiFrameTensor(term, self)

@@ -294,12 +294,14 @@ def axes_to_plates(value: Any, plates: Sequence[Plate], frame: Frame, axis: int 
     An axis of size 1 is broadcast along its plate.
     """
     data, labels = labelled(value)
-    for i in reversed(range(len(plates))):
-        if data.shape[axis + i] == 1:
-            data = data.squeeze(axis + i)
-            del labels[axis + i]
+    size_one = []
+    for i in reversed(range(axis, axis + len(plates))):
+        if data.shape[i] == 1:
+            size_one.append(i)
+            del labels[i]
         else:
-            labels[axis + i] = plates[i].name
+            labels[i] = plates[i - axis].name
+    data = data.squeeze(size_one) if size_one else data
     return from_labels(data, labels, frame_of(value).merge(frame))
 
 

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from treetensor import _compat
 from treetensor._compat import is_write
 from treetensor._plates.core.plated import Plated
-from treetensor._tree.walk import tree_flatten
+from treetensor._tree.split import split_tree
 
 # These calls concern the tensor itself, or all elements at once, so they get the real operands.
 _NO_STAND_INS = "__get__ __set__ backward detach grad register_hook".split()
@@ -43,23 +43,21 @@ def _call_on_stand_ins(func: Any, args: Any, kwargs: Any) -> Any:
     The result is None if the call should run as usual: it has no empty operand, returns no tensor,
     or fails on the stand-ins.
     """
-    leaves, treedef = tree_flatten((args, kwargs))
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    operands = split_tree((args, kwargs))
+    tensors = operands.tensors
     empty = next((tensor for tensor in tensors if _has_no_element(tensor)), None)
     if empty is None:
         return None
-    args, kwargs = treedef.unflatten([_stand_in(x) if isinstance(x, Tensor) else x for x in leaves])
+    args, kwargs = operands.fill([_stand_in(x) for x in tensors])
     try:
-        outputs, treedef = tree_flatten(func(*args, **kwargs))
+        outputs = split_tree(func(*args, **kwargs))
     except (RuntimeError, IndexError, ValueError):
         return None
-    if not any([isinstance(output, Tensor) for output in outputs]):
+    if not outputs.tensors:
         return None
     device = next((x.device for x in tensors if not x.is_cpu), empty.device)
     zero = functools.reduce(torch.add, [_connected_zero(x).to(device) for x in tensors])
-    return treedef.unflatten(
-        [_empty_result(x, zero) if isinstance(x, Tensor) else x for x in outputs]
-    )
+    return outputs.fill([_empty_result(x, zero) for x in outputs.tensors])
 
 
 def _empty_result(output: Tensor, zero: Tensor) -> Tensor:
