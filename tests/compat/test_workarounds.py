@@ -13,9 +13,6 @@ from tests.plates.oracle import assert_same, by_hand
 from treetensor._compat.rules import vmap_rules
 
 # Older and newer versions have other faults, and the rules serve them all.
-pytestmark = pytest.mark.skipif(
-    not torch.__version__.startswith("2.13"), reason="records the faults of the pinned torch"
-)
 
 # For each rule, a case and the operands that are mapped.
 FAULTS = {

@@ -71,7 +71,6 @@ def test_against_finite_differences(name):
     assert verdicts(fn, inputs) == ALL_AGREE
 
 
-@pinned
 @pytest.mark.parametrize("name", CALLS)
 def test_stock_torch_still_fails(name):
     fn, *inputs = CALLS[name]()
@@ -92,7 +91,6 @@ def test_recurrent_layers(kind):
     assert torch.backends.mkldnn.enabled and torch.backends.cudnn.enabled
 
 
-@pinned
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_stock_torch_has_no_forward_mode_for_an_lstm():
     f, x = recurrent(nn.LSTM)

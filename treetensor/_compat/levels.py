@@ -92,6 +92,14 @@ def physical(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def unwrapping(tensor: Tensor) -> Iterator[Tensor]:
+    """`tensor`, and what lies beneath each of its wrappers, down to the plain tensor."""
+    yield tensor
+    while is_wrapped(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+        yield tensor
+
+
 def write_count(tensor: Tensor) -> int:
     """How often `tensor` or a view of it was written to. Inference tensors do not count."""
     plain = physical(tensor)
@@ -146,11 +154,7 @@ def has_any_tangent(tensor: Tensor) -> bool:
     """Whether `tensor` has a tangent at any level. The compiler assumes so in forward mode."""
     if is_compiling():
         return in_dual_level()
-    while is_batched(tensor) or not has_tangent(tensor):
-        if not is_wrapped(tensor):
-            return False
-        tensor = _functorch.get_unwrapped(tensor)
-    return True
+    return any(not is_batched(x) and has_tangent(x) for x in unwrapping(tensor))
 
 
 def is_tracked(tensor: Tensor) -> bool:
@@ -164,6 +168,10 @@ def derivative_depth() -> int:
     """How many of the running transforms take a derivative."""
     stack = _functorch.get_interpreter_stack() or ()
     return sum([layer.key() in (_GRAD, _JVP) for layer in stack]) + in_plain_gradient()
+
+
+def is_mapped_mask(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dtype == torch.bool and is_mapped(index)
 
 
 def is_at_top_level(tensor: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.compiler import is_compiling
 
-from treetensor._compat.fast_paths import any_requires_grad, optional
+from treetensor._compat.fast_paths import any_requires_grad, foreach, optional
 from treetensor._compat.levels import (
     derivative_depth,
     in_dual_level,
@@ -27,16 +27,12 @@ def _add_each(tensors: list[Tensor], others: list[Tensor], alpha: Any = 1) -> li
     return [torch.add(x, y, alpha=alpha) for x, y in zip(tensors, others)]
 
 
-def _multiply_each(tensors: list[Tensor], factor: Any) -> list[Tensor]:
-    return [x * factor for x in tensors]
-
-
 def _norm_each(tensors: list[Tensor], order: int, dtype: torch.dtype) -> list[Tensor]:
     return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
 
 
 add_all = optional("_foreach_add", _add_each)
-multiply_all = optional("_foreach_mul", _multiply_each)
+multiply_all = foreach("mul")
 norm_all = optional("_foreach_norm", _norm_each)
 _fused_adam = optional("_fused_adam_")
 _add_batch_dim = optional("_C._functorch._add_batch_dim")

@@ -1,7 +1,7 @@
 """Open and close the levels of vmap directly, for speed.
 
 `torch.func.vmap` spends about 30 µs a level on trees and checks that our callers have dealt with
-already. It stands in if torch lacks one of the private functions used here.
+already. It is used only if torch lacks one of the private functions below.
 """
 
 from collections.abc import Callable, Sequence
@@ -97,7 +97,7 @@ def _one_by_one(fn: Body, inputs: Sequence[Labelled], levels: Levels, randomness
             outputs = [_traced_unwrap(x, level, size, 0) for x in element(mapped)]
         return [(output, [name, *labels]) for output, (_, labels) in zip(outputs, found)]
 
-    # vmap would expand a result that is constant along the level, so that one goes around it.
+    # vmap would expand a result that is constant along the level, so those are kept out of it.
     def varying(tensors: list[Tensor], _: Tensor) -> dict[int, Tensor]:
         return {
             i: x for i, x in enumerate(element(tensors)) if is_compiling() or is_at_top_level(x)
@@ -143,7 +143,7 @@ def beneath_vmaps(fn: Callable[..., Any], *tensors: Tensor) -> Any:
             )
         result = beneath_vmaps(fn, *tensors)
     finally:
-        if _functorch.get_dynamic_layer_stack_depth() == level - 1:  # Ctrl-C may have lost one
+        if _functorch.get_dynamic_layer_stack_depth() == level - 1:  # Ctrl-C may have closed more
             _functorch.push_dynamic_layer_stack(layer)
     if mapped and isinstance(result, tuple):
         return tuple([_wrap(x, 0, level) for x in result])

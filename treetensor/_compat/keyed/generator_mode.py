@@ -40,7 +40,7 @@ class DrawFrom(TorchFunctionMode):
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)  # type: ignore[no-untyped-call]
-        if self.is_noted:  # an earlier run from the same seed may have started a draw from here
+        if self.is_noted:  # a recomputation that starts where this draw ended was not rewound
             _STARTS.pop(self._state_hash(), None)
 
     def _state_hash(self) -> int:

@@ -202,11 +202,6 @@ class ClosureSearch(Substitution):
 
 def _graph_nodes(tensors: Iterable[Tensor]) -> list[Any]:
     """The autograd nodes that made `tensors`, at each level that takes a derivative."""
-    nodes = []
     with torch._C.DisableTorchFunction():
-        for tensor in tensors:
-            nodes.append(tensor.grad_fn)
-            while levels.is_wrapped(tensor):
-                tensor = _functorch.get_unwrapped(tensor)
-                nodes.append(tensor.grad_fn)
+        nodes = [x.grad_fn for tensor in tensors for x in levels.unwrapping(tensor)]
     return [node for node in nodes if node is not None]

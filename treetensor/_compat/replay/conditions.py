@@ -66,6 +66,7 @@ class Conditions:
 
 @contextlib.contextmanager
 def _plainly() -> Iterator[None]:
+    """A generator's state must be a plain tensor, which no transform or mode has touched."""
     with levels.without_transforms(), torch._C.DisableTorchFunction():
         yield
 
@@ -98,9 +99,7 @@ def _rewound(rewinds: list[Rewind]) -> Iterator[None]:
 
 
 def _vmap_level_of(marker: Tensor) -> int:
-    while not levels.is_batched(marker):
-        marker = _functorch.get_unwrapped(marker)
-    return _functorch.maybe_get_level(marker)
+    return _functorch.maybe_get_level(next(filter(levels.is_batched, levels.unwrapping(marker))))
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional as F
 
 from treetensor._compat import levels
+from treetensor._compat.levels import values_hidden
 from treetensor._compat.names import all_true
 from treetensor._compat.nested_vmap import beneath_vmaps
 from treetensor._compat.rules import callers, samplers
@@ -22,20 +23,16 @@ from treetensor._compat.rules.shared_operands import SHARING_RULES, broadcast_cr
 from treetensor._compat.rules.vmap_rules import RULES, apply_rule, apply_sharing_rule
 
 
-def _is_mapped_mask(index: Any) -> bool:
-    return isinstance(index, Tensor) and index.dtype == torch.bool and levels.is_mapped(index)
-
-
 def _read_masked(func: Any, args: Any, kwargs: Any) -> Any:
     """A mapped mask would give each element its own shape, so all entries are kept."""
-    keep_all = _is_mapped_mask(args[1]) and called_from(callers.READ_THROUGH_MASK)
+    keep_all = levels.is_mapped_mask(args[1]) and called_from(callers.READ_THROUGH_MASK)
     return args[0] if keep_all else NotImplemented
 
 
 def _write_masked(func: Any, args: Any, kwargs: Any) -> Any:
     """vmap cannot write through a mapped mask, but it can fill or choose by one."""
     target, mask, value = args
-    if not _is_mapped_mask(mask) or mask.shape != target.shape[: mask.ndim]:
+    if not levels.is_mapped_mask(mask) or mask.shape != target.shape[: mask.ndim]:
         return NotImplemented
     mask = mask.reshape(mask.shape + (1,) * (target.ndim - mask.ndim))
     if isinstance(value, (int, float)):
@@ -53,11 +50,8 @@ def _reduce(func: Any, args: Any, kwargs: Any) -> Any:
         return apply_rule(func, args, kwargs) if func in RULES else NotImplemented
     if called_from(callers.REDRAW_SINGULAR):
         return False
-    if (
-        func is Tensor.all
-        and called_from(callers.DETECT_CAUSAL_MASK)
-        and isinstance(args[0], Tensor)
-    ):
+    is_all = func is Tensor.all and isinstance(args[0], Tensor)
+    if is_all and called_from(callers.DETECT_CAUSAL_MASK):
         return False if levels.is_mapped(args[0]) else NotImplemented
     over_all = called_from(callers.BRANCH_ON_VALUES) and levels.is_mapped(args[0])
     return func(levels.physical(args[0])) if over_all else NotImplemented
@@ -98,9 +92,9 @@ def _isclose(func: Any, args: Any, kwargs: Any) -> Any:
 def _one_hot(func: Any, args: Any, kwargs: Any) -> Any:
     """Under vmap of grad, `one_hot` raises when it reads its indices to check their range."""
     count = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
-    if is_compiling() or not args or type(args[0]) is not Tensor or args[0].dtype != torch.int64:
+    if not args or type(args[0]) is not Tensor or args[0].dtype != torch.int64:
         return NotImplemented
-    if type(count) is not int or count < 1 or not levels.is_mapped(args[0]):
+    if type(count) is not int or count < 1 or values_hidden() or not levels.is_mapped(args[0]):
         return NotImplemented
     hot = args[0][..., None] == torch.arange(count, device=args[0].device)
     if hot.is_cpu and not all_true(hot.any(-1)):  # elsewhere, reading it would stall the device
@@ -147,7 +141,7 @@ def _data(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _format(func: Any, args: Any, kwargs: Any) -> Any:
     """Show the values of all elements, so that a failed validation can finish its message."""
-    if is_compiling() or args[1] or not levels.is_mapped(args[0]):
+    if values_hidden() or args[1] or not levels.is_mapped(args[0]):
         return NotImplemented
     with levels.without_transforms():
         return str(levels.physical(args[0]).detach())

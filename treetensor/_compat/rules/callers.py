@@ -71,16 +71,16 @@ REBUILD_DATACLASS: Table = {
     "torch.distributed.fsdp._common_utils": ["_replace_grad_tensors"],
 }
 
-# Frames that only pass a call on.
+# Functions that only pass a call on, whose stack frames are skipped.
 _DISPATCHERS = ("__torch_function__", "handle_torch_function")
 _RELAYS: Table = {"torch.functional": ["broadcast_tensors"], "dataclasses": ["replace", "_replace"]}
 
 
 def called_from(table: Table, depth: int = 1) -> bool:
-    """Whether the function `depth` frames above the one that asks is in `table`.
+    """Whether the function `depth` calls above the one that asks is in `table`.
 
-    It is false in compiled code, which has no frames. It raises `RuntimeError` if the caller's
-    module has lost a function that the table names, as the caller may be its successor.
+    It is false in compiled code, which has no stack frames. It raises `RuntimeError` if the
+    caller's module has lost a function that the table names, as the caller may be its successor.
     """
     if is_compiling():
         return False

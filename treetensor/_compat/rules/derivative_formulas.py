@@ -3,6 +3,7 @@
 A formula takes the arguments of torch's call, under the same names. Only its derivatives are used:
 torch's own call still checks the arguments, gives the value and updates running statistics. It
 returns a tensor, or a tuple for the leading outputs, or None where torch needs no help.
+torch tracks such faults in https://github.com/pytorch/pytorch/issues/198017
 """
 
 import math
@@ -16,13 +17,13 @@ from torch.nn import functional as F
 Formula = Callable[..., Any]
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def _normalised(x: Tensor, dims: list[int], weight: Any, bias: Any, eps: float) -> Tensor:
-    """The norms' own second derivatives treat the mean and the variance as constants."""
-    centred = _wide(x) - _wide(x).mean(dims, keepdim=True)
+    """The norms' own second derivatives treat the mean and the variance as constants.
+
+    https://github.com/pytorch/pytorch/issues/196700
+    """
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    centred = x - x.mean(dims, keepdim=True)
     result = centred * (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
     result = result if weight is None else result * weight
     return result if bias is None else result + bias
@@ -91,7 +92,7 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
 
 
 def cumprod(input: Tensor, dim: int = 0, *, dtype: Any = None, axis: Any = None) -> Tensor:
-    """torch's forward mode divides by the entries, and its repair at a zero is of first order."""
+    """torch's forward mode divides by the entries, so its second derivative at a zero is wrong."""
     x, dim = input if dtype is None else input.to(dtype), dim if axis is None else axis
     size, reach = x.shape[dim] if x.ndim else 1, 1
     while reach < size:
@@ -101,7 +102,10 @@ def cumprod(input: Tensor, dim: int = 0, *, dtype: Any = None, axis: Any = None)
 
 
 def _sinc(input: Tensor) -> Tensor:
-    """torch gives 0 or NaN as the second derivative at 0, so a Taylor series serves near it."""
+    """torch gives 0 or NaN as the second derivative at 0, so a Taylor series serves near it.
+
+    https://github.com/pytorch/pytorch/issues/89459
+    """
     near = input.abs() < 0.1
     square = (math.pi * torch.where(near, input, 0)).square()
     series = torch.ones_like(square)
@@ -111,7 +115,10 @@ def _sinc(input: Tensor) -> Tensor:
 
 
 def _logaddexp(input: Tensor, other: Tensor) -> Tensor | None:
-    """Reverse mode of the derivative is NaN where one side is -inf, or far below the other."""
+    """Reverse mode of the derivative is NaN where one side is -inf, or far below the other.
+
+    https://github.com/pytorch/pytorch/issues/196704
+    """
     if input.is_complex() or other.is_complex():
         return None
     top = torch.maximum(input, other).detach()

@@ -20,6 +20,7 @@ from treetensor._compat import levels
 from treetensor._compat.fast_paths import current_function_mode
 from treetensor._compat.rules import derivative_formulas, matrix_formulas
 from treetensor._compat.rules.derivative_formulas import Formula
+from treetensor._compat.rules.vmap_autocast import replace_tensors
 
 _FIRST_ORDER = {**derivative_formulas.FIRST_ORDER, **matrix_formulas.FIRST_ORDER}
 _SECOND_ORDER = {**derivative_formulas.SECOND_ORDER, **matrix_formulas.SECOND_ORDER}
@@ -86,7 +87,8 @@ def _by_formula(func: Any, args: Any, kwargs: Any) -> Any:
     spelled = formula(*args, **kwargs)
     if spelled is None:
         return NotImplemented
-    value = func(*[_detached(x) for x in args], **{key: _detached(x) for key, x in kwargs.items()})
+    args, kwargs = replace_tensors(lambda x: x.detach(), args, kwargs)
+    value = func(*args, **kwargs)
     if isinstance(value, Tensor):
         return _with_derivatives(value, spelled)
     leading = spelled if isinstance(spelled, tuple) else (spelled,)
@@ -94,23 +96,23 @@ def _by_formula(func: Any, args: Any, kwargs: Any) -> Any:
     return type(value)([*mended, *value[len(mended) :]])
 
 
-def _detached(x: Any) -> Any:
-    return x.detach() if isinstance(x, Tensor) else x
-
-
 def _with_derivatives(value: Tensor, spelled: Tensor) -> Tensor:
+    """Subtract a zero that has the derivatives of `-spelled`."""
     zero = torch.where(spelled.isfinite(), spelled.detach() - spelled, 0)
     return value - zero.to(value.dtype)
 
 
 def _attention(func: Any, args: Any, kwargs: Any) -> Any:
-    """The fused kernels have neither a forward mode nor a second derivative."""
+    """The fused kernels have neither a forward mode nor a second derivative.
+
+    https://github.com/pytorch/pytorch/issues/128971
+    """
     with sdpa_kernel(SDPBackend.MATH):
         return func(*args, **kwargs)
 
 
 def _recurrent(func: Any, args: Any, kwargs: Any) -> Any:
-    """Nor have the recurrent kernels of oneDNN and cuDNN."""
+    """The recurrent kernels of oneDNN and cuDNN lack a forward mode or a second derivative."""
     if is_compiling():
         return NotImplemented
     before = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()

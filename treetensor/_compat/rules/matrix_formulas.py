@@ -2,6 +2,7 @@
 
 torch's forward mode for `solve` and the determinants reuses an LU factorisation that it treats as a
 constant. So a derivative of that derivative lacks terms. `linalg.lu` has no such fault.
+https://github.com/pytorch/pytorch/issues/192540
 """
 
 from typing import Any
@@ -77,7 +78,10 @@ def _cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
 
 
 def _householder_product(input: Tensor, tau: Any = None, *, input2: Any = None) -> Tensor:
-    """A derivative of its forward mode is wrong. This multiplies the reflections one by one."""
+    """A derivative of its forward mode is wrong. This multiplies the reflections one by one.
+
+    https://github.com/pytorch/pytorch/issues/196698
+    """
     tau, result = input2 if tau is None else tau, _identity_like(input).expand_as(input)
     vectors = input.tril(-1) + result
     for i in reversed(range(tau.shape[-1])):

@@ -3,6 +3,7 @@
 torch's fused kernels have no batching rule, and the others add in place to a state that may not be
 mapped. These take the arguments of `torch.lstm` and its kin. Where all elements share the weights,
 they become more sequences of one fused call. Otherwise there is a loop, over time alone.
+https://github.com/pytorch/pytorch/issues/134606
 """
 
 import functools

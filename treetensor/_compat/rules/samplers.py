@@ -77,6 +77,7 @@ def redraws_in_place(dist: Any) -> bool:
 
     It takes every sound sample for singular, replaces it through a mask, and then overwrites that
     mask. Under `batchable()` it redraws nothing.
+    https://github.com/pytorch/pytorch/issues/122021
     """
     while isinstance(dist, (Independent, TransformedDistribution)):
         dist = dist.base_dist

@@ -4,6 +4,7 @@ torch's batching rules expand such an operand along the other's mapped axes. A s
 each copy, and a look-up allocates a gradient for each. Here those axes become more rows of the
 other operand. The rules have the form of those in `vmap_rules`. Compiled code cannot reach beneath
 a vmap, and keeps torch's rules.
+https://github.com/pytorch/functorch/issues/16
 """
 
 import functools
@@ -103,7 +104,7 @@ def _add_product(ranks: tuple[int, int], func: Any, *args: Any, **kwargs: Any) -
 
 
 def _linear(func: Any, input: Tensor, weight: Tensor, bias: Any = None) -> Any:
-    if is_compiling() or not isinstance(weight, Tensor) or not is_batched(weight):
+    if not isinstance(weight, Tensor) or not is_batched(weight):
         return NotImplemented
     fits = bias is None or (bias.shape == weight.shape[:1] and bias.dtype == weight.dtype)
     result = _matmul(func, input, weight.mT) if fits and weight.ndim == 2 else NotImplemented

@@ -6,7 +6,6 @@ exactly what a loop would do, so no call changes its meaning here.
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -24,7 +23,8 @@ class UnanimousBranches(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__bool__ and args[0].numel() == 1 and levels.is_mapped(args[0]):
             return self._agreed(args[0] != 0)
-        if func is Tensor.__getitem__ and _is_mapped_mask_of(*args) and all_true(args[1]):
+        is_masked = func is Tensor.__getitem__ and levels.is_mapped_mask(args[1])
+        if is_masked and args[1].shape == args[0].shape and all_true(args[1]):
             return args[0].flatten()  # the invalid values, for the constructor's message
         return func(*args, **(kwargs or {}))
 
@@ -38,8 +38,3 @@ class UnanimousBranches(TorchFunctionMode):
             "elements. If that is a check, a parameter is invalid in some of them. Otherwise "
             "choose with torch.where."
         )
-
-
-def _is_mapped_mask_of(tensor: Any, index: Any) -> bool:
-    is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
-    return is_mask and index.shape == tensor.shape and levels.is_mapped(index)

@@ -4,7 +4,7 @@ vmap acts before autocast does, and splits some calls into others, which autocas
 `linear` becomes a bfloat16 product plus a float32 bias. So those calls get their casts here, first.
 Devices differ in which calls they cast, and torch is asked about that.
 `tests/sweep/test_plates.py` finds a call that is missing from these tables.
-Upstream: https://github.com/pytorch/pytorch/issues/192617
+https://github.com/pytorch/pytorch/issues/192617
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from treetensor._compat.dynamo.compiler import run_while_tracing
 from treetensor._compat.levels import is_mapped
 
-# Where autocast has a rule for these, it casts to its own dtype, to float32, or to the widest.
+# Autocast casts the operands of these to its own dtype, to float32, or to the widest among them.
 _NARROW = """addbmm addmm addmv addr baddbmm conv1d conv2d conv3d conv_tbc conv_transpose1d
     conv_transpose2d conv_transpose3d convolution einsum gru gru_cell linalg_multi_dot linalg_vecdot
     linear lstm lstm_cell multi_head_attention_forward mv prelu rnn_relu rnn_relu_cell rnn_tanh
@@ -33,10 +33,10 @@ _FLOAT32 = """adaptive_avg_pool3d binary_cross_entropy binary_cross_entropy_with
     multi_margin_loss multilabel_margin_loss nanquantile nll_loss pinverse poisson_nll_loss quantile
     rms_norm smooth_l1_loss soft_margin_loss softmax svd trace triplet_margin_loss""".split()
 _WIDEST = "bilinear dot inner tensordot vdot".split()
-# Where autocast has no rule for these, it must not narrow the matrix products that vmap uses.
+# vmap makes matrix products of these, which autocast would narrow even where it spares these.
 _VECTOR_PRODUCTS = ("addmv", "dot", "mv", "vdot")
 _DEVICES = ("cpu", "cuda", "hpu", "mps", "mtia", "xla", "xpu")  # with an autocast key of their own
-# The operators whose rules decide for a function that has none of its own.
+# These functions are cast if autocast has a rule for one of the operators that they call.
 _DECIDED_BY = {
     "cross_entropy": ["cross_entropy_loss", "log_softmax"],
     "gru": ["_cudnn_rnn"],

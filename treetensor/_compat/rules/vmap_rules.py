@@ -62,10 +62,13 @@ def _cross_entropy(func: Any, input: Tensor, target: Tensor, **kwargs: Any) -> A
 
 
 def _index_select(func: Any, input: Tensor, dim: int, index: Tensor) -> Any:
-    """A 0-D index would be expanded to the size of the axis, and a shared table to each index."""
-    if index.ndim > 1 or type(dim) is not int or not -input.ndim <= dim < input.ndim:
-        return NotImplemented if index.ndim else func(input, dim, index[None])
-    if not is_compiling() and is_mapped(index) and index.dtype in (torch.int32, torch.int64):
+    """A 0-D index would be expanded to the size of the axis, and a shared table to each index.
+
+    https://github.com/pytorch/pytorch/pull/194521
+    """
+    is_valid = index.ndim <= 1 and type(dim) is int and -input.ndim <= dim < input.ndim
+    is_integer = index.dtype in (torch.int32, torch.int64)
+    if is_valid and is_integer and not is_compiling() and is_mapped(index):
         places = index.long().reshape(-1).expand(*input.movedim(dim, -1).shape[:-1], -1)
         result = gather_shared(func, input, dim, places.movedim(-1, dim))
         if result is not NotImplemented:
@@ -74,6 +77,7 @@ def _index_select(func: Any, input: Tensor, dim: int, index: Tensor) -> Any:
 
 
 def _index_copy(func: Any, input: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
+    """A mapped 0-D index or source would not be taken for one entry."""
     if index.ndim and source.ndim:
         return NotImplemented
     source = source[None] if input.ndim and not source.ndim else source
@@ -203,7 +207,7 @@ def _embedding(func: Any, input: Tensor, weight: Tensor, **kwargs: Any) -> Any:
 def _attention(
     func: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """A mapped mask denies `requires_grad`, so torch would pick a kernel with no gradient for it.
+    """A mapped mask never `requires_grad`, so torch would pick a kernel with no gradient for it.
 
     Also, dropout would fail on weights that are not mapped, as where only `value` is. And the
     fused kernel of the CPU has no batching rule, so vmap would loop and warn.
