@@ -1,4 +1,8 @@
-"""Each workaround has a call that stock torch gets wrong. When one fails here, remove its code."""
+"""Each workaround has a call that stock torch gets wrong.
+
+When one fails here, a newer torch has mended the fault: add it to `MENDED_IN`. Remove a workaround
+once every torch that we support has the mend.
+"""
 
 import warnings
 
@@ -10,10 +14,10 @@ from torch.nn import functional as F
 
 from tests.compat.test_batching_rules import CASES, SIZES, operands
 from tests.plates.oracle import assert_same, by_hand
+from treetensor._compat.dynamo.compiler import TORCH_RELEASE
 from treetensor._compat.rules import vmap_rules
 
-# Older and newer versions have other faults, and the rules serve them all.
-
+MENDED_IN = {"_clamp": (2, 14)}
 # For each rule, a case and the operands that are mapped.
 FAULTS = {
     "_index_select": ("index_select 0-D", "b", "b"),
@@ -60,10 +64,8 @@ FAILURES = {
     "clamp_": lambda: vmap(lambda x: (x + 0).clamp_(min=1))(X),
     "isclose": lambda: vmap(torch.isclose)(X, X),
     "one_hot": lambda: vmap(grad(lambda x: (F.one_hot(x.argmax(), 2) * x).sum()))(X),
-    "binomial": lambda: vmap(torch.binomial, (None, 0), randomness="same")(X[0] * 0, X / 4),
-    "gamma": lambda: vmap(grad(lambda x: D.Gamma(x, 1.0).rsample().sum()), randomness="different")(
-        X
-    ),
+    "binomial": lambda: vmap(torch.binomial, (None, 0), randomness="different")(X[0] * 0, X / 4),
+    "gamma": lambda: vmap(grad(lambda x: torch._standard_gamma(x).sum()), 0, 0, "different")(X),
     "data": lambda: vmap(lambda x: x.data)(X),
     "format": lambda: vmap(lambda x: f"{x}" and x)(X[0]),
     "wishart": lambda: (
@@ -71,6 +73,42 @@ FAILURES = {
     ),
     "dirichlet": lambda: grad(lambda x: D.Dirichlet.rsample.__wrapped__(D.Dirichlet(x))[0])(X[0]),
 }
+# What torch says. A rule of `FAULTS` that is not listed gives a wrong result without a word.
+MESSAGES = {
+    "_index_copy": "Expected index",
+    "_solve": "must match the size",
+    "_cross_entropy": "inplace arithmetic",
+    "_clamp": "doesn't match the broadcast shape",
+    "_gaussian_loss": "data-dependent control flow",
+    "_loss": "must match the size",
+    "_attention": "different inplace randomness",
+    "_normalise": "expected scalar type",
+    "recurrent layer": "aten::gru",
+    "recurrent cell": "aten::lstm_cell",
+    "causal mask": "data-dependent control flow",
+    "aligned mask": "aten::_nested_tensor_from_mask_left_aligned",
+    "fill": "different inplace randomness",
+    "new": "inplace arithmetic",
+    "masked read": "dynamic shape",
+    "masked write": "index_put_|inplace arithmetic",
+    "branch": "data-dependent control flow",
+    "clamp_": "aten::clamp_",
+    "isclose": "aten::isclose",
+    "one_hot": r"\.item\(\)",
+    "binomial": "was resized",
+    "gamma": "aten::_standard_gamma_grad",
+    "data": "accessing `data`",
+    "format": r"\.item\(\)",
+    "wishart": "Singular sample",
+    "dirichlet": "autograd.Function with functorch",
+}
+
+
+def until_mended(names, mended_in=MENDED_IN):
+    """The names as parameters of a test that must fail from the release that has the mend."""
+    mended = {name for name, release in mended_in.items() if release <= TORCH_RELEASE}
+    mark = pytest.mark.xfail(strict=True, reason="this torch has mended the fault")
+    return [pytest.param(name, marks=[mark] if name in mended else []) for name in names]
 
 
 def test_each_rule_has_a_fault():
@@ -78,20 +116,24 @@ def test_each_rule_has_a_fault():
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
-@pytest.mark.parametrize("rule", FAULTS)
+@pytest.mark.parametrize("rule", until_mended(FAULTS))
 def test_stock_vmap_still_disagrees_with_a_loop(rule):
     case, *plates = FAULTS[rule]
     fn, *shapes = CASES[case]
     args = operands(shapes, plates)
     expected, inputs = by_hand(fn, args, SIZES), [x.data for x in args if x.data.requires_grad]
-    with pytest.raises((AssertionError, RuntimeError, IndexError)):
+    error = RuntimeError if rule in MESSAGES else AssertionError
+    with pytest.raises(error, match=MESSAGES.get(rule)):
         found = vmap(fn, tuple(0 if x else None for x in plates))(*[x.data for x in args])
         assert_same(list(found) if isinstance(found, tuple) else [found], expected, inputs)
 
 
-@pytest.mark.parametrize("name", FAILURES)
+@pytest.mark.parametrize("name", until_mended(FAILURES))
 def test_stock_torch_still_fails(name):
-    with warnings.catch_warnings(), pytest.raises((RuntimeError, UserWarning)):
+    with (
+        warnings.catch_warnings(),
+        pytest.raises((RuntimeError, UserWarning), match=MESSAGES[name]),
+    ):
         warnings.simplefilter("error")
         FAILURES[name]()
 
@@ -105,6 +147,7 @@ def test_stock_vmap_still_escapes_autocast():
         assert vmap(torch.nn.Linear(2, 2))(X).dtype == torch.float32
 
 
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="needs torch 2.13")
 def test_a_chunked_loss_still_has_no_gradient_under_stock_vmap():
     x, options = X.clone().requires_grad_(), torch.nn.LinearCrossEntropyOptions()
     with warnings.catch_warnings():

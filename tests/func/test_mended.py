@@ -7,12 +7,13 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import treetensor as tt
+from tests.compat.test_workarounds import until_mended
 from tests.sweep.derivative_checks import transforms, verdicts
 from treetensor import func
-from treetensor._compat.dynamo.compiler import TORCH_RELEASE
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
-pinned = pytest.mark.skipif(TORCH_RELEASE != (2, 13), reason="records the pinned torch's faults")
+# The first release of torch that gets one of `CALLS` right.
+MENDED_IN = dict.fromkeys(["complex slogdet", "complex logdet", "solve for vectors"], (2, 15))
 ALL_AGREE = dict.fromkeys(transforms(func), "agrees")
 CAUSAL = torch.ones(3, 3, dtype=torch.bool).tril()
 
@@ -71,7 +72,7 @@ def test_against_finite_differences(name):
     assert verdicts(fn, inputs) == ALL_AGREE
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", until_mended(CALLS, MENDED_IN))
 def test_stock_torch_still_fails(name):
     fn, *inputs = CALLS[name]()
     assert {*verdicts(fn, inputs, torch.func).values()} - {"agrees"}
@@ -94,7 +95,7 @@ def test_recurrent_layers(kind):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_stock_torch_has_no_forward_mode_for_an_lstm():
     f, x = recurrent(nn.LSTM)
-    with pytest.raises(NotImplementedError):
+    with pytest.raises(NotImplementedError, match="forward AD"):
         torch.func.jvp(f, (x,), (x,))
 
 
@@ -141,7 +142,7 @@ def test_a_first_gradient_runs_under_no_mode():
 
 def test_an_error_leaves_no_mode_or_setting_behind():
     x = torch.ones(1, 1, 2, 3)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="Expected size"):
         func.jvp(lambda x: F.scaled_dot_product_attention(x, x.mT, x), (x,), (x,))
     assert not torch.overrides.has_torch_function((x,))
     assert torch.backends.cuda.flash_sdp_enabled()

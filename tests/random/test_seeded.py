@@ -316,6 +316,16 @@ def test_a_map_inside_keeps_its_meaning():
         random.seeded(tt.vmap(torch.rand_like, randomness="same", chunk_size=2))(KEY, rows)
 
 
+@pytest.mark.parametrize("lift", [tt.vmap, func.vmap])
+def test_chunks_cannot_share_the_draws_of_a_branch(lift):
+    def branch(x):
+        return on_side_stream(lambda: x + torch.rand(()))[0]()
+
+    rows = tt.tag(torch.zeros(4), "data") if lift is tt.vmap else torch.zeros(4)
+    with pytest.raises(RuntimeError, match="Leave chunk_size out"):
+        random.seeded(lift(branch, randomness="same", chunk_size=2))(KEY, rows)
+
+
 def test_a_side_stream_hides_how_much_was_drawn():
     def branches(both):
         long, short = on_side_stream(lambda: noise()[0], lambda: torch.rand(3))
@@ -395,10 +405,10 @@ def test_compiled_code_is_refused(compiled, fullgraph):
         return {"backend": "aot_eager", "fullgraph": fullgraph}
 
     run, x = tt.random._seeded.seeded(F.dropout), torch.ones(9)
-    with pytest.raises(Exception, match="cannot serve compiled"):
+    with pytest.raises(RuntimeError, match="cannot serve compiled"):
         torch.compile(lambda key, x: run(key, x + 1), **options())(KEY, x)
     noisy = torch.compile(lambda x: x + torch.rand_like(x), **options())
     noisy(x)
-    with pytest.raises(Exception, match="cannot serve compiled"):
+    with pytest.raises(RuntimeError, match="cannot serve compiled"):
         random.seeded(noisy)(KEY, x)
     assert torch.equal(random.seeded(torch.compile(lambda x: x * 2, **options()))(KEY, x), x * 2)

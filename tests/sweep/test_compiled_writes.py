@@ -199,5 +199,5 @@ class TestStockInductor:
             x[1:] += y[1:]
 
         x, y = make("b")["b"], make("b", seed=1)["b"]
-        with pytest.raises(Exception, match="C\\+\\+ compile error"):
+        with pytest.raises(torch._inductor.exc.InductorError, match="C\\+\\+ compile error"):
             torch.compile(unite, fullgraph=True)(x, y)

@@ -257,7 +257,7 @@ class Stream:
         while frame is not None and frame.f_code is not _RUN:
             if frame.f_globals.get("__name__") == _STOCK_CHECKPOINT:
                 in_checkpoint = True
-            elif in_shared_map and frame.f_code.co_name in (_STOCK_CHUNKS, "_map_chunks"):
+            elif in_shared_map and frame.f_code.co_name == _STOCK_CHUNKS:
                 in_chunk = True
             frame = frame.f_back
         if in_chunk:

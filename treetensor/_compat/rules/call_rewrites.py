@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import functional as F
 
 from treetensor._compat import levels
@@ -20,7 +20,19 @@ from treetensor._compat.rules import callers, samplers
 from treetensor._compat.rules.callers import called_from
 from treetensor._compat.rules.recurrent import RECURRENT
 from treetensor._compat.rules.shared_operands import SHARING_RULES, broadcast_cross_entropy
-from treetensor._compat.rules.vmap_rules import RULES, apply_rule, apply_sharing_rule
+from treetensor._compat.rules.vmap_rules import RULES, apply_rule
+
+
+def _share(func: Any, args: Any, kwargs: Any) -> Any:
+    return NotImplemented if is_compiling() else apply_rule(func, args, kwargs, SHARING_RULES[func])
+
+
+def _product(func: Any, args: Any, kwargs: Any) -> Any:
+    """Most products have one plain matrix on the right, and need no rule. Find that out quickly."""
+    is_plain = len(args) > 1 and isinstance(args[1], Tensor) and not is_dynamo_compiling()
+    if is_plain and args[1].ndim <= 2 and not levels.is_batched(args[1]):
+        return NotImplemented
+    return _share(func, args, kwargs)
 
 
 def _read_masked(func: Any, args: Any, kwargs: Any) -> Any:
@@ -149,7 +161,8 @@ def _format(func: Any, args: Any, kwargs: Any) -> Any:
 
 REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
     **dict.fromkeys(RULES, apply_rule),
-    **dict.fromkeys(SHARING_RULES, apply_sharing_rule),
+    **dict.fromkeys(SHARING_RULES, _share),
+    **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__, F.linear], _product),
     **dict.fromkeys([Tensor.all, Tensor.any, Tensor.max, Tensor.min], _reduce),
     **RECURRENT,
     Tensor.__getitem__: _read_masked,

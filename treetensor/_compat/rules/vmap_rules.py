@@ -20,12 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from treetensor._compat.levels import is_differentiated, is_mapped, values_hidden
 from treetensor._compat.names import all_true
 from treetensor._compat.rules.scalar_operands import promoted
-from treetensor._compat.rules.shared_operands import (
-    SHARING_RULES,
-    gather_shared,
-    lu_solve_shared,
-    solve_shared,
-)
+from treetensor._compat.rules.shared_operands import gather_shared, lu_solve_shared, solve_shared
 from treetensor._compat.rules.vmap_autocast import replace_tensors, tensors_in
 from treetensor._compat.rules.widening import mapped_like
 
@@ -39,10 +34,6 @@ def apply_rule(func: Any, args: Any, kwargs: dict[str, Any], rule: Any = None) -
         return NotImplemented
     named = {_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "out"}
     return (rule or RULES[func])(func, *args, **named)
-
-
-def apply_sharing_rule(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return NotImplemented if is_compiling() else apply_rule(func, args, kwargs, SHARING_RULES[func])
 
 
 def _is_node(value: Any) -> bool:
@@ -77,7 +68,7 @@ def _index_select(func: Any, input: Tensor, dim: int, index: Tensor) -> Any:
 
 
 def _index_copy(func: Any, input: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
-    """A mapped 0-D index or source would not be taken for one entry."""
+    """With a 0-D index or source, the call would raise."""
     if index.ndim and source.ndim:
         return NotImplemented
     source = source[None] if input.ndim and not source.ndim else source
