@@ -45,7 +45,8 @@ def _own_names(cls: type) -> tuple[set[str], set[str]]:
 
 def note_constructed(obj: Any) -> None:
     """Learn from a new object which other names its constructor sets, as by `setattr`."""
-    constructed, _ = _own_names(type(obj))
+    cls: type = type(obj)
+    constructed, _ = _own_names(cls)
     constructed.update(vars(obj).keys() - {*FLAGS, *MAPPED_METHODS})
 
 
@@ -64,7 +65,7 @@ def added_attributes(obj: Any, state: dict[str, Any]) -> dict[str, Any]:
 
     What one of its methods has set counts only if it is a bool, as anything else may be derived.
     """
-    cls = type(obj)
+    cls: type = type(obj)
     if not is_compiling():  # most objects have nothing added, which two set operations show
         unknown = state.keys() - _own_names(cls)[0]
         if not unknown or (TWIN in unknown and unknown <= _SET_FOR_PLATES):

@@ -73,13 +73,8 @@ def _children_and_rebuild(node: Any) -> tuple[dict[Any, Any], Callable[[list[Any
     """Like `one_level`, but a wrapper's Python data counts among its children."""
     if not isinstance(node, fields.WrapperBase):
         return one_level(node)
-    boxed, lost = fields.boxed_fields(node), node._blueprint.lost
-
-    def rebuild(children: list[Any]) -> Any:
-        new = dict(zip(boxed, children))
-        return fields.build(type(node), new, fields.blueprint_of(new, lost, node._blueprint))
-
-    return boxed, rebuild
+    boxed = fields.boxed_fields(node)
+    return boxed, lambda children: fields.with_fields(node, dict(zip(boxed, children)))
 
 
 def _describe_node(node: Any) -> str:
