@@ -25,6 +25,7 @@ is_wrapped = _functorch.is_functorch_wrapped_tensor
 current_level = _functorch.maybe_current_level
 VMAP, _GRAD = _functorch.TransformType.Vmap, _functorch.TransformType.Grad
 _JVP = _functorch.TransformType.Jvp
+_RANDOMNESS = {x: name.lower() for name, x in _functorch.RandomnessType.__members__.items()}
 _PLAIN_GRADIENT = contextvars.ContextVar("plain_gradient", default=False)
 
 
@@ -197,7 +198,7 @@ def running_vmaps() -> list[Vmap]:
     """The vmaps that are running, outermost first."""
     stack = _functorch.get_interpreter_stack() or ()  # it must outlive the pointers into it
     vmaps = [_functorch.CVmapInterpreterPtr(x) for x in stack if x.key() == VMAP]
-    return [Vmap(x.level(), x.batchSize(), x.randomness().name.lower()) for x in vmaps]
+    return [Vmap(x.level(), x.batchSize(), _RANDOMNESS[x.randomness()]) for x in vmaps]
 
 
 def mapped_zero(vmaps: Sequence[Vmap], dtype: torch.dtype, device: Any) -> Tensor:

@@ -17,6 +17,7 @@ from treetensor._compat.keyed.samplers import require
 from treetensor._compat.keyed.stream import Stream
 from treetensor._compat.rules.dropout import DROPOUTS, dropout
 from treetensor._compat.rules.function_mode import batchable
+from treetensor._compat.rules.recurrent import layer_by_layer
 from treetensor._compat.rules.vmap_autocast import autocast_dtype, cast, without_autocast
 
 _ATTENTION = torch.ops.aten._scaled_dot_product_attention_math.default
@@ -75,29 +76,15 @@ def _attention(
         return _unfused_attention(stream, **given)[0]
 
 
-def _recurrent(
-    run: Callable[..., Any], stream: Stream, hx: Any, params: list[Tensor], **given: Any
-) -> tuple[Tensor, ...]:
-    """Run one layer at a time, with dropout in between. Time comes first, as in torch."""
-    layers, both_ways = given["num_layers"], given["bidirectional"]
-    options = [given["has_biases"], 1, 0.0, True, both_ways]
-    is_packed, swap = "data" in given, given.get("batch_first")
-    x = given["data"] if is_packed else given["input"]
-    x = x.transpose(0, 1) if swap else x
-    count, directions, states = len(params) // layers, 2 if both_ways else 1, []
-    for layer in range(layers):
-        x = _dropout(stream, x, given["dropout"]) if layer else x
-        rows = slice(layer * directions, (layer + 1) * directions)
-        first = hx[rows] if isinstance(hx, Tensor) else [part[rows] for part in hx]
-        own = params[layer * count : (layer + 1) * count]
+def _recurrent(func: Callable[..., Any], stream: Stream, **given: Any) -> tuple[Tensor, ...]:
+    """The fused kernels draw their dropout for themselves. `given` is in the order of `func`."""
+
+    def run(x: Tensor, *rest: Any) -> Any:
         # A mapped key makes the input of later layers mapped, and the fused kernels cannot be.
         with batchable() if levels.is_mapped(x) else contextlib.nullcontext():
-            if is_packed:
-                x, *last = run(x, given["batch_sizes"], first, own, *options)
-            else:
-                x, *last = run(x, first, own, *options, False)
-        states.append(last)
-    return x.transpose(0, 1) if swap else x, *[torch.cat(parts) for parts in zip(*states)]
+            return func(x, *rest)
+
+    return layer_by_layer(run, functools.partial(_dropout, stream), *given.values())
 
 
 LAYERS: dict[str, Callable[..., Any]] = {

@@ -146,31 +146,40 @@ def _as_one_batch(run: Callable[..., Any], axes: list[int], *tensors: Tensor) ->
     return beneath_vmaps(merged, *tensors)
 
 
-def _fused(func: Any, input: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def layer_by_layer(run: Any, drop: Any, input: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """Call `run` as `torch.lstm` is called, once for each layer, with `drop(x, p)` in between."""
+    is_packed = isinstance(rest[2], (list, tuple))
+    hx, params, has_biases, layers, p, _, bidirectional, *batch_first = rest[is_packed:]
+    options = has_biases, 1, 0.0, True, bidirectional, *batch_first
+    count, directions, last = len(params) // layers, 2 if bidirectional else 1, []
+    time = int(any(batch_first))  # this axis comes first for the mask, as in torch's kernel
+    for i in range(layers):
+        input = drop(input.transpose(0, time), p).transpose(0, time) if i else input
+        rows = slice(i * directions, (i + 1) * directions)
+        first = hx[rows] if isinstance(hx, Tensor) else [part[rows] for part in hx]
+        own = params[i * count : (i + 1) * count]
+        input, *state = run(input, *rest[:is_packed], first, own, *options)
+        last.append(state)
+    return input, *[torch.cat(parts) for parts in zip(*last)]
+
+
+def _fused(func: Any, input: Tensor, *rest: Any) -> Any:
     """Run torch's own kernel once. Dropout is left to vmap, so with it each layer has a call."""
     is_packed = isinstance(rest[2], (list, tuple))
     hx, params, has_biases, layers, dropout, train, bidirectional = rest[is_packed:][:7]
+    if dropout and train:
+        return layer_by_layer(functools.partial(_fused, func), F.dropout, input, *rest)
     first = [hx] if isinstance(hx, Tensor) else list(hx)
-    axes = [0 if is_packed or rest[-1] else 1, *[1] * len(first)]
-    calls = layers if dropout and train else 1
     # cuDNN has a backward pass only in training mode, which changes nothing without dropout.
-    options = has_biases, layers // calls, 0.0, train or torch.is_grad_enabled(), bidirectional
+    options = has_biases, layers, 0.0, train or torch.is_grad_enabled(), bidirectional
 
-    def run(weights: Any, elements: int, x: Tensor, *state: Tensor) -> Any:
+    def run(elements: int, x: Tensor, *state: Tensor) -> Any:
         given = state[0] if isinstance(hx, Tensor) else state
         if is_packed:
-            return func(x, rest[0] * elements, given, weights, *options)
-        return func(x, given, weights, *options, rest[-1])
+            return func(x, rest[0] * elements, given, params, *options)
+        return func(x, given, params, *options, rest[-1])
 
-    count, last = len(params) // calls, []
-    for i, state in enumerate(zip(*[x.chunk(calls) for x in first])):
-        if i:  # time comes first for the mask, as in torch's kernel
-            swap = int(not is_packed and rest[-1])
-            input = F.dropout(input.transpose(0, swap), dropout).transpose(0, swap)
-        layer = functools.partial(run, params[i * count : (i + 1) * count])
-        input, *ends = _as_one_batch(layer, axes, input, *state)
-        last.append(ends)
-    return input, *[torch.cat(parts) for parts in zip(*last)]
+    return _as_one_batch(run, [0 if is_packed or rest[-1] else 1, *[1] * len(first)], input, *first)
 
 
 def _can_fuse(args: Any) -> bool:
