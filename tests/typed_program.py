@@ -32,6 +32,14 @@ def double(x: Tensor) -> Tensor:
     return 2 * x
 
 
+def add(x: Tensor, y: Tensor) -> Tensor:
+    return x + y
+
+
+def by_depth(path: tuple[object, ...], x: Tensor) -> Tensor:
+    return len(path) * x
+
+
 x = torch.ones(2)
 mask = torch.tensor([True, False])
 params: Params = {"w": torch.ones(2)}
@@ -52,9 +60,9 @@ def a_tree_keeps_its_type() -> None:
     assert_type(tt.tree_where(mask, batch, batch), Batch)
     assert_type(func.scan(step, params, x)[0], Params)
     assert_type(tt.tree_map(double, params), Params)
-    assert_type(tt.tree_map(lambda a, b: a.add(b), struct, struct), tt.TensorStruct)
+    assert_type(tt.tree_map(add, struct, struct), tt.TensorStruct)
     assert_type(tt.tree_map(torch.sin, batch), Batch)
-    assert_type(tt.tree_map_with_path(lambda path, a: a * len(path), [params]), list[Params])
+    assert_type(tt.tree_map_with_path(by_depth, [params]), list[Params])
 
 
 def tree_map_may_change_the_type() -> None:

@@ -42,7 +42,7 @@ class _HoldsTensors(Protocol):
 
 
 _Tensors = _HoldsTensors | Mapping[Any, "_Tensors"] | Sequence["_Tensors"]
-# A tree keeps its type only if tensors go in and tensors come out.
+# A tree keeps its type only if tensors go in and tensors come out. For a lambda, mypy says Any.
 TensorTree = TypeVar("TensorTree", bound=_Tensors)
 
 

@@ -32,8 +32,9 @@ def merge_by_key(tensors: Sequence[Any], keys: Sequence[Hashable], groups: Seque
     distinct: list[Any] = []
     numbers = []
     for tensor, key, group in zip(tensors, keys, groups):
-        numbers.append(seen.setdefault(group, {}).setdefault(key, len(distinct)))
-        if numbers[-1] == len(distinct):
+        number = seen.setdefault(group, {}).setdefault(key, len(distinct))
+        numbers.append(number)
+        if number == len(distinct):
             distinct.append(tensor)
     return distinct, numbers
 
@@ -44,7 +45,7 @@ class Split:
     Args:
         leaves: All leaves of the tree.
         rebuild: Builds the tree from such a list.
-        positions: Where the tensors to take out stand among the leaves. The default is all tensors.
+        positions: Where the tensors to take out stand, in order. The default is all tensors.
         merge: Decides which of those count as one tensor.
 
     Attributes:
@@ -63,9 +64,10 @@ class Split:
         if positions is None:
             positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         self.rebuild, self.positions = rebuild, positions
-        self.tensors, self.numbers = merge([leaves[i] for i in positions])
-        self.others = list(leaves)
-        for position in positions:
+        is_all = len(positions) == len(leaves)
+        self.tensors, self.numbers = merge(leaves if is_all else [leaves[i] for i in positions])
+        self.others: list[Any] = [None] * len(leaves) if is_all else list(leaves)
+        for position in () if is_all else positions:
             self.others[position] = None
 
     def leaves_with(self, tensors: Sequence[Any], others: Sequence[Any] | None = None) -> list[Any]:

@@ -62,8 +62,8 @@ def apply_updates(tree: Tree, updates: Any, scale: float | Tensor | Lifted = 1.0
     if isinstance(scale, Tensor) and scale.ndim:  # it broadcasts against the raw leaves
         steps = flatten_updates(tree, treedef, updates)
     elif steps is None or is_compiling() or any([is_lifted(x) for x in (scale, *steps)]):
-        # Plates are matched by name. Compiled code does so too, because it would recompile for a
-        # Plated that was rebuilt from its leaf.
+        # Add whole Plated values, so that plates are matched by name. Compiled code always does,
+        # because a Plated that was rebuilt from its raw tensor would make the next call recompile.
         raw = leaves
         leaves, treedef = tree_flatten(tree, holds_tensor)
         unplated = treedef.unflatten(raw) if any([is_lifted(x) for x in leaves]) else tree

@@ -1,8 +1,9 @@
 """Run the steps of a scan as one loop in a compiled graph.
 
-The first steps are traced one by one, until one leaves the form of the carry as it was. Up to then
-a number may become a tensor, and a tensor may gain plates or a gradient. If the carry had its final
-form from the start, the loop runs all steps, and the compiler drops those trials as unused.
+torch's loop needs a carry that keeps its form, but in the first steps a number may become a tensor,
+and a tensor may gain plates or a gradient. So we trace single steps, the "trials", until one keeps
+the form, and the loop runs the rest. If the form never changed, the loop runs all steps, and the
+compiler drops the trials as unused.
 """
 
 from collections.abc import Callable
@@ -110,7 +111,7 @@ class CompiledScan:
         """The last carry, and the raw stacked outputs of the steps from `start` on."""
         last = self.forms[-1]
         history = self.forms[-2:] if start else self.forms
-        # What each step only passes on, such as parameters, need not be copied or kept for each.
+        # Only tensors that a step replaces go through the loop. The rest are read by closure.
         moving = [
             i for i, x in enumerate(last.tensors) if any([f.tensors[i] is not x for f in history])
         ]

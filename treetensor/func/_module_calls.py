@@ -30,7 +30,8 @@ class ModuleCaller:
         scratch: The numbers of the tensors that a call may write to, and so gets copies of.
         averages: The numbers of the running means and variances that a call updates.
         counters: The numbers of the counters beside those.
-        numbers: For each submodule of a user's class, its Python numbers and a way to read them.
+        numbers: To notice a changed Python number in a submodule of a user's class: its position,
+            the names of its numbers, a function that reads them, and their first values.
     """
 
     def __init__(self, module: nn.Module, tensors: Sequence[Tensor], paths: Sequence[Path]) -> None:

@@ -48,7 +48,7 @@ class _Outside:
 
     def __init__(self, variables: list[Tensor], recording: bool) -> None:
         self.variables, self.recording = {id(x) for x in variables}, recording
-        self.inside: set[Any] = {None}  # the nodes of the graph that lead to variables alone
+        self.inside: set[Any] = {None}  # graph nodes known to depend on `variables` alone
 
     def reaches(self, tensor: Tensor) -> bool:
         if not (self.recording and tensor.requires_grad):

@@ -130,7 +130,7 @@ class Apply(Generic[Module]):
 
     Attributes:
         _forms: For each tensor, those of `params` first, a meta tensor of its shape and kind.
-        _modes: What `train` and `eval` have returned, so that compiled code sees one object.
+        _modes: The results of `train` and `eval`. A new object for each call would recompile.
     """
 
     def __init__(
@@ -164,7 +164,7 @@ class Apply(Generic[Module]):
                 known = i in caller.averages or i in caller.counters or new[i] is not copies[i]
                 if known or _may_differ(new[i], own[i]):
                     written[i] = new[i]
-                elif _compat.values_hidden():  # it may have been written, but alike in all elements
+                elif _compat.values_hidden():  # not mapped, so any write was the same for all
                     after[i] = new[i]
             return output, written
 

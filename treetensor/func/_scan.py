@@ -19,6 +19,7 @@ from treetensor._compat.dynamo.loop_tracing import can_trace_loops
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import ARRAYS, NUMBERS, is_lifted
+from treetensor._tree.lifted_values import TENSORS
 from treetensor._tree.walk import tree_flatten, tree_leaves
 from treetensor.func._carries import (
     check_carry,
@@ -90,7 +91,8 @@ def _take_step(fn: Any, carry: Any, x: Any, step: int) -> tuple[Any, Any]:
             "Return (carry, None) if there is no y."
         )
     check_carry(before, result[0], keeps_shape_and_dtype, f"Step {step} of scan changed the carry")
-    if writes is None or writes != list(map(write_count, tensors)):  # the compiler counts none
+    # The compiler cannot count writes, so there any step may have written to its carry.
+    if writes is None or writes != list(map(write_count, tensors)):
         return result[0], _apart_from(result[1], tensors)
     return result[0], result[1]
 
@@ -116,7 +118,7 @@ def _as_tensors(column: Any) -> list[Any]:
 
     They also take the dtype of those tensors, unless a number needs a wider kind.
     """
-    tensors = [x for x in column if isinstance(x, torch.Tensor) or is_lifted(x)]
+    tensors: list[Any] = [x for x in column if isinstance(x, TENSORS)]
     like = tensors[0] if tensors else torch.zeros((), dtype=torch.bool)
     zero = torch.zeros((), dtype=like.dtype, device=like.device)
     return [zero + x if isinstance(x, NUMBERS) else x for x in column]

@@ -31,7 +31,7 @@ def shield(pred: Any, tree: Any) -> Any:
 
     def copy(x: Any) -> Any:
         raw = raw_of(x)
-        # The compiler cannot see a gradient beneath a vmap, or a tangent.
+        # Inside a transform the compiler cannot tell what has a derivative, so all floats may.
         hidden = is_compiling() and traces_transform()
         needed = is_inexact(raw) and (hidden or _compat.is_differentiated(raw))
         return _where(pred, x, x.detach()) if needed else x.clone()

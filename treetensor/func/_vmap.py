@@ -25,7 +25,7 @@ from treetensor._tree.describe import describe
 from treetensor._tree.leaves import is_inexact, show_path
 from treetensor._tree.lifted_values import TENSORS, raw_of, with_raw
 from treetensor._tree.pairing import pair_with_prefix
-from treetensor._tree.split import Merged, Split, merge_by_key
+from treetensor._tree.split import Split, merge_by_key
 from treetensor._tree.walk import Tree, flatten_checked
 from treetensor.func._flat_calls import P, named_after
 
@@ -96,25 +96,27 @@ class AxisSplit(Split):
 
     Attributes:
         axes: That axis, for each of `tensors`.
+        plated: Those of `positions` whose tensor was inside a `Plated`.
     """
 
     def __init__(self, slots: Slots) -> None:
         self.slots, rebuild = slots
         values = [slot.values[0] for slot in self.slots]
-        cut = [i for i, slot in enumerate(self.slots) if slot.axis is not None]
-        positions = [i for i in cut if isinstance(values[i], TENSORS)]
-        axes = [self.slots[i].axis for i in positions]
-
-        def merge(taken: list[Any]) -> Merged:
-            raw = [raw_of(x) for x in taken]
-            return merge_by_key(raw, raw, axes)
-
-        super().__init__(values, rebuild, positions, merge)
+        positions, axes = [], []
+        self.plated: list[int] = []
+        for i, slot in enumerate(self.slots):
+            if slot.axis is not None and isinstance(values[i], TENSORS):
+                positions.append(i)
+                axes.append(slot.axis)
+                if not isinstance(values[i], Tensor):
+                    self.plated.append(i)
+                    values[i] = raw_of(values[i])
+        super().__init__(values, rebuild, positions, lambda raw: merge_by_key(raw, raw, axes))
         self.axes = self.per_tensor(axes)
 
     def leaves_with(self, tensors: Sequence[Any], others: Sequence[Any] | None = None) -> list[Any]:
         leaves = super().leaves_with(tensors, others)
-        for i in self.positions:
+        for i in self.plated:
             leaves[i] = with_raw(self.slots[i].values[0], leaves[i])
         return leaves
 
@@ -180,7 +182,7 @@ def _check_outputs(outputs: AxisSplit) -> None:
 
 
 def _varies_by_row(leaf: Any) -> bool:
-    """Whether a leaf is a tensor that the innermost running `vmap` maps."""
+    """Whether the innermost running `vmap` maps a leaf. The compiler cannot tell vmaps apart."""
     if not (isinstance(leaf, Tensor) and _compat.is_batched(leaf)):
         return False
     return is_compiling() or _compat.is_at_top_level(leaf)

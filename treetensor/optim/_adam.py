@@ -137,7 +137,8 @@ def _step(group: LeafGroup, counts: Any) -> list[list[Any]]:
     # 1 - 0.999 ** count has few right digits in float32, which is the widest dtype of MPS.
     counts = counts.to(torch.float32 if group.device.type == "mps" else torch.float64)
     root = (1 - beta2**counts).sqrt()
-    # Both corrections go into these two numbers for each leaf, which saves passes over its entries.
+    # The update is mean / (sqrt(square) + floor) * gain. Both bias corrections are folded into each
+    # leaf's floor and gain, which saves passes over its entries.
     floors, gains = group.factor(eps * root), group.factor(root / (beta1**counts - 1))
     per_entry = not isinstance(lr, float) and lr.ndim > 0
     gains = gains if per_entry else gains * lr

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from treetensor._compat.list_kernels import can_fuse, multiply_all, norm_all
-from treetensor._tree.lifted_values import wide_dtype
+from treetensor._tree.lifted_values import wide_dtype, widen
 from treetensor.optim._groups import real_dtype, safe_sqrt
 from treetensor.optim._leaves import ParamLeaves
 from treetensor.optim._optimizer import Optimizer, check_state, register_optimizer
@@ -29,9 +29,8 @@ class ClipByNorm(Optimizer):
         leaves = ParamLeaves(params)
         gradients = leaves.read_gradients(grads)
         positions = [i for i, gradient in enumerate(gradients) if gradient is not None]
-        clipped = _clip(
-            [gradients[i] for i in positions], self._settings["max_norm"], leaves.uniform
-        )
+        given = [gradients[i] for i in positions]
+        clipped = _clip(given, self._settings["max_norm"], leaves.uniform)
         for i, value in zip(positions, clipped):
             gradients[i] = value
         return leaves.build_updates(gradients), {}
@@ -56,9 +55,8 @@ def _clip(grads: list[Any], max_norm: Any, uniform: bool) -> list[Any]:
 
 
 def _sum_of_squares(grad: Any) -> Any:
-    dtype = wide_dtype(grad.dtype)
-    grad = grad if grad.dtype == dtype else grad.to(dtype)
-    return (grad.conj() * grad).real.sum() if dtype.is_complex else (grad * grad).sum()
+    grad = widen(grad)
+    return (grad.conj() * grad).real.sum() if grad.dtype.is_complex else (grad * grad).sum()
 
 
 def _factor(norm: Any, max_norm: Any) -> Any:

@@ -189,7 +189,8 @@ def step_groups(
             for i, value in zip(positions, values):
                 result[i] = value
     sweep = sweep_of(settings)
-    if not sweep.is_empty:  # a leaf whose own rate is not swept must not be shared by the members
+    # Each element of a sweep is a model of its own, so every update gets all the sweep's plates.
+    if not sweep.is_empty:
         results[0] = [None if x is None else _with_plates(x, sweep) for x in results[0]]
     return [params.build_updates(results[0]), *[params.build(x) for x in results[1:]]]
 

@@ -54,10 +54,12 @@ class ParamLeaves(Split):
             return type(value) is Plated
 
         leaves, self.treedef = tree_flatten(params, is_leaf)
-        self.leaves = [unwrap_non_tensor(x) for x in leaves] if Plated in classes else leaves
+        has_plates = Plated in classes
+        self.leaves = [unwrap_non_tensor(x) for x in leaves] if has_plates else leaves
         self._classes = classes
         self.uniform = _compat.is_eager() and _are_uniform(self.leaves)
         self._shapes = list(map(_shape, self.leaves)) if self.uniform else []
+        self._raw = [raw_of(x) for x in leaves] if has_plates else leaves
         everything = list(range(len(leaves)))
         trained = everything if self.uniform else [i for i in everything if self._is_trained(i)]
         merge = keep_apart if self.uniform else _merge_tied
@@ -65,7 +67,7 @@ class ParamLeaves(Split):
 
     def _is_trained(self, position: int) -> bool:
         leaf = self.leaves[position]
-        if is_inexact(raw_of(leaf)):
+        if is_inexact(self._raw[position]):
             return True
         if isinstance(leaf, torch.nn.Module) and list(leaf.parameters()):
             raise StructureError(
@@ -82,7 +84,7 @@ class ParamLeaves(Split):
 
     def without_plates(self) -> Any:
         """The tree with a tensor in place of each `Plated`, so that a walk stops there."""
-        return self.treedef.unflatten([raw_of(leaf) for leaf in self.leaves])
+        return self.treedef.unflatten(self._raw)
 
     def read(self, tree: Any, role: str) -> list[Any]:
         """The checked part of `tree` at each of `positions`. `role` is "gradient" or "state"."""
@@ -97,7 +99,7 @@ class ParamLeaves(Split):
         if self.uniform and self._are_like_leaves(parts):
             return parts
         self.uniform = False
-        parts = [self._checked(i, unwrap_non_tensor(part), role) for i, part in enumerate(parts)]
+        parts = [self._checked(i, part, role) for i, part in enumerate(parts)]
         return [parts[i] for i in self.positions]
 
     def _are_like_leaves(self, parts: list[Any]) -> bool:
@@ -108,9 +110,9 @@ class ParamLeaves(Split):
         )
 
     def _checked(self, position: int, part: Any, role: str) -> Any:
-        leaf, tensor = self.leaves[position], raw_of(part)
-        ours = raw_of(leaf)
-        if not is_inexact(ours):
+        leaf, ours, tensor = self.leaves[position], self._raw[position], raw_of(part)
+        part = part if isinstance(tensor, Tensor) else tensor  # a Plated may hold None
+        if leaf is self.others[position]:  # it was not taken out, so it is not trained
             is_number = isinstance(part, (float, complex, np.ndarray)) and part is not leaf
             if is_inexact(tensor) or is_number:
                 raise self._mismatch(position, part, role, "Only floating tensors are trained.")

@@ -59,7 +59,8 @@ def checked_rate(rate: Rate, name: str, wait: bool = True) -> Rate:
     if _is_schedule(rate):
         return rate
     entries, treedef = tree_flatten(rate, _is_entry)
-    entries = [unwrap_non_tensor(entry) for entry in entries]  # as tree_map leaves them
+    # A rate made by tree_map over plated parameters has its number inside a Plated.
+    entries = [unwrap_non_tensor(entry) for entry in entries]
     for i, entry in enumerate(entries):
         if _is_schedule(entry) or (entry is None and rate is not None):
             continue
