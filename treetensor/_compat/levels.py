@@ -103,7 +103,7 @@ def unwrapping(tensor: Tensor) -> Iterator[Tensor]:
 
 def write_count(tensor: Tensor) -> int:
     """How often `tensor` or a view of it was written to. Inference tensors do not count."""
-    plain = physical(tensor)
+    plain = physical(tensor) if is_wrapped(tensor) else tensor
     return 0 if plain.is_inference() else plain._version
 
 
