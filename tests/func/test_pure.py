@@ -284,3 +284,18 @@ def test_the_gradient_of_a_recurrent_layer_compiles(compiled):
     (apply, params, state), x = func.pure(nn.LSTM(3, 2)), torch.randn(2, 4, 3)
     gradient = func.grad(lambda params: apply(params, state, x)[0][0].sum())
     assert tt.tree_allclose(compiled(gradient)(params), gradient(params), atol=1e-6)
+
+
+def test_a_write_through_a_view_of_a_shared_buffer_names_the_fix():
+    class Recorder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros(2))
+
+        def forward(self, x):
+            self.seen[:1].add_(x)
+            return x
+
+    apply, params, state = func.pure(Recorder())
+    with pytest.raises(RuntimeError, match="a state of its own"):
+        func.vmap(lambda x: apply(params, state, x))(torch.ones(3, 1))

@@ -10,7 +10,7 @@ from torch import Tensor
 from treetensor._compat.neighbours.tensordicts import is_non_tensor
 from treetensor._compat.neighbours.transformers_objects import cache_parts
 from treetensor._errors import StructureError
-from treetensor._tree.leaves import NUMBERS, hides_tensors, is_lifted, show_path, unregistered_error
+from treetensor._tree.leaves import NUMBERS, hides_tensors, show_path, unregistered_error
 from treetensor._tree.lifted_values import TENSORS, KeptPlates, element_mismatch, raw_of, widen
 from treetensor._tree.packed import is_packed, packing_error, packing_positions
 from treetensor._tree.pairing import flatten_like, pair_subtrees, tree_map
@@ -25,6 +25,8 @@ from treetensor._tree.values import (
     module_error,
 )
 from treetensor._tree.walk import Tree, is_node, tree_flatten
+
+_NUMERIC = TENSORS + NUMBERS
 
 
 def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -141,12 +143,12 @@ def _numeric_leaves(tree: Any, kept: KeptPlates) -> list[Any]:
         leaves = tree_flatten(tree, kept.is_whole)[0]
     packing = packing_positions(tree, leaves)
     leaves = [from_numpy(leaf) for i, leaf in enumerate(leaves) if i not in packing]
-    return [x for x in leaves if isinstance(x, (*TENSORS, *NUMBERS))]
+    return [x for x in leaves if isinstance(x, _NUMERIC)]
 
 
 def _widened(x: Any, integers: torch.dtype) -> Any:
     """Cast a tensor to a dtype in which products do not overflow at modest sizes."""
-    if not (isinstance(x, Tensor) or is_lifted(x)) or x.dtype in (torch.float32, torch.float64):
+    if not isinstance(x, TENSORS) or x.dtype in (torch.float32, torch.float64):
         return x
     return widen(x) if x.dtype.is_floating_point or x.dtype.is_complex else x.to(integers)
 
@@ -230,7 +232,7 @@ def _products(a: Any, b: Any, kept: KeptPlates) -> list[Any]:
         x, y = _widened(from_numpy(x), torch.int64), _widened(from_numpy(y), torch.int64)
         if isinstance(x, NUMBERS) and isinstance(y, NUMBERS):
             terms.append((x.conjugate() if isinstance(x, complex) else x) * y)
-        elif isinstance(x, (*TENSORS, *NUMBERS)):
+        elif isinstance(x, _NUMERIC):
             if not isinstance(x, TENSORS):
                 x = x + torch.zeros((), dtype=getattr(y, "dtype", None))
             problem = element_mismatch(x, y)
@@ -320,7 +322,7 @@ def is_close(a: Any, b: Any, rtol: float, atol: float, equal_nan: bool) -> bool:
     if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
         return np.array_equal(a, b)
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
-        return not any(isinstance(x, Tensor) or is_lifted(x) for x in (a, b)) and bool(a == b)
+        return not any(isinstance(x, TENSORS) for x in (a, b)) and bool(a == b)
     if a.shape != b.shape:
         return False
     dtype = torch.promote_types(a.dtype, b.dtype)

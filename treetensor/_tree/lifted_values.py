@@ -12,7 +12,7 @@ from treetensor._tree.leaves import Lifted, is_lifted
 from treetensor._tree.registry import NODES
 from treetensor._tree.ties import same_values
 
-TENSORS = (Tensor, Lifted)
+TENSORS: Any = (Tensor, Lifted)  # Any, since a type checker sees no tensor methods on `Lifted`
 
 
 def raw_of(value: Any) -> Any:
@@ -57,7 +57,7 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def widen(value: Any) -> Any:
     """Cast a narrow floating or complex value to single precision. Leave all else as it is."""
-    dtype = value.dtype if isinstance(value, Tensor) or is_lifted(value) else torch.float32
+    dtype = value.dtype if isinstance(value, TENSORS) else torch.float32
     if dtype is torch.float32 or not (dtype.is_floating_point or dtype.is_complex):
         return value
     return value if dtype == wide_dtype(dtype) else value.to(wide_dtype(dtype))
@@ -65,7 +65,7 @@ def widen(value: Any) -> Any:
 
 def element_mismatch(value: Any, other: Any) -> str | None:
     """Why `other` cannot be paired with `value`, as the end of a sentence. None if it can."""
-    if not (isinstance(other, Tensor) or is_lifted(other)):
+    if not isinstance(other, TENSORS):
         is_number = isinstance(other, numbers.Number)
         return None if is_number else f"is a {type(other).__name__}, where a tensor was expected"
     if other.shape == value.shape:

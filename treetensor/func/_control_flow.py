@@ -13,7 +13,7 @@ from treetensor._compat.keyed.stream import on_side_stream
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import NUMBERS, is_lifted, show_path
-from treetensor._tree.lifted_values import raw_of
+from treetensor._tree.lifted_values import TENSORS, raw_of
 from treetensor.func._carries import (
     CarryForm,
     check_carry,
@@ -228,7 +228,7 @@ def _as_predicate(pred: Any, name: str) -> Any:
         return True if pred else False  # noqa: SIM210 (the compiler keeps bool(pred) symbolic)
     if isinstance(pred, np.ndarray):
         pred = torch.as_tensor(pred)
-    if not (isinstance(pred, Tensor) or is_lifted(pred)) or any([n != 1 for n in pred.shape]):
+    if not isinstance(pred, TENSORS) or any([n != 1 for n in pred.shape]):
         raise StructureError(
             f"{name} must be one bool, but it is {describe(pred)}. Reduce it with .any() or "
             ".all(), or give each element its own with func.vmap or tt.tag."

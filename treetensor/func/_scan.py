@@ -118,7 +118,7 @@ def _as_tensors(column: Any) -> list[Any]:
 
     They also take the dtype of those tensors, unless a number needs a wider kind.
     """
-    tensors: list[Any] = [x for x in column if isinstance(x, TENSORS)]
+    tensors = [x for x in column if isinstance(x, TENSORS)]
     like = tensors[0] if tensors else torch.zeros((), dtype=torch.bool)
     zero = torch.zeros((), dtype=like.dtype, device=like.device)
     return [zero + x if isinstance(x, NUMBERS) else x for x in column]

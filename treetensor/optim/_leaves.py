@@ -189,7 +189,7 @@ class ParamLeaves(Split):
 
 def check_counts(state: dict[str, Any], key: str, shape: tuple[int, ...]) -> Any:
     """`state[key]`, which must be an int64 tensor of this shape."""
-    counts: Any = state[key]
+    counts = state[key]
     if isinstance(counts, TENSORS) and counts.dtype == torch.int64 and counts.shape == shape:
         return counts
     raise StructureError(
