@@ -14,7 +14,7 @@ from treetensor._packing.object_graph import ObjectGraph, Place
 from treetensor._packing.plan import Plan
 from treetensor._packing.vector_layout import VectorLayout
 from treetensor._tree.leaves import is_inexact, show_path
-from treetensor._tree.ties import find_ties
+from treetensor._tree.sharing import merge_shared
 from treetensor._tree.walk import Path
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ def _assign_numbers(
 
     The number is None for a tensor that is not packed.
     """
-    groups = find_ties([place.tensor for place in places])[1] if unique else range(len(places))
+    groups = merge_shared([place.tensor for place in places])[1] if unique else range(len(places))
     packed: list[Place] = []
     numbers: list[int | None] = []
     first: dict[int, int] = {}

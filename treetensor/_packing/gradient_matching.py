@@ -9,8 +9,7 @@ from torch import Tensor
 from treetensor._errors import StructureError
 from treetensor._packing.object_graph import ObjectGraph, Place
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import is_inexact, show_path
-from treetensor._tree.ties import same_values
+from treetensor._tree.leaves import is_inexact, same_values, show_path
 from treetensor._tree.walk import Path
 
 

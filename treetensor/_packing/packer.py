@@ -10,7 +10,7 @@ from treetensor._packing.plan import Plan
 from treetensor._packing.vector_layout import SizeError, VectorLayout
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import is_inexact, show_path
-from treetensor._tree.ties import find_ties
+from treetensor._tree.sharing import merge_shared
 
 
 class Packer:
@@ -143,7 +143,7 @@ class _View:
         self.tensors = [place.tensor for place in graph.places]
         numbers = list(range(len(self.tensors)))
         if unique:
-            self.tensors, numbers = find_ties(self.tensors)
+            self.tensors, numbers = merge_shared(self.tensors)
         paths = {number: place.path for number, place in reversed(list(zip(numbers, graph.places)))}
         self.paths = [paths[number] for number in range(len(self.tensors))]
         self.shapes = [tensor.shape for tensor in self.tensors]

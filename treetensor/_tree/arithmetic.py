@@ -10,11 +10,16 @@ from torch import Tensor
 from treetensor._compat.neighbours.tensordicts import is_non_tensor
 from treetensor._compat.neighbours.transformers_objects import cache_parts
 from treetensor._errors import StructureError
-from treetensor._tree.leaves import NUMBERS, hides_tensors, show_path, unregistered_error
+from treetensor._tree.leaves import (
+    NUMBERS,
+    hides_tensors,
+    same_values,
+    show_path,
+    unregistered_error,
+)
 from treetensor._tree.lifted_values import TENSORS, KeptPlates, element_mismatch, raw_of, widen
 from treetensor._tree.packed import is_packed, packing_error, packing_positions
 from treetensor._tree.pairing import flatten_like, pair_subtrees, tree_map
-from treetensor._tree.ties import same_values
 from treetensor._tree.updates import apply_updates  # noqa: F401
 from treetensor._tree.values import (
     flatten_values,
@@ -30,13 +35,13 @@ _NUMERIC = TENSORS + NUMBERS
 
 
 def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
-    """Apply `fn` to each tensor, keep ties, and pass the other leaves through."""
+    """Apply `fn` to each tensor, keep their sharing, and pass the other leaves through."""
     leaves, treedef = flatten_values(tree, caches=True)
     return treedef.unflatten(map_leaves(fn, tree, leaves))
 
 
 def tree_to(tree: Tree, *args: Any, **kwargs: Any) -> Tree:
-    """Move or cast each tensor of a tree. Tied tensors stay tied.
+    """Move or cast each tensor of a tree. Places that share a tensor share the result.
 
     A floating or complex dtype leaves integer and bool tensors as they are. A floating dtype gives
     complex tensors the matching precision.
@@ -94,7 +99,7 @@ def to_torch(tree: Any) -> Any:
 
 
 def tree_detach(tree: Tree) -> Tree:
-    """Detach each tensor of a tree from the autograd graph. Tied tensors stay tied.
+    """Detach each tensor of a tree from the autograd graph. Its memory stays shared.
 
     Args:
         tree: Any tree.
@@ -112,7 +117,7 @@ def tree_detach(tree: Tree) -> Tree:
 
 
 def tree_zeros_like(tree: Tree) -> Tree:
-    """Replace each tensor and numeric NumPy array with zeros. Tied tensors stay tied.
+    """Replace each tensor and numeric NumPy array with zeros, of its own at each place.
 
     Args:
         tree: Any tree.
@@ -127,13 +132,13 @@ def tree_zeros_like(tree: Tree) -> Tree:
     {'w': tensor([0., 0.]), 'name': 'w'}
     """
     leaves, treedef = flatten_values(tree, caches=True)
-    arrays = {
-        id(x): np.zeros_like(x) if isinstance(x, np.ndarray) else x.dtype.type()
-        for x in leaves
-        if is_numpy_data(x)
-    }
-    leaves = [arrays[id(x)] if is_numpy_data(x) else x for x in leaves]
-    return treedef.unflatten(map_leaves(lambda x: torch.zeros_like(x), tree, leaves))
+    leaves = [_numpy_zeros(x) if is_numpy_data(x) else x for x in leaves]
+    zeros = map_leaves(lambda x: torch.zeros_like(x), tree, leaves, keep_sharing=False)
+    return treedef.unflatten(zeros)
+
+
+def _numpy_zeros(data: Any) -> Any:
+    return np.zeros_like(data) if isinstance(data, np.ndarray) else data.dtype.type()
 
 
 def _numeric_leaves(tree: Any, kept: KeptPlates) -> list[Any]:
@@ -254,7 +259,7 @@ def tree_norm(tree: Any, keep: Any = ()) -> Tensor:
     derivative.
 
     Args:
-        tree: Any tree. A tied tensor counts once for each place where it stands.
+        tree: Any tree.
         keep: Plates, or their names, that stay on the result. A value that lacks one counts in each
             of its elements. All other plates are summed.
 

@@ -73,6 +73,29 @@ def is_inexact(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
+def same_values(a: Any, b: Any) -> bool:
+    """Whether two leaves are equal. NaN counts as equal to NaN.
+
+    Where values are hidden, as in compiled code, the answer for tensors of one shape is True, and
+    the program raises an error if they turn out to differ. On the meta device it is True as well.
+    """
+    if a is b:
+        return True
+    if not (hasattr(a, "shape") or hasattr(b, "shape")):
+        return bool(a == b or (a != a and b != b))
+    if getattr(a, "shape", None) != getattr(b, "shape", None):
+        return False
+    equal = (a == b) | ((a != a) & (b != b))
+    if not hasattr(equal, "__torch_function__"):
+        return bool(equal.all())
+    if equal.device.type == "meta":
+        return True
+    if _compat.values_hidden():
+        _compat.assert_async(equal.all(), "treetensor: tensors that must be equal differ")
+        return True
+    return bool(_compat.all_true(equal))
+
+
 def expand_keys(entries: Sequence[Any]) -> tuple[Any, ...]:
     """A path in which each `Keys` entry is replaced by the keys that it holds."""
     return tuple(key for entry in entries for key in (entry if type(entry) is Keys else (entry,)))

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from treetensor._errors import PlateError
-from treetensor._tree.leaves import Lifted, is_lifted
+from treetensor._tree.leaves import Lifted, is_lifted, same_values
 from treetensor._tree.registry import NODES
-from treetensor._tree.ties import same_values
 
 TENSORS: Any = (Tensor, Lifted)  # Any, since a type checker sees no tensor methods on `Lifted`
 

@@ -145,20 +145,26 @@ def pair_subtrees(
         builds `tree` with new values at those places.
     """
     pairs: list[tuple[Path, Any, Any]] = []
-
-    def visit(ours: Any, theirs: Any, path: Path) -> Callable[[list[Any]], Any]:
-        if stop(ours, theirs):
-            position = len(pairs)
-            pairs.append((path, ours, theirs))
-            return lambda values: values[position]
-        children, others = (match or _matching_children)(ours, theirs, path)
-        builders = [visit(child, others[key], (*path, key)) for key, child in children.items()]
-        return lambda values: one_level(ours)[1]([build(values) for build in builders])
-
     try:
-        return pairs, visit(tree, other, path)
+        return pairs, _add_pairs(pairs, tree, other, path, stop, match or _matching_children)
     except RecursionError:
         raise too_deep_error() from None
+
+
+def _add_pairs(
+    pairs: list[Any], ours: Any, theirs: Any, path: Path, stop: Any, match: Any
+) -> Callable[[list[Any]], Any]:
+    """One step of `pair_subtrees`. As a local function it would hold `pairs` in a cycle."""
+    if stop(ours, theirs):
+        position = len(pairs)
+        pairs.append((path, ours, theirs))
+        return lambda values: values[position]
+    children, others = match(ours, theirs, path)
+    builders = [
+        _add_pairs(pairs, child, others[key], (*path, key), stop, match)
+        for key, child in children.items()
+    ]
+    return lambda values: one_level(ours)[1]([build(values) for build in builders])
 
 
 def pair_with_prefix(tree: Any, prefix: Any, name: str, path: Path = ()) -> Pairs:

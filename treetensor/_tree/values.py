@@ -11,7 +11,7 @@ from treetensor._compat.neighbours.transformers_objects import cache_parts
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import hides_tensors, unregistered_error
 from treetensor._tree.packed import packing_positions
-from treetensor._tree.ties import map_tied
+from treetensor._tree.sharing import map_shared
 from treetensor._tree.walk import paths_of, show_leaf_path, tree_flatten
 
 
@@ -43,17 +43,28 @@ def module_error(module: Any, where: str) -> StructureError:
     )
 
 
-def map_leaves(fn: Callable[[Tensor], Any], tree: Any, leaves: list[Any]) -> list[Any]:
-    """`map_tied` for the `leaves` of `tree`, which opens caches and keeps sequences packed."""
+def map_leaves(
+    fn: Callable[[Tensor], Any], tree: Any, leaves: list[Any], keep_sharing: bool = True
+) -> list[Any]:
+    """Apply `fn` to the tensors among the `leaves` of `tree`, and to those in its caches.
+
+    Sequences stay packed.
+    """
+
+    def each(values: list[Any]) -> list[Any]:
+        if keep_sharing:
+            return map_shared(fn, values)
+        return [fn(x) if isinstance(x, Tensor) else x for x in values]
+
     packing = packing_positions(tree, leaves)
     content = [None if i in packing else x for i, x in enumerate(leaves)] if packing else leaves
-    results = map_tied(fn, content)
+    results = each(content)
     for i, data in packing.items():
         results[i] = leaves[i] if data is None else leaves[i].to(results[data].device)
     for i, leaf in enumerate(leaves):
         parts = None if isinstance(leaf, Tensor) else cache_parts(leaf)
         if parts is not None:
-            results[i] = parts[2](map_tied(fn, parts[0]))
+            results[i] = parts[2](each(parts[0]))
     return results
 
 

@@ -133,18 +133,14 @@ def tree_paths(tree: Any, is_leaf: IsLeaf = None) -> list[Path]:
 def paths_of(treedef: PyTreeSpec) -> list[Path]:
     """The path of each leaf of a structure, with field names for named tuples."""
     paths: list[Path] = []
-
-    def visit(spec: PyTreeSpec, path: Path) -> None:
+    pending: list[tuple[PyTreeSpec, Path]] = [(treedef, ())]
+    while pending:
+        spec, path = pending.pop()
         if spec.is_leaf():
             paths.append(path)
-            return
-        for key, child in zip(_child_keys(spec.type, spec.entries()), spec.children()):
-            visit(child, path + expand_keys([key]))
-
-    try:
-        visit(treedef, ())
-    except RecursionError:
-        raise too_deep_error() from None
+            continue
+        children = zip(_child_keys(spec.type, spec.entries()), spec.children())
+        pending += [(child, path + expand_keys([key])) for key, child in children][::-1]
     return paths
 
 

@@ -12,10 +12,10 @@ from treetensor._compat.pytree import match_exactly
 from treetensor._compat.rules.derivative_mode import mended_derivatives, mended_if_nested
 from treetensor._errors import PlateError, StructureError
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import NUMBERS, Lifted, is_inexact, show_path
+from treetensor._tree.leaves import NUMBERS, Lifted, is_inexact, same_values, show_path
 from treetensor._tree.packed import packing_error
 from treetensor._tree.pairing import pair_with_prefix
-from treetensor._tree.ties import same_values, untie
+from treetensor._tree.sharing import unshared
 from treetensor._tree.walk import Path, Tree, paths_of, show_leaf_path, tree_leaves
 from treetensor.func._flat_calls import Argnums, Differentiable, FlatCall, P, named_after, or_dummy
 from treetensor.func._plain_gradient import can_use_plain_autograd, plain_grad_and_value
@@ -23,8 +23,6 @@ from treetensor.func._plain_gradient import can_use_plain_autograd, plain_grad_a
 
 def grad(func: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
     """Make a function that computes the gradient of `func` by any tree.
-
-    Tensors that are tied within an argument get their total derivative, and stay tied.
 
     Args:
         func: A function that returns a 0-D tensor.
@@ -37,8 +35,8 @@ def grad(func: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) ->
         has no derivative. A tuple of `argnums` gives a tuple of gradients.
 
     Raises:
-        StructureError: At the call, if the output is not a 0-D tensor, or `argnums` is out of
-            range.
+        StructureError: At the call, if the output is not a 0-D tensor, `argnums` is out of
+            range, or one floating tensor stands at two places of an argument.
         PlateError: At the call, if the output still has plates.
 
     >>> func.grad(lambda p: p["w"] ** p["n"])({"w": torch.tensor(3.0), "n": 2})
@@ -68,8 +66,8 @@ def grad_and_value(
         (value, aux))` with `has_aux`. The gradient is that of `grad`.
 
     Raises:
-        StructureError: At the call, if the output is not a 0-D tensor, or `argnums` is out of
-            range.
+        StructureError: At the call, if the output is not a 0-D tensor, `argnums` is out of
+            range, or one floating tensor stands at two places of an argument.
         PlateError: At the call, if the output still has plates.
 
     >>> func.grad_and_value(lambda x: (x * x, "train"), has_aux=True)(torch.tensor(3.0))
@@ -127,7 +125,7 @@ def jvp(
         func: A function from trees to a tree.
         primals: A tuple of the arguments.
         tangents: A tuple with one tree for each argument, paired with it by key. `None` stands for
-            zeros, and tied primals need equal tangents.
+            zeros.
         strict: Whether to raise an error if an output does not depend on the primals.
         has_aux: Whether `func` returns `(output, aux)`, where `aux` is any tree to pass on.
 
@@ -162,8 +160,7 @@ def jvp(
         has_aux=True,
     )
     output, aux = call.restore_result(outputs, kept)
-    owners = call.output.tensors
-    pair = output, call.output.derivative(untie(output_tangents[: len(owners)], owners))
+    pair = output, call.output.derivative(unshared(output_tangents[: len(call.output.tensors)]))
     return (*pair, aux) if has_aux else pair
 
 
@@ -235,23 +232,20 @@ def _is_zero(value: Any) -> bool:
 def _vector_per_tensor(
     split: Differentiable, tensors: Sequence[Tensor], entries: Sequence[Any], name: str, root: Path
 ) -> list[Tensor]:
-    """Pick the tangent or cotangent of each distinct tensor from `entries`, and check it."""
+    """Pick the tangent or cotangent of each tensor from `entries`, and check it."""
     for i in split.packing:  # a `PackedSequence` must have its rows in the same places
         if entries[i] is not None and not same_values(split.others[i], entries[i]):
             raise packing_error((*root, *paths_of(split.treedef)[i][:-1]))
-    found: dict[int, Tensor] = {}
-    for position, number in zip(split.positions, split.numbers):
-        tensor, entry = tensors[number], entries[position]
-        vector = torch.zeros_like(tensor) if entry is None else entry
+    vectors = []
+    for position, tensor in zip(split.positions, tensors):
+        vector = torch.zeros_like(tensor) if entries[position] is None else entries[position]
         if not isinstance(vector, Tensor) or vector.shape != tensor.shape:
-            problem = f"{describe(entry)} for {describe(tensor)}. Give a tensor of that shape"
-        elif not same_values(found.setdefault(number, vector), vector):
-            problem = "a second value for a tied tensor. Give all its places the same one"
-        else:
-            continue
-        where = show_leaf_path(split.treedef, position, root)
-        raise StructureError(f"At {where} the {name} hold {problem}.")
-    return list(found.values())
+            raise StructureError(
+                f"At {show_leaf_path(split.treedef, position, root)} the {name} hold "
+                f"{describe(vector)} for {describe(tensor)}. Give a tensor of that shape."
+            )
+        vectors.append(vector)
+    return vectors
 
 
 def _entry_per_leaf(split: Differentiable, given: Any, name: str, root: Path) -> Any:

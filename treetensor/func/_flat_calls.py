@@ -1,6 +1,6 @@
 """Recast a call as a function of flat lists of tensors, for torch.func to differentiate."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
 import numpy as np
@@ -13,8 +13,8 @@ from treetensor._errors import StructureError
 from treetensor._tree.leaves import is_inexact
 from treetensor._tree.packed import packing_positions
 from treetensor._tree.registry import NODES
+from treetensor._tree.sharing import refuse_shared, unshared
 from treetensor._tree.split import Split, keep_apart, split_tree
-from treetensor._tree.ties import find_ties, memory_key, untie
 from treetensor._tree.walk import flatten_checked, one_level, paths_of, show_leaf_path, tree_leaves
 
 P = ParamSpec("P")
@@ -35,8 +35,9 @@ class Differentiable(Split):
         leaves, self.treedef = flatten_checked(tree)
         fixed = _running_statistics(leaves, self.treedef) if is_argument else set()
         positions = [i for i, x in enumerate(leaves) if is_inexact(x) and x not in fixed]
-        merge = find_ties if is_argument else keep_apart
-        super().__init__(leaves, self.treedef.unflatten, positions, merge)
+        super().__init__(leaves, self.treedef.unflatten, positions, keep_apart)
+        if is_argument:
+            refuse_shared(self.tensors, lambda i: show_leaf_path(self.treedef, positions[i]))
         self.packing = packing_positions(tree, leaves)
         self.blanks = [None] * len(leaves)
         for i in self.packing:
@@ -90,7 +91,6 @@ class FlatCall:
         self.rest = split_tree((rest, kwargs))
         self.primals = or_dummy([x for split in self.variables for x in split.tensors])
         self.fixed = self.rest.tensors
-        self._blocks: dict[Hashable, Tensor] = {}
 
     def run(self, primals: Sequence[Tensor], fixed: Sequence[Tensor], mode: Any) -> tuple[Any, Any]:
         """Call the function in the context `mode`, and return its output and its aux (or None)."""
@@ -132,17 +132,10 @@ class FlatCall:
         return [x.contiguous() if _is_broadcast(x) else x for x in self.primals]
 
     def per_argument(self, blocks: Sequence[Tensor]) -> list[Sequence[Any]]:
-        """Divide one output's Jacobian blocks among the arguments, tied to no earlier block."""
+        """Divide one output's Jacobian blocks among the arguments."""
         if blocks[0].ndim > self.primals[0].ndim:
             _check_no_lazy_stack(self.variables)
-        if is_compiling():
-            return self._divide([block.clone() for block in blocks])
-        own = []
-        for block in blocks:
-            key = memory_key(block)
-            own.append(block.clone() if key in self._blocks else block)
-            self._blocks.setdefault(key, block)
-        return self._divide(own)
+        return self._divide(blocks)
 
     def _divide(self, values: Sequence[Any]) -> list[Sequence[Any]]:
         """Divide a list with one value for each primal among the differentiated arguments."""
@@ -158,7 +151,7 @@ class FlatCall:
 
     def derivative(self, values: Sequence[Tensor]) -> Any:
         """Arrange one derivative for each primal like the differentiated arguments."""
-        parts = zip(self.variables, self._divide(untie(values)))
+        parts = zip(self.variables, self._divide(unshared(values)))
         return self.as_argnums([split.derivative(part) for split, part in parts])
 
 

@@ -16,6 +16,7 @@ from treetensor._compat.rules.derivative_mode import mended_derivatives, mended_
 from treetensor._compat.rules.function_mode import batchable
 from treetensor._tree.leaves import is_inexact, is_lifted
 from treetensor._tree.lifted_values import raw_of, with_raw
+from treetensor._tree.sharing import unshared
 from treetensor._tree.walk import tree_flatten
 from treetensor.func._flat_calls import Argnums, FlatCall, P, mark_derivative, named_after
 
@@ -43,8 +44,8 @@ def jacrev(
         leaf, and `None` wherever there is no derivative.
 
     Raises:
-        StructureError: At the call, if `argnums` is out of range, or names a module with
-            parameters.
+        StructureError: At the call, if `argnums` is out of range, or an argument holds a
+            module with parameters or one tensor at two places.
 
     >>> func.jacrev(lambda p: {"y": p["x"] * p["n"]})({"x": torch.ones(1), "n": 3})
     {'y': {'x': tensor([[3.]]), 'n': None}}
@@ -79,8 +80,8 @@ def jacfwd(
         A function with the parameters of `func`, whose result is laid out like that of `jacrev`.
 
     Raises:
-        StructureError: At the call, if `argnums` is out of range, or names a module with
-            parameters.
+        StructureError: At the call, if `argnums` is out of range, or an argument holds a
+            module with parameters or one tensor at two places.
 
     >>> func.jacfwd(lambda x: (2 * x, "label"))(torch.ones(1))
     (tensor([[2.]]), None)
@@ -112,8 +113,8 @@ def hessian(func: Callable[P, Any], argnums: Argnums = 0) -> Callable[P, Any]:
         argument, with another such tree at each leaf, and `None` wherever there is no derivative.
 
     Raises:
-        StructureError: At the call, if `argnums` is out of range, or names a module with
-            parameters.
+        StructureError: At the call, if `argnums` is out of range, or an argument holds a
+            module with parameters or one tensor at two places.
 
     >>> func.hessian(lambda p: p["x"] ** p["n"])({"x": torch.tensor(2.0), "n": 3})
     {'x': {'x': tensor(12.), 'n': None}, 'n': None}
@@ -141,7 +142,9 @@ def _jacobian_function(
         rows, (outputs, kept) = transform(call)
         output, aux = call.restore_result(outputs, kept)
         leaves, treedef = tree_flatten(output, is_lifted)
-        remaining = iter(rows)
+        # Blocks are disjoint parts of a few buffers, so only those that start alike are copied.
+        own = iter(unshared([block for row in rows for block in row], Tensor.data_ptr))
+        remaining = iter([[next(own) for _ in row] for row in rows])
         blocks = [
             _derivative_of_leaf(leaf, next(remaining), call) if is_inexact(raw_of(leaf)) else None
             for leaf in leaves
