@@ -143,9 +143,7 @@ def _numpy_zeros(data: Any) -> Any:
 
 def _numeric_leaves(tree: Any, kept: KeptPlates) -> list[Any]:
     """The tensors and Python numbers of a tree, with NumPy data turned into tensors."""
-    leaves = flatten_values(tree)[0]
-    if kept.names:
-        leaves = tree_flatten(tree, kept.is_whole)[0]
+    leaves = flatten_values(tree, is_leaf=kept.is_whole)[0]
     packing = packing_positions(tree, leaves)
     leaves = [from_numpy(leaf) for i, leaf in enumerate(leaves) if i not in packing]
     return [x for x in leaves if isinstance(x, _NUMERIC)]
@@ -163,13 +161,13 @@ def _add_up(terms: list[Any]) -> Any:
     return total if isinstance(total, TENSORS) else torch.tensor(total)
 
 
-def tree_sum(tree: Any, keep: Any = ()) -> Tensor:
+def tree_sum(tree: Any, keep: Any = None) -> Tensor:
     """Add up all the entries of a tree's tensors, NumPy arrays and Python numbers.
 
     Args:
         tree: Any tree.
         keep: Plates, or their names, that stay on the result. A value that lacks one counts in each
-            of its elements. All other plates are summed.
+            of its elements. All other plates are summed, so `()` sums them all.
 
     Returns:
         A 0-D tensor, with the plates of `keep`. It is 0 if the tree holds no numbers. Narrow floats
@@ -177,7 +175,7 @@ def tree_sum(tree: Any, keep: Any = ()) -> Tensor:
 
     Raises:
         StructureError: If a module or an unregistered container in the tree holds tensors.
-        PlateError: If no value has a plate of `keep`.
+        PlateError: If a value has plates and `keep` is left out, or no value has a plate of `keep`.
 
     >>> tt.tree_sum({"a": torch.ones(3), "b": 2})
     tensor(5.)
@@ -188,7 +186,7 @@ def tree_sum(tree: Any, keep: Any = ()) -> Tensor:
     return kept.checked(_add_up(terms))
 
 
-def tree_dot(a: Any, b: Any, keep: Any = ()) -> Tensor:
+def tree_dot(a: Any, b: Any, keep: Any = None) -> Tensor:
     """Compute the inner product of two trees, over all their tensors and Python numbers.
 
     `None` in either tree counts as 0. Narrow dtypes are widened to float32 or int64.
@@ -197,14 +195,14 @@ def tree_dot(a: Any, b: Any, keep: Any = ()) -> Tensor:
         a: Any tree. Its complex values are conjugated.
         b: A tree of the same structure and shapes. Only in kept plates may the two differ.
         keep: Plates, or their names, that stay on the result. A value that lacks one counts in each
-            of its elements. All other plates are summed.
+            of its elements. All other plates are summed, so `()` sums them all.
 
     Returns:
         A 0-D tensor, with the plates of `keep`.
 
     Raises:
         StructureError: If the trees differ in structure or shapes.
-        PlateError: If no value has a plate of `keep`.
+        PlateError: If a value has plates and `keep` is left out, or no value has a plate of `keep`.
 
     >>> tt.tree_dot([torch.tensor([1.0, 2.0])], [torch.tensor([3.0, 4.0])])
     tensor(11.)
@@ -220,6 +218,7 @@ def _products(a: Any, b: Any, kept: KeptPlates) -> list[Any]:
 
     def stop(x: Any, y: Any) -> bool:
         is_leaf = not is_node(x) or kept.is_whole(x)
+        kept.is_whole(y)  # it too may have plates that need `keep`
         return x is None or y is None or is_leaf or (is_packed(x) and is_packed(y))
 
     for path, x, y in pair_subtrees(a, b, stop)[0]:
@@ -252,7 +251,7 @@ def _products(a: Any, b: Any, kept: KeptPlates) -> list[Any]:
     return terms
 
 
-def tree_norm(tree: Any, keep: Any = ()) -> Tensor:
+def tree_norm(tree: Any, keep: Any = None) -> Tensor:
     """Compute the Euclidean norm of all the tensors and Python numbers of a tree.
 
     It adds up squares rather than the leaves' norms, so a leaf of zeros keeps its second
@@ -261,14 +260,14 @@ def tree_norm(tree: Any, keep: Any = ()) -> Tensor:
     Args:
         tree: Any tree.
         keep: Plates, or their names, that stay on the result. A value that lacks one counts in each
-            of its elements. All other plates are summed.
+            of its elements. All other plates are summed, so `()` sums them all.
 
     Returns:
         A 0-D tensor, with the plates of `keep`. Where the norm is 0, so is its gradient.
 
     Raises:
         StructureError: If a module or an unregistered container in the tree holds tensors.
-        PlateError: If no value has a plate of `keep`.
+        PlateError: If a value has plates and `keep` is left out, or no value has a plate of `keep`.
 
     >>> tt.tree_norm([torch.tensor([3.0]), torch.tensor([4.0])])
     tensor(5.)

@@ -74,9 +74,14 @@ def element_mismatch(value: Any, other: Any) -> str | None:
 
 
 class KeptPlates:
-    """The plates that a reduction leaves on its result. `keep` is one, several, or names."""
+    """The plates that a reduction leaves on its result.
+
+    `keep` is one, several, or names. It may be None only for a tree without plates.
+    """
 
     def __init__(self, keep: Any) -> None:
+        self.is_left_out = keep is None
+        keep = () if keep is None else keep
         several = not isinstance(keep, str) and isinstance(keep, (tuple, list, Iterable))
         self.given = list(keep) if several else [keep]
         self.names = [getattr(plate, "name", plate) for plate in self.given]
@@ -85,7 +90,16 @@ class KeptPlates:
 
     def is_whole(self, value: Any) -> bool:
         """Whether `value` is a `Plated` to reduce by name. With nothing kept, its leaf will do."""
-        return len(self.names) > 0 and holds_tensor(value)
+        if not holds_tensor(value):
+            return False
+        if self.is_left_out:
+            names = plate_names(value)
+            raise PlateError(
+                f"The tree holds a value with the plates {list(names)}, which may be meant to be "
+                f"summed or to stay. Pass keep=() for one number, or keep={names!r} for one in "
+                "each element."
+            )
+        return len(self.names) > 0
 
     def others(self, value: Any) -> tuple[str, ...]:
         """The names of the plates of `value` that are not kept."""

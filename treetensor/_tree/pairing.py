@@ -13,12 +13,14 @@ import optree
 import torch
 from optree import PyTreeSpec
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.distributions import Distribution
 
 from treetensor._compat.pytree import match_exactly
 from treetensor._errors import StructureError
 from treetensor._tree.foreign import COLLECTION, KINDS, OUTPUT, entry_names
-from treetensor._tree.leaves import has_own_axes, show_path
+from treetensor._tree.leaves import Lifted, has_own_axes, show_path
+from treetensor._tree.lifted_values import holds_tensor, unwrap_non_tensor
 from treetensor._tree.registry import NAMESPACE, NODES, is_custom_node
 from treetensor._tree.walk import (
     IsLeaf,
@@ -55,6 +57,8 @@ def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = No
 def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
     """Apply a function to each leaf of a tree, and to the matching leaves of other trees.
 
+    A `Plated` is handed over whole, so the function acts on its elements.
+
     Args:
         fn: A function that takes one leaf from each tree.
         tree: Any tree.
@@ -70,11 +74,10 @@ def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = No
     >>> tt.tree_map(lambda x, y: x + y, {"a": 1, "b": 2}, {"b": 20, "a": 10})
     {'a': 11, 'b': 22}
     """
-    leaves, treedef = tree_flatten(tree, is_leaf)
+    columns, treedef = _matching_leaves(tree, rest, is_leaf)
     if not rest:
-        return treedef.unflatten([fn(leaf) for leaf in leaves])
-    others = [flatten_like(tree, treedef, other, is_leaf) for other in rest]
-    return treedef.unflatten([fn(*column) for column in zip(leaves, *others)])
+        return treedef.unflatten([fn(leaf) for leaf in columns[0]])
+    return treedef.unflatten([fn(*leaves) for leaves in zip(*columns)])
 
 
 @overload
@@ -105,9 +108,26 @@ def tree_map_with_path(
     >>> tt.tree_map_with_path(lambda path, x: path[-1], {"a": {"b": 0}})
     {'a': {'b': 'b'}}
     """
-    leaves, treedef = tree_flatten(tree, is_leaf)
-    others = [flatten_like(tree, treedef, other, is_leaf) for other in rest]
-    return treedef.unflatten([fn(*column) for column in zip(paths_of(treedef), leaves, *others)])
+    columns, treedef = _matching_leaves(tree, rest, is_leaf)
+    return treedef.unflatten([fn(*row) for row in zip(paths_of(treedef), *columns)])
+
+
+def _matching_leaves(tree: Any, rest: Sequence[Any], is_leaf: IsLeaf) -> tuple[list[Any], Any]:
+    """The leaves of each tree, with plated tensors whole, and the structure of the first."""
+    if is_leaf is None and not is_compiling():  # optree calls this test without running Python
+        leaves, treedef = tree_flatten(tree, Lifted.__instancecheck__)
+        if not any([issubclass(cls, Lifted) for cls in set(map(type, leaves))]):
+            return [leaves, *[flatten_like(tree, treedef, other) for other in rest]], treedef
+
+    def is_whole(value: Any) -> bool:
+        return holds_tensor(value) or (is_leaf is not None and is_leaf(value))
+
+    leaves, treedef = tree_flatten(tree, is_whole)
+    columns = [leaves]
+    for other in rest:  # the gradient of plated integers is a `Plated` of None
+        pairs = zip(leaves, flatten_like(tree, treedef, other, is_whole))
+        columns.append([unwrap_non_tensor(y) if holds_tensor(x) else y for x, y in pairs])
+    return columns, treedef
 
 
 def flatten_like(

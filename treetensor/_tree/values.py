@@ -12,15 +12,17 @@ from treetensor._errors import StructureError
 from treetensor._tree.leaves import hides_tensors, unregistered_error
 from treetensor._tree.packed import packing_positions
 from treetensor._tree.sharing import map_shared
-from treetensor._tree.walk import paths_of, show_leaf_path, tree_flatten
+from treetensor._tree.walk import IsLeaf, paths_of, show_leaf_path, tree_flatten
 
 
-def flatten_values(tree: Any, caches: bool = False) -> tuple[list[Any], Any]:
+def flatten_values(
+    tree: Any, caches: bool = False, is_leaf: IsLeaf = None
+) -> tuple[list[Any], Any]:
     """Like `flatten_checked`, but also refuse a module, whose tensors would be missed.
 
     With `caches`, a transformers cache that `cache_parts` can open is let through as one leaf.
     """
-    leaves, treedef = tree_flatten(tree)
+    leaves, treedef = tree_flatten(tree, is_leaf)
     for i, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor) or (caches and cache_parts(leaf) is not None):
             continue
