@@ -145,10 +145,23 @@ def test_what_would_not_be_trained(name):
             opt.update([grad], opt.init([leaf]), [leaf])
 
 
-def test_tied_parameters_need_equal_gradients_and_rates():
-    params, opt = [torch.ones(2)] * 2, optim.sgd(0.1)
-    for other in (torch.zeros(2), None):
-        with pytest.raises(tt.StructureError, match=r"\(0,\) and path \(1,\) are tied.*func.grad"):
-            opt.update([torch.ones(2), other], opt.init(params), params)
-    with pytest.raises(tt.StructureError, match="tied, but lr differs"):
-        optim.sgd([0.1, 0.2]).init(params)
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: tt.tag(x, "run")])
+def test_one_tensor_at_two_places_is_refused(wrap):
+    w, opt = torch.ones(2), optim.sgd(0.5)
+    apart = wrap({"online": w, "target": w.clone()})
+    grads, state = {"online": apart["online"], "target": None}, opt.init(apart)
+    for twin in (w, w.detach()):
+        params = wrap({"online": w, "target": twin})
+        for call, args in [(opt.init, ()), (opt.update, (grads, state))]:
+            with pytest.raises(tt.StructureError, match=r"'online',.*'target',.*clone"):
+                call(*args, params)
+        with pytest.raises(tt.StructureError, match=r"'online',.*'target',.*clone"):
+            tt.apply_updates(params, grads)
+    new = tt.apply_updates(apart, opt.update(grads, state, apart)[0])
+    assert tt.tree_allclose(new, wrap({"online": w / 2, "target": w}))
+
+
+def test_other_views_of_one_buffer_are_trained():
+    flat = torch.randn(4)
+    views, opt = [flat[:2], flat[2:], flat[:1]], optim.adam(0.1)
+    assert_close(train(opt, views), train(opt, [x.clone() for x in views]))

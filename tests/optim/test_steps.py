@@ -39,12 +39,13 @@ def test_the_steps_are_torchs(name, dtype, path):
 @pytest.mark.parametrize("max_norm", [0.0, 0.1, 100, float("inf")])
 def test_clipping_is_torchs(max_norm, dtype, path):
     params = make_params(dtype)
-    params["tied"] = params["w"]
     expected = train_stock(lambda ps: torch.optim.SGD(ps, 0.5), params, max_norm=max_norm)
     assert_close(train(optim.chain(optim.clip_by_norm(max_norm), optim.sgd(0.5)), params), expected)
 
 
-@pytest.mark.parametrize("name", [name for name in CORPUS if "plated" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in CORPUS if "plated" not in name and "tied" not in name]
+)
 def test_any_tree_is_trained(name):
     params = CORPUS[name]()
     if tt.plates_of(params):
@@ -56,19 +57,10 @@ def test_any_tree_is_trained(name):
     assert_close(train(opt, params, 2), expected, **loose)
 
 
-def test_a_shared_gradient_does_not_tie_parameters(path):
+def test_two_parameters_may_share_a_gradient(path):
     params, grad = [torch.zeros(1), torch.zeros(1)], torch.tensor([2.0])
     clipped, _ = optim.clip_by_norm(1.0).update([grad, grad], {}, params)
     assert_close(clipped, [torch.tensor([0.5**0.5])] * 2)
-
-
-@pytest.mark.parametrize("name", BUILDERS)
-def test_ties_are_kept(name):
-    opt, params = BUILDERS[name](0.1), CORPUS["tied"]()
-    new, state = step(opt, params, opt.init(params))
-    assert new["a"] is new["b"][0]
-    moments = [x for x in tt.tree_leaves(state) if x.is_floating_point()]
-    assert 3 * len({id(x) for x in moments}) == 2 * len(moments)
 
 
 @pytest.mark.parametrize("name", ["nesterov", "adamw"])
@@ -168,7 +160,7 @@ def test_a_large_model_is_stepped_in_parts(name, monkeypatch):
 @pytest.mark.parametrize("lr", [0.1, torch.tensor(0.1), lambda count: 0.1 / (1 + count)])
 def test_the_meta_device(name, lr):
     opt, params = BUILDERS[name](lr), tt.tree_to(make_params(), "meta")
-    for tree in (params, {**params, "tied": params["w"]}):
+    for tree in (params, {**params, "narrow": params["w"].half()}):
         first = opt.init(tree)
         new, state = step(opt, tree, first)
         assert (layout(new), layout(state)) == (layout(tree), layout(first))

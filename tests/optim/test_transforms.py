@@ -37,9 +37,7 @@ def test_each_member_of_a_sweep_is_trained_as_if_alone(name, plated, swept):
 @pytest.mark.parametrize("name", BUILDERS)
 def test_two_plates_cross(name):
     starts = [make_params(torch.complex128) for _ in range(2)]
-    starts = [{**x, "tied": x["w"]} for x in starts]
     params = tt.tag(tt.stack(starts), "seed")
-    params["tied"] = params["w"]
     trained = train(BUILDERS[name](tt.tag(RATES, "rate")), params, 2)
     for rate, row in zip(RATES.tolist(), members(trained, "rate")):
         assert_close(members(row, "seed"), [train(BUILDERS[name](rate), x, 2) for x in starts])
@@ -140,7 +138,7 @@ def reloaded(tree, tmp_path):
 
 def awkward_params():
     params = make_params(torch.float32)
-    return tt.TensorStruct({"in": params, "tied": params["w"], "turned": torch.randn(2, 3).T})
+    return tt.TensorStruct({"in": params, "turned": torch.randn(2, 3).T})
 
 
 @pytest.mark.parametrize("name", BUILDERS)
@@ -165,8 +163,7 @@ def descend(opt, params, state):
     [("chain", dict), ("nesterov", tt.TensorStruct)],
 )
 def test_a_compiled_step_never_recompiles(name, container, compiled, tmp_path):
-    shared = torch.randn(2, 3).T
-    params, fast = container({"a": shared, "b": shared}), compiled(descend)
+    params, fast = container({"a": torch.randn(2, 3).T, "b": torch.randn(2)}), compiled(descend)
     ours = theirs = params, BUILDERS[name](0.1).init(params)
     for number, rate in enumerate([0.1, 0.2, 0.05]):
         opt = BUILDERS[name](torch.tensor(rate))
@@ -268,7 +265,7 @@ def test_a_mapped_step_is_differentiable(vmap):
             state = opt.update(w * w, opt.init(w), w)[1]
             return opt.update(w, state, w)[0]
 
-        return tt.tree_sum(vmap(member)(w))
+        return tt.tree_sum(vmap(member)(w), keep=())
 
     w = torch.randn(3, 2, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(outer, w)

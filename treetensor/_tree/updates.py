@@ -1,7 +1,7 @@
 """Add a tree of updates to a tree of values."""
 
+import functools
 import operator
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -12,20 +12,17 @@ from treetensor._compat.list_kernels import add_all, can_fuse
 from treetensor._compat.neighbours.tensordicts import is_non_tensor
 from treetensor._compat.pytree import match_exactly
 from treetensor._errors import StructureError
-from treetensor._tree.leaves import Lifted, is_lifted
+from treetensor._tree.leaves import Lifted, is_lifted, same_values
 from treetensor._tree.lifted_values import (
     TENSORS,
     element_mismatch,
     holds_tensor,
-    plate_names,
-    raw_of,
-    same_plated_values,
     unwrap_non_tensor,
     widen,
 )
 from treetensor._tree.packed import packing_error, packing_positions
 from treetensor._tree.pairing import flatten_updates
-from treetensor._tree.ties import same_values, tie_key
+from treetensor._tree.sharing import refuse_shared
 from treetensor._tree.values import flatten_values
 from treetensor._tree.walk import Tree, paths_of, show_leaf_path, tree_flatten
 
@@ -35,13 +32,12 @@ _FUSED_KINDS = [{(torch.float32, torch.strided)}, {(torch.float64, torch.strided
 
 
 def apply_updates(tree: Tree, updates: Any, scale: float | Tensor | Lifted = 1.0) -> Tree:
-    """Compute `tree + scale * updates`, leaf by leaf. Tied tensors stay tied.
+    """Compute `tree + scale * updates`, leaf by leaf.
 
     Args:
         tree: The values to update, such as a model's parameters.
         updates: A tree with the same keys, where a dict may stand for a struct or the reverse.
-            `None` leaves a leaf or a subtree unchanged. Tied tensors need equal updates, which
-            `treetensor.func.grad` gives them.
+            `None` leaves a leaf or a subtree unchanged.
         scale: The factor of each update, such as minus the learning rate. It may be a `Plated`.
 
     Returns:
@@ -49,13 +45,14 @@ def apply_updates(tree: Tree, updates: Any, scale: float | Tensor | Lifted = 1.0
         update and of `scale`.
 
     Raises:
-        StructureError: If the structures or shapes differ, tied tensors get different updates, or
+        StructureError: If the structures or shapes differ, one tensor stands at two places, or
             an update would change the dtype of an integer or bool tensor.
 
     >>> tt.apply_updates({"w": torch.ones(1), "n": 3}, {"w": torch.ones(1), "n": None}, -0.5)
     {'w': tensor([0.5000]), 'n': 3}
     """
     leaves, treedef = flatten_values(tree)
+    refuse_shared(leaves, functools.partial(show_leaf_path, treedef))
     steps = match_exactly(treedef, updates)
     if steps is not None and type(scale) in (int, float) and _can_add_at_once(leaves, steps):
         return treedef.unflatten(add_all(leaves, steps, alpha=scale))
@@ -73,44 +70,27 @@ def apply_updates(tree: Tree, updates: Any, scale: float | Tensor | Lifted = 1.0
         if steps[i] is not None and not same_values(leaves[i], steps[i]):
             raise packing_error(paths_of(treedef)[i][:-1])
         steps[i] = None
-    return treedef.unflatten(_add_one_by_one(leaves, steps, scale, treedef))
+    return treedef.unflatten(
+        [_updated(x, step, scale, treedef, i) for i, (x, step) in enumerate(zip(leaves, steps))]
+    )
 
 
 def _can_add_at_once(leaves: list[Any], steps: list[Any]) -> bool:
-    """Whether all are ordinary tensors of one wide dtype, with matching shapes and no ties."""
+    """Whether all are ordinary tensors of one wide dtype, with matching shapes."""
     tensors = leaves + steps
     return (
         can_fuse(tensors)
         and set(map(_kind, tensors)) in _FUSED_KINDS
         and list(map(_shape, leaves)) == list(map(_shape, steps))
-        and len(set(map(Tensor.data_ptr, leaves))) == len(leaves)
     )
-
-
-def _add_one_by_one(leaves: list[Any], steps: list[Any], scale: Any, treedef: Any) -> list[Any]:
-    done_by_plates: dict[tuple[str, ...], dict[Hashable, tuple[int, Any]]] = {}
-    results = []
-    for i, (leaf, step) in enumerate(zip(leaves, steps)):
-        if not isinstance(leaf, TENSORS):
-            constant = step is None or isinstance(leaf, str) or is_non_tensor(leaf)
-            results.append(leaf if constant else leaf + scale * step)
-            continue
-        done, key = done_by_plates.setdefault(plate_names(leaf), {}), tie_key(raw_of(leaf))
-        if key not in done:
-            done[key] = i, leaf if step is None else _updated(leaf, step, scale, treedef, i)
-        first, new = done[key]
-        if first != i and not same_plated_values(steps[first], step):
-            raise StructureError(
-                f"The tensors at {show_leaf_path(treedef, first)} and {show_leaf_path(treedef, i)} "
-                "are tied, but their updates differ. Use treetensor.func.grad, which gives both "
-                "the total derivative."
-            )
-        results.append(new)
-    return results
 
 
 def _updated(leaf: Any, step: Any, scale: Any, treedef: Any, position: int) -> Any:
     """`leaf + scale * step`, in float32 at least, so that a narrow leaf is rounded only once."""
+    if step is None:
+        return leaf
+    if not isinstance(leaf, TENSORS):
+        return leaf if isinstance(leaf, str) or is_non_tensor(leaf) else leaf + scale * step
     problem = element_mismatch(leaf, step)
     if problem:
         raise StructureError(f"The update at {show_leaf_path(treedef, position)} {problem}.")

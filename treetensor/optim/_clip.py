@@ -78,8 +78,7 @@ def _scaled(grad: Any, factor: Any) -> Any:
 def clip_by_norm(max_norm: Scalar) -> Optimizer:
     """Make an optimizer that only scales the gradients, as `torch.nn.utils.clip_grad_norm_` does.
 
-    The norm is that of all leaves together, and a tied parameter counts once. Each element of a
-    plate has its own norm.
+    The norm is that of all leaves together. Each element of a plate has its own norm.
 
     Args:
         max_norm: The largest norm that passes unscaled: a number, a 0-D tensor or a `Plated`.

@@ -16,17 +16,10 @@ from treetensor._plates.core.frame import Frame
 from treetensor._plates.core.plated import Plated, frame_of, from_labels
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import hides_tensors, is_inexact, unregistered_error
-from treetensor._tree.lifted_values import (
-    TENSORS,
-    plate_names,
-    raw_of,
-    same_plated_values,
-    unwrap_non_tensor,
-    wide_dtype,
-)
+from treetensor._tree.lifted_values import TENSORS, raw_of, unwrap_non_tensor, wide_dtype
 from treetensor._tree.pairing import flatten_updates
-from treetensor._tree.split import Merged, Split, keep_apart, merge_by_key
-from treetensor._tree.ties import tie_key
+from treetensor._tree.sharing import refuse_shared
+from treetensor._tree.split import Split, keep_apart
 from treetensor._tree.walk import paths_of, show_leaf_path, tree_flatten
 from treetensor.func._flat_calls import mark_derivative
 
@@ -42,7 +35,7 @@ class ParamLeaves(Split):
     """A tree of parameters, split into those that are trained and the rest. A `Plated` is one leaf.
 
     Attributes:
-        uniform: Whether all leaves are ordinary untied tensors of one floating dtype and device,
+        uniform: Whether all leaves are ordinary tensors of one floating dtype and device,
             and all that was read is like them. Such trees are checked a whole list at a time.
     """
 
@@ -62,8 +55,8 @@ class ParamLeaves(Split):
         self._raw = [raw_of(x) for x in leaves] if has_plates else leaves
         everything = list(range(len(leaves)))
         trained = everything if self.uniform else [i for i in everything if self._is_trained(i)]
-        merge = keep_apart if self.uniform else _merge_tied
-        super().__init__(self.leaves, self.treedef.unflatten, trained, merge)
+        refuse_shared(self.leaves, self.show)
+        super().__init__(self.leaves, self.treedef.unflatten, trained, keep_apart)
 
     def _is_trained(self, position: int) -> bool:
         leaf = self.leaves[position]
@@ -133,19 +126,7 @@ class ParamLeaves(Split):
 
     def read_gradients(self, grads: Any) -> list[Any]:
         """The gradient of each of `tensors`, or None."""
-        parts = self.read(grads, "gradient")
-        fix = "Use treetensor.func.grad, which gives both the total derivative."
-        self.check_ties(parts, f"their gradients differ. {fix}")
-        return self.per_tensor(parts)
-
-    def check_ties(self, values: list[Any], problem: str) -> None:
-        """Refuse values, one for each of `positions`, that differ between tied parameters."""
-        firsts: dict[int, int] = {}
-        for i, number in enumerate(self.numbers if len(self.tensors) < len(values) else ()):
-            first = firsts.setdefault(number, i)
-            if not same_plated_values(values[first], values[i]):
-                one, other = self.show(self.positions[first]), self.show(self.positions[i])
-                raise StructureError(f"The parameters at {one} and {other} are tied, but {problem}")
+        return self.read(grads, "gradient")
 
     def build(self, values: list[Any]) -> Any:
         """A tree like the parameters, with a value for each of `tensors`, and None for the rest."""
@@ -201,11 +182,4 @@ def check_counts(state: dict[str, Any], key: str, shape: tuple[int, ...]) -> Any
 def _are_uniform(leaves: list[Any]) -> bool:
     if not (leaves and PLAIN_TYPES.issuperset(map(type, leaves)) and is_inexact(leaves[0])):
         return False
-    if set(map(_kind, leaves)) != {(leaves[0].dtype, leaves[0].device, torch.strided)}:
-        return False
-    return len(set(map(Tensor.data_ptr, leaves))) == len(leaves)
-
-
-def _merge_tied(leaves: list[Any]) -> Merged:
-    keys = [tie_key(raw_of(leaf)) for leaf in leaves]
-    return merge_by_key(leaves, keys, [plate_names(leaf) for leaf in leaves])
+    return set(map(_kind, leaves)) == {(leaves[0].dtype, leaves[0].device, torch.strided)}

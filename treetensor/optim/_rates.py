@@ -147,7 +147,6 @@ def _check_rates(rates: list[Any], name: str, params: ParamLeaves) -> None:
                 f"{describe(params.leaves[i])}. Give one value, or one for each entry. For a "
                 "sweep, make the axis a plate with tt.tag."
             )
-    params.check_ties(rates, f"{name} differs between them. Give both the same value.")
 
 
 def _has_axes(value: Any) -> bool:
