@@ -1,5 +1,6 @@
 """Keys and direct draws: known answers, statistics, transforms and errors."""
 
+import json
 import math
 import subprocess
 import sys
@@ -10,8 +11,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import treetensor as tt
+from tests.random import released_numbers
 from treetensor import func, random
 
 KEY = random.key(0)
@@ -57,6 +60,50 @@ def test_the_streams_never_change():
 
     expected = [[2, 5, 6, 7, 9], [1, 2, 3, 4, 5], [12458180, 13751550], [1, 0, 4, 3, 2]]
     assert random.seeded(draws)(KEY) == expected
+
+
+def test_a_wide_sample_of_draws_is_as_released():
+    released = json.loads(released_numbers.PATH.read_text())
+    assert released_numbers.exact() == released["exact"]
+    np.testing.assert_allclose(released_numbers.rounded(), released["rounded"], rtol=1e-5)
+
+
+class Recorder(TorchDispatchMode):
+    """Notes each operator, to run them again with another tensor in the place of one."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls.append((op, args, kwargs or {}, op(*args, **kwargs or {})))
+        return self.calls[-1][-1]
+
+    def replay(self, old, new, results):
+        values = {id(old): new}
+
+        def renewed(tree):
+            return tt.tree_map(lambda x: values.get(id(x), x), tree)
+
+        for op, args, kwargs, result in self.calls:
+            again = op(*renewed(args), **renewed(kwargs))
+            values.update(zip(map(id, tt.tree_leaves(result)), tt.tree_leaves(again)))
+        return renewed(results)
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_record_of_operators_follows_a_new_key(mapped):
+    def noise():
+        kept = torch.dropout(torch.ones(30), 0.5, True)
+        return kept, torch.randn(3), torch.randperm(9), torch.poisson(torch.full((5,), 9.0))
+
+    def run(key):
+        return random.seeded(noise)(key), draws(key, 3, 0.5)
+
+    run, old, new = (func.vmap(run), KEYS, KEYS + 1) if mapped else (run, KEY, KEY + 1)
+    with Recorder() as recorder:
+        results = run(old)
+    assert_same(recorder.replay(old, new, results), run(new))
 
 
 def assert_independent(a, b):

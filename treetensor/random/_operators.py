@@ -15,9 +15,17 @@ from treetensor.random import _philox
 
 
 def draw(key: Tensor, law: str, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Tensor:
-    """Numbers of a law that has no parameters: "uniform" or "normal"."""
-    device = key.device if device is None else torch.device(device)
-    return _DRAW(key.to(device) if device.type == "meta" else key, law, shape, dtype).to(device)
+    """Numbers of a law of `_philox.fill`."""
+    return _DRAW(key, law, shape, dtype, key.device if device is None else torch.device(device))
+
+
+def draw_seeded(
+    key: Tensor, run: int, law: str, shape: Any, dtype: torch.dtype, device: Any, option: Any
+) -> Tensor:
+    """The draw number `run` of a seeded function. `shape` starts with the key's leading axes."""
+    mask, span = (option, 0) if law == "mask" else (None, option or 0)
+    run, span = _philox.signed(run), _philox.signed(span)
+    return _DRAW(key, law, shape[key.ndim - 1 :], dtype, device, run, span, mask)
 
 
 def draw_given(key: Tensor, law: str, first: Tensor, second: Tensor | None = None) -> Tensor:
@@ -30,14 +38,28 @@ def draw_given(key: Tensor, law: str, first: Tensor, second: Tensor | None = Non
     return _DRAW_GIVEN(key, law, first.detach().to(key.device), second)
 
 
-def _draw(key: Tensor, law: str, shape: list[int], dtype: torch.dtype) -> Tensor:
+def _draw(
+    key: Tensor,
+    law: str,
+    shape: list[int],
+    dtype: torch.dtype,
+    device: torch.device | None = None,
+    run: int | None = None,
+    span: int = 0,
+    mask: list[float] | None = None,
+) -> Tensor:
+    if device is not None and device.type == "meta":
+        return _draw_shape(key, law, shape, dtype, device)
     keys = key.reshape(-1, 2).tolist()
-    whole = [*key.shape[:-1], *shape]
-    return _philox.fill(_philox.DIRECT, keys, 0, law, whole, dtype).to(key.device)
+    purpose, whole = _philox.DIRECT if run is None else _philox.SEEDED, [*key.shape[:-1], *shape]
+    option = mask or span % 2**64 or 2**64
+    return _philox.fill(purpose, keys, run or 0, law, whole, dtype, option).to(device or key.device)
 
 
-def _draw_shape(key: Tensor, law: str, shape: list[int], dtype: torch.dtype) -> Tensor:
-    return key.new_empty([*key.shape[:-1], *shape], dtype=dtype)
+def _draw_shape(
+    key: Tensor, law: str, shape: list[int], dtype: torch.dtype, device: Any = None, *_: Any
+) -> Tensor:
+    return key.new_empty([*key.shape[:-1], *shape], dtype=dtype, device=device)
 
 
 def _draw_mapped(info: Any, dims: Any, key: Tensor, *rest: Any) -> tuple[Tensor, int]:
@@ -71,7 +93,10 @@ def _draw_given_mapped(info: Any, dims: Any, *args: Any) -> tuple[Tensor, int]:
     return _DRAW_GIVEN(*map(leading, args, dims)), 0
 
 
-_SCHEMA = "draw(Tensor key, str law, SymInt[] shape, ScalarType dtype) -> Tensor"
+_SCHEMA = (
+    "draw(Tensor key, str law, SymInt[] shape, ScalarType dtype, Device? device=None, "
+    "int? run=None, int span=0, float[]? mask=None) -> Tensor"
+)
 _SCHEMA_GIVEN = "draw_given(Tensor key, str law, Tensor first, Tensor? second) -> Tensor"
 _DRAW = define_operator(_SCHEMA, _draw, _draw_shape, _draw_mapped)
 _DRAW_GIVEN = define_operator(_SCHEMA_GIVEN, _draw_given, _draw_given_shape, _draw_given_mapped)

@@ -23,6 +23,11 @@ _LONG_MASK = 2**14
 _per_thread = threading.local()
 
 
+def signed(word: int) -> int:
+    """The int64 that has the low 64 bits of `word`."""
+    return (word + 2**63) % 2**64 - 2**63
+
+
 def _start(key: Sequence[int], run: int, purpose: int) -> Any:
     """This thread's generator, at the start of a run. A new one would cost ten times as much."""
     try:

@@ -1,6 +1,5 @@
 """Run any function with its randomness taken from a key."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +8,8 @@ from treetensor._compat.keyed.stream import Stream, refuse_compiled
 from treetensor._plates import Plated, plates_of, vmap
 from treetensor._tree.describe import describe
 from treetensor.func._flat_calls import named_after
-from treetensor.random import _philox
 from treetensor.random._keys import check_key
-from treetensor.random._operators import draw_given
-
-_FILL = functools.partial(_philox.fill, _philox.SEEDED)
+from treetensor.random._operators import draw_given, draw_seeded
 
 
 def seeded(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,7 +44,7 @@ def seeded(fn: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(key, Plated):
             return vmap(with_key, plates_of(key))(key, *args, **kwargs)
         operators.install()
-        stream = Stream(key, _FILL, draw_given)
+        stream = Stream(key, draw_seeded, draw_given)
         with python_samplers.mapped_buffers(stream):
             return stream.run(fn, *args, **kwargs)
 

@@ -120,7 +120,7 @@ class Stream:
 
     Args:
         key: One key, which may be mapped.
-        fill: `fill(keys, run, law, shape, dtype, option)` gives the numbers of all keys.
+        fill: `fill(keys, run, law, shape, dtype, device, option)` gives the numbers of all keys.
         draw_given: `draw_given(key, law, *parameters)` draws from a law that has parameters.
 
     Attributes:
@@ -146,7 +146,7 @@ class Stream:
             if len(labels) > 1:
                 key = key.permute([labels.index(level) for level in sorted(labels)])
             self.key_sizes = dict(zip(sorted(labels), key.shape[:-1]))
-            self._keys = key.reshape(-1, 2).tolist()
+            self._keys = key.clone()  # a checkpoint may draw again after the caller wrote to it
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn` as a whole seeded function, which a checkpoint around it may safely repeat."""
@@ -206,11 +206,7 @@ class Stream:
         run = self.count
         # Modes draw empty tensors to learn the mapped axes, which must not shift later numbers.
         self.count += 0 not in shape
-        if device == _CPU:
-            return self._fill(self._keys, run, law, shape, dtype, option)
-        if device.type == "meta":
-            return torch.empty(shape, dtype=dtype, device=device)
-        return self._fill(self._keys, run, law, shape, dtype, option).to(device)
+        return self._fill(self._keys, run, law, shape, dtype, device, option)
 
     def draw_mask(self, shape: Any, dtype: Any, device: Any, kept: float, scale: float) -> Tensor:
         """Entries that are `scale` with the probability `kept`, and otherwise 0."""
