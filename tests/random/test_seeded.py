@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint as stock_checkpoint
 
 import treetensor as tt
 from treetensor import estimators, func, random
@@ -372,22 +371,6 @@ def test_an_error_leaves_torch_as_it_was():
     with pytest.raises(ZeroDivisionError):
         random.seeded(lambda: 1 / 0)(KEY)
     assert torch.equal(torch.rand(3), expected)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_torchs_checkpoint_is_refused_inside_and_right_outside(reentrant):
-    x = torch.ones(50, requires_grad=True)
-
-    def inside(fn):
-        return random.seeded(lambda: stock_checkpoint(fn, x, use_reentrant=reentrant))(KEY)
-
-    for fn in (F.dropout, func.checkpoint(F.dropout)):
-        with pytest.raises(RuntimeError, match=r"Use func\.checkpoint"):
-            inside(fn)
-    assert torch.equal(inside(torch.sin), x.sin())
-    y = stock_checkpoint(random.seeded(F.dropout), KEY, x, use_reentrant=reentrant)
-    y.sum().backward()
-    assert torch.equal(x.grad, y)
 
 
 def test_what_cannot_be_served_raises():

@@ -29,7 +29,7 @@ def seeded(fn: Callable[..., Any]) -> Callable[..., Any]:
     Raises:
         TypeError: If `fn` is not callable. At the call, if the first argument is not one key.
         RuntimeError: At the call, in compiled code, and for a random call that the key cannot
-            serve, such as one with `generator=` or inside `torch.utils.checkpoint`.
+            serve, such as one with `generator=`.
 
     >>> drop, key = tt.random.seeded(torch.nn.Dropout(0.5)), tt.random.key(0)
     >>> torch.equal(drop(key, torch.ones(100)), drop(key, torch.ones(100)))

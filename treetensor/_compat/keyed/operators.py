@@ -3,22 +3,25 @@
 The operators are found by their tag, so one that a later torch adds is refused, not missed.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from treetensor._compat.keyed import python_samplers
+from treetensor._compat.keyed import checkpoints, python_samplers
 from treetensor._compat.keyed.layers import LAYERS
 from treetensor._compat.keyed.samplers import SAMPLERS
 from treetensor._compat.keyed.stream import (
     DISPATCH_KEY,
     DISPATCH_KEY_NAME,
+    Stream,
     current_stream,
     kernels_off,
+    leave_stream,
 )
-from treetensor._compat.levels import physical
+from treetensor._compat.levels import is_mapped, physical
 from treetensor._compat.patches import patch
 from treetensor._compat.rules.widening import mapped_like
 
@@ -54,6 +57,8 @@ def install() -> None:
     for higher_order in list(torch._ops._higher_order_ops.values()):
         higher_order.fallthrough(DISPATCH_KEY)
     python_samplers.install_hooks()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=leave_stream)
     _libraries.extend([others, aten])
 
 
@@ -69,11 +74,12 @@ def _kernel(operator: Any, name: str) -> Callable[..., Any]:
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         given = {**defaults, **dict(zip(names, args)), **kwargs}
-        if given.get("train") is False or given.get("training") is False or given.get(rate) == 0:
+        stream, generator = current_stream(), given.get("generator")
+        is_off = given.get("train") is False or given.get("training") is False
+        if is_off or given.get(rate) == 0 or (generator and _is_seeded_by(stream, generator)):
             with kernels_off():
                 return operator(*args, **kwargs)
-        stream = current_stream()
-        if stream is None or server is None or given.get("generator") is not None:
+        if stream is None or server is None or generator is not None or any(map(_is_dtensor, args)):
             raise _refusal(name, given, stream is not None)
         if outs:
             given.update(dtype=given[outs[0]].dtype, device=given[outs[0]].device)
@@ -89,9 +95,23 @@ def _kernel(operator: Any, name: str) -> Callable[..., Any]:
     def dropout_kernel(input: Tensor, p: float, train: bool) -> Any:
         """The commonest call, without the cost of naming its arguments."""
         stream = current_stream()
-        return LAYERS[name](stream, input, p) if train and stream else kernel(input, p, train)
+        if train and stream and not _is_dtensor(input):
+            return LAYERS[name](stream, input, p)
+        return kernel(input, p, train)
 
     return dropout_kernel if name == "dropout" else kernel
+
+
+def _is_seeded_by(stream: Stream | None, generator: torch.Generator) -> bool:
+    """Whether the key gave `generator` its seed, as it does where a DataLoader shuffles."""
+    if stream is None or generator is torch.default_generator:
+        return False
+    seed = generator.initial_seed()
+    return seed < 2**63 and any(not is_mapped(x) and x == seed for x in reversed(stream.seeds))
+
+
+def _is_dtensor(value: Any) -> bool:
+    return isinstance(value, Tensor) and type(physical(value)).__name__ == "DTensor"
 
 
 def _write(name: str, target: Tensor, values: Tensor) -> Tensor:
@@ -108,11 +128,17 @@ def _write(name: str, target: Tensor, values: Tensor) -> Tensor:
 
 
 def _refusal(name: str, given: dict[Any, Any], has_stream: bool) -> RuntimeError:
+    if not has_stream and checkpoints.surroundings()[1] >= 0:
+        return checkpoints.redrawn("An autograd.Function that drew from a key")
     if not has_stream:
         problem = "runs in compiled code, or on another thread than its seeded function"
         fix = "Draw in the function itself, and pass the noise in"
     elif given.get("generator") is not None:
-        problem, fix = "was given a generator, so it would not depend on the key", "Leave it out"
+        problem = "was given a generator, so it would not depend on the key"
+        fix = "Leave it out. For a DataLoader's generator, read the batches outside seeded"
+    elif any(map(_is_dtensor, given.values())):
+        problem = "was given a DTensor, whose shards a key cannot serve"
+        fix = "Leave seeded out and use torch.manual_seed, or draw on its to_local()"
     else:
         problem = "draws inside its own kernel, which a key cannot reach"
         fix = "Call its counterpart in torch.nn.functional, or turn its dropout off"

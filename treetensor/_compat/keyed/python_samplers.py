@@ -20,6 +20,7 @@ from treetensor._compat.keyed.stream import Stream, current_stream
 from treetensor._compat.names import RANDOM_CALLS
 from treetensor._compat.patches import wrap
 from treetensor._compat.rules.widening import WideningMode, mapped_like
+from treetensor._compat.widest_float import float64_device
 
 _NOTHING = contextlib.nullcontext()
 _ALLOCATORS = {torch.empty, torch.empty_like, Tensor.new_empty, Tensor.new}
@@ -97,7 +98,7 @@ def _truncated_normal(
             f"trunc_normal_ finds no mass from {a} to {b}, for mean {mean} and std {std}. Give "
             "a <= b, within 37 standard deviations of the mean."
         )
-    device = "cpu" if tensor.is_mps else tensor.device
+    device = float64_device(tensor.device)
     noise = torch.rand(tensor.shape, dtype=torch.float64, device=device, generator=generator)
     values = torch.special.ndtri(high - noise * (high - low)) * (sign * std) + mean
     return tensor.copy_(values.clamp(a, b).to(tensor.dtype))

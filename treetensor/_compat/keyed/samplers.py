@@ -17,7 +17,7 @@ from treetensor._compat.keyed.stream import Stream
 from treetensor._compat.names import all_true
 from treetensor._compat.rules import samplers
 from treetensor._compat.rules.widening import mapped_like
-from treetensor._compat.widest_float import widest_float
+from treetensor._compat.widest_float import float64_device
 
 
 def require(condition: bool | Tensor, message: str) -> None:
@@ -78,7 +78,10 @@ def _factory(law: str, stream: Stream, input: Tensor | None = None, **given: Any
 
 def _random(stream: Stream, input: Tensor, low: int = 0, high: Any = None, **_: Any) -> Tensor:
     high = _whole_numbers_of(input.dtype)[1] + 1 if high is None else high
-    return _integers(stream, low, high, input.shape, input.dtype, input.device)
+    drawn = _integers(stream, low, high, input.shape, input.dtype, input.device)
+    if drawn.ndim == 0:
+        stream.seeds.append(drawn)
+    return drawn
 
 
 def _uniform(stream: Stream, input: Tensor, low: float, high: float, **_: Any) -> Tensor:
@@ -118,11 +121,14 @@ def _float_for(input: Tensor) -> torch.dtype:
     return torch.promote_types(input.dtype, torch.float32)
 
 
+def _fine_uniform(stream: Stream, like: Tensor) -> Tensor:
+    """float64 noise. It is on the CPU if the device of `like` cannot hold it."""
+    return stream.draw("uniform", like.shape, torch.float64, float64_device(like.device))
+
+
 def _unit_exponential(stream: Stream, like: Tensor) -> Tensor:
     """Positive and finite. float32 noise would cut the tail, and be 0 once in 17 million."""
-    dtype = widest_float(like.device)
-    noise = stream.draw("uniform", like.shape, dtype, like.device)
-    return -(-noise).log1p().clamp_max(-torch.finfo(dtype).eps / 4)
+    return -(-_fine_uniform(stream, like)).log1p().clamp_max(-torch.finfo(torch.float64).eps / 4)
 
 
 def _exponential(stream: Stream, input: Tensor, lambd: float, **_: Any) -> Tensor:
@@ -130,19 +136,21 @@ def _exponential(stream: Stream, input: Tensor, lambd: float, **_: Any) -> Tenso
     _float_for(input)
     info = torch.finfo(input.dtype)
     values = _unit_exponential(stream, input) / lambd
-    return values.to(input.dtype).clamp_min(info.tiny * info.eps)
+    return values.to(input.dtype).to(input.device).clamp_min(info.tiny * info.eps)
 
 
 def _geometric(stream: Stream, input: Tensor, p: float, **_: Any) -> Tensor:
     require(0 < p < 1, f"geometric_ needs p between 0 and 1, but got {p}.")
-    return (_unit_exponential(stream, input) / -math.log1p(-p)).ceil().to(input.dtype)
+    return (
+        (_unit_exponential(stream, input) / -math.log1p(-p)).ceil().to(input.dtype).to(input.device)
+    )
 
 
 def _cauchy(stream: Stream, input: Tensor, median: float, sigma: float, **_: Any) -> Tensor:
     require(sigma > 0, f"cauchy_ needs sigma > 0, but got {sigma}.")
     _float_for(input)
-    noise = stream.draw("uniform", input.shape, widest_float(input.device), input.device)
-    return (((noise - 0.5) * math.pi).tan() * sigma + median).to(input.dtype)
+    noise = _fine_uniform(stream, input)
+    return (((noise - 0.5) * math.pi).tan() * sigma + median).to(input.dtype).to(input.device)
 
 
 def _bernoulli(stream: Stream, input: Tensor, p: Any = None, **_: Any) -> Tensor:
@@ -150,8 +158,8 @@ def _bernoulli(stream: Stream, input: Tensor, p: Any = None, **_: Any) -> Tensor
     require((p >= 0) & (p <= 1), "bernoulli needs p from 0 to 1.")
     if not isinstance(p, Tensor):
         return stream.draw_mask(input.shape, input.dtype, input.device, p, 1.0)
-    noise = stream.draw("uniform", input.shape, widest_float(input.device), input.device)
-    return (noise < p.to(input.device).expand(input.shape)).to(input.dtype)
+    noise = _fine_uniform(stream, input)
+    return (noise < p.to(noise.device).expand(input.shape)).to(input)
 
 
 def _multinomial(
@@ -160,16 +168,17 @@ def _multinomial(
     require(input.ndim in (1, 2), "multinomial needs weights with 1 or 2 axes.")
     require(num_samples > 0, "multinomial needs num_samples > 0.")
     _float_for(input)
-    weights = input.detach().to(widest_float(input.device))
+    weights = input.detach().to(float64_device(input.device)).double()
     is_valid = (weights >= 0).all(-1) & (weights.sum(-1) > 0) & weights.isfinite().all(-1)
     require(is_valid, "multinomial needs finite weights of 0 or more, with a positive sum.")
     if not replacement and num_samples > 1:
         require(num_samples <= input.shape[-1], "multinomial has too few categories to draw from.")
-        return (weights / _unit_exponential(stream, weights)).topk(num_samples).indices
+        scores = weights / _unit_exponential(stream, weights)
+        return scores.topk(num_samples).indices.to(input.device)
     edges = weights.cumsum(-1)
     noise = stream.draw("uniform", [*input.shape[:-1], num_samples], edges.dtype, edges.device)
     points = noise * edges[..., -1:]
-    return torch.searchsorted(mapped_like(edges, points), points, right=True)
+    return torch.searchsorted(mapped_like(edges, points), points, right=True).to(input.device)
 
 
 def _poisson(stream: Stream, input: Tensor, **_: Any) -> Tensor:

@@ -21,7 +21,7 @@ from torch._C import _functorch
 from torch.compiler import is_dynamo_compiling
 
 from treetensor._compat import levels
-from treetensor._compat.replay.recomputation import saved_tensor_hooks
+from treetensor._compat.keyed import checkpoints
 
 # torch sets this key aside for modes that live outside it, and has no kernels on it.
 DISPATCH_KEY_NAME = "TESTING_ONLY_GenericMode"
@@ -30,8 +30,10 @@ _DISPATCH_KEYS = torch._C.DispatchKeySet(DISPATCH_KEY)
 _TRACING_MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 _dispatch_mode = torch._C._get_dispatch_mode
 _CPU = torch.device("cpu")
-_STOCK_CHECKPOINT = "torch.utils.checkpoint"
-_STOCK_CHUNKS = "_chunked_vmap"  # the function of torch.func.vmap that loops over chunks
+_CHUNKS = (
+    "Inside a seeded function, a vmap cannot give its chunks the same numbers. Leave chunk_size "
+    "out, or draw before the vmap."
+)
 
 
 class _Running(threading.local):
@@ -55,6 +57,7 @@ def on_side_stream(*functions: Callable[..., Any]) -> Sequence[Callable[..., Any
     stream = current_stream()
     if stream is None:
         return functions
+    checkpoints.prepare_reruns(stream, _RUN)
     start = int.from_bytes(hashlib.blake2b(b"%d" % stream.count, digest_size=8).digest())
     stream.count += 1
 
@@ -90,7 +93,7 @@ def run_without_stream(fn: Callable[..., Any], *args: Any) -> Any:
     """Call `fn` with torch's global stream, even inside a seeded function."""
     if not torch._C._dispatch_tls_is_dispatch_key_included(DISPATCH_KEY):
         return fn(*args)
-    outer = _running.stream  # None on a device's autograd thread, which inherits only the key
+    outer = _running.stream
     try:
         _running.stream = None
         torch._C._dispatch_tls_set_dispatch_key_included(DISPATCH_KEY, False)
@@ -98,6 +101,12 @@ def run_without_stream(fn: Callable[..., Any], *args: Any) -> Any:
     finally:
         torch._C._dispatch_tls_set_dispatch_key_included(DISPATCH_KEY, True)
         _running.stream = outer
+
+
+def leave_stream() -> None:
+    """Give a forked process torch's global stream, which a DataLoader seeds for each worker."""
+    _running.stream = None
+    torch._C._dispatch_tls_set_dispatch_key_included(DISPATCH_KEY, False)
 
 
 def refuse_compiled() -> None:
@@ -128,6 +137,8 @@ class Stream:
         outer_levels: The levels of the vmaps around the seeded function.
         key_sizes: The size of each of those that maps the key, by level, outermost first.
         in_chunk: Whether `repeating_draws` is running. A key's draws cannot be repeated so.
+        surroundings: Those at the start, which tell the checkpoints around from those inside.
+        seeds: The single integers drawn so far, with which a generator may have been seeded.
     """
 
     def __init__(
@@ -135,7 +146,8 @@ class Stream:
     ) -> None:
         self._fill, self._draw_given, self.count = fill, draw_given, 0
         self.outer_levels = {vmap.level for vmap in levels.running_vmaps()}
-        self.in_chunk, self._outer_hooks = False, None
+        self.in_chunk, self.surroundings = False, (None, -1)
+        self.seeds: list[Tensor] = []
         key = key.detach()  # a torch call, by which func.checkpoint sees that the key is used
         labels = [sys.maxsize]  # for each axis, its level. The key's own axis sorts last.
         while levels.is_wrapped(key):
@@ -150,18 +162,25 @@ class Stream:
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn` as a whole seeded function, which a checkpoint around it may safely repeat."""
-        self._outer_hooks = saved_tensor_hooks()
+        self.surroundings = checkpoints.surroundings()
         return self.serve(fn, *args, **kwargs)
 
     def serve(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn`, and serve its random calls."""
-        outer = _running.stream
+        outer, threads = _running.stream, torch._C._is_multithreading_enabled()
         try:
             _running.stream = self
+            torch._C._set_multithreading_enabled(False)  # a device's own thread has no stream
             with torch._C._IncludeDispatchKeyGuard(DISPATCH_KEY):
                 return fn(*args, **kwargs)
         finally:
             _running.stream = outer
+            torch._C._set_multithreading_enabled(threads)
+
+    @staticmethod
+    def watch_node(_: Any) -> None:
+        """A hook that sends a node's draws to our kernels. autograd undoes it after the node."""
+        torch._C._dispatch_tls_set_dispatch_key_included(DISPATCH_KEY, True)
 
     def copy(self) -> "Stream":
         """A stream that goes on to draw what this one would."""
@@ -180,15 +199,16 @@ class Stream:
     ) -> Tensor:
         """The next numbers, mapped wherever the key is, or an inner vmap asks for its own."""
         refuse_compiled()
+        checkpoints.prepare_reruns(self, _RUN)
+        if self.in_chunk:
+            raise RuntimeError(_CHUNKS)
         stack = _functorch.get_interpreter_stack()
         if not stack and not self.key_sizes:
-            self._refuse_rewinding()
             return self._next(law, shape, dtype, device, option)
         vmaps = levels.running_vmaps()
         inner = [vmap.randomness for vmap in vmaps if vmap.level not in self.outer_levels]
         sizes = {vmap.level: vmap.size for vmap in vmaps if self._differs_along(vmap)}
         self._check_maps(sizes, inner)
-        self._refuse_rewinding("same" in inner)
         with levels.without_transforms():
             data = self._next(law, [*sizes.values(), *shape], dtype, device, option)
         for layer in stack:
@@ -234,6 +254,8 @@ class Stream:
                 "A vmap inside a seeded function met a random call while in randomness error "
                 "mode. Give it randomness='different' or 'same', or map over keys instead."
             )
+        if "same" in inner and _in_stock_chunk():
+            raise RuntimeError(_CHUNKS)
         if not self.key_sizes.items() <= sizes.items():
             raise RuntimeError(
                 "The key of this seeded function is mapped, but a random call was made beneath "
@@ -241,31 +263,15 @@ class Stream:
                 "noise in."
             )
 
-    def _refuse_rewinding(self, in_shared_map: bool = False) -> None:
-        """Raise inside code that repeats its draws by rewinding torch's global stream.
 
-        torch's chunked vmap and reentrant checkpoint leave no sure sign but their stack frames.
-        """
-        hooks, in_chunk = saved_tensor_hooks(), self.in_chunk
-        is_new = hooks and hooks != self._outer_hooks
-        in_checkpoint = is_new and getattr(hooks[0], "__module__", "") == _STOCK_CHECKPOINT
-        frame: Any = sys._getframe(1)
-        while frame is not None and frame.f_code is not _RUN:
-            if frame.f_globals.get("__name__") == _STOCK_CHECKPOINT:
-                in_checkpoint = True
-            elif in_shared_map and frame.f_code.co_name == _STOCK_CHUNKS:
-                in_chunk = True
-            frame = frame.f_back
-        if in_chunk:
-            raise RuntimeError(
-                "Inside a seeded function, a vmap cannot give its chunks the same numbers. "
-                "Leave chunk_size out, or draw before the vmap."
-            )
-        if in_checkpoint:
-            raise RuntimeError(
-                "torch.utils.checkpoint would recompute this random call without its key, and so "
-                "give a wrong gradient. Use func.checkpoint, or put the seeded call inside it."
-            )
+def _in_stock_chunk() -> bool:
+    """torch's chunked vmap rewinds the global stream, and leaves no sign but its stack frame."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not _RUN:
+        if frame.f_code.co_name == "_chunked_vmap":
+            return True
+        frame = frame.f_back
+    return False
 
 
 _RUN = Stream.run.__code__
