@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch.distributions import Bernoulli
+from torch.utils._pytree import tree_map
 
 import treetensor as tt
 from tests.plates.oracle import sample_plate
@@ -151,7 +152,7 @@ MISUSES = {
     "empty plate": lambda: tt.loop(torch.neg)(plated(0)),
     "unsqueeze cannot name a plate": lambda: plated(3).unsqueeze(dim="a"),
     "no other tensor": lambda: plated(3).quantile(torch.tensor(0.5), "a"),
-    "is_leaf=tt.is_plated": lambda: tt.tree_map(lambda x: x[..., :2], plated(3)) + 1,
+    "use tt.tree_map": lambda: tree_map(lambda x: x[..., :2], plated(3)) + 1,
 }
 
 

@@ -47,14 +47,6 @@ def test_any_tree_goes_there_and_back(name):
         assert tt.tree_allclose(back, tree)
 
 
-def test_ties_survive():
-    shared = torch.randn(3, 2)
-    tagged = tt.tag([shared, shared], "a")
-    assert tagged[0] is tagged[1]
-    first, second = tt.untag(tagged)
-    assert first is second
-
-
 def test_constants_pass_and_numpy_is_converted():
     tagged = tt.tag({"x": np.arange(3), "name": "train", "none": None}, "a")
     assert (tagged["name"], tagged["none"]) == ("train", None)
@@ -129,7 +121,10 @@ def test_repr_shows_one_element_and_is_safe_anywhere():
     text = "Plated(float32[2], plates={'a': 3, 'u': 1})"
     assert repr(x) == f"{x}" == text
     assert tt.vmap(repr, "u")(x) == "Plated(float32[2], plates={'a': 3})"
-    assert repr(tt.tree_map(lambda _: 0, x)) == "Plated(leaf=0, plates={'a': 3, 'u': 1})"
+    assert (
+        repr(torch.utils._pytree.tree_map(lambda _: 0, x))
+        == "Plated(leaf=0, plates={'a': 3, 'u': 1})"
+    )
 
 
 def test_a_thousand_plates_of_size_one():

@@ -176,11 +176,10 @@ def test_a_number_joins_a_plated_parameter_on_its_device():
     assert dist.log_prob(dist.rsample()).is_cuda
 
 
-@pytest.mark.parametrize("tree_map", [tt.tree_map, torch.utils._pytree.tree_map])
-def test_a_plated_inside_a_plated_is_refused(tree_map):
+def test_a_plated_inside_a_plated_is_refused():
     tree, lr = {"w": tt.tag(torch.ones(3, 2), "model")}, tt.tag(torch.arange(3.0), "model")
-    with pytest.raises(tt.PlateError, match=r"another Plated.*is_leaf=tt\.is_plated"):
-        tree_map(lambda p: p * lr, tree)
+    with pytest.raises(tt.PlateError, match=r"another Plated.*tt\.tree_map"):
+        torch.utils._pytree.tree_map(lambda p: p * lr, tree)
     product = tt.tree_map(lambda p: p * lr, tree, is_leaf=tt.is_plated)
     assert tt.untag(product["w"]).tolist() == [[0, 0], [1, 1], [2, 2]]
 

@@ -139,8 +139,8 @@ def is_plated(value: Any) -> bool:
         True for a `Plated`. False for anything else, even a tree that holds one.
 
     >>> x = tt.tag(torch.ones(3, 2), "data")
-    >>> tt.tree_map(lambda x: x.shape, [x], is_leaf=tt.is_plated)
-    [torch.Size([2])]
+    >>> tt.tree_leaves([x], is_leaf=tt.is_plated)
+    [Plated(float32[2], plates={'data': 3})]
     """
     return isinstance(value, Plated)
 
@@ -156,8 +156,8 @@ def data_and_axes(value: Plated | Tensor) -> tuple[Tensor, Names]:
     if not _ends_in_plates(data, frame):
         raise PlateError(
             f"The leaf of a Plated must be a tensor that ends in the axes of its plates {frame}, "
-            f"but it is {describe(data)}. tree_map and stock torch see that raw leaf: pass "
-            "is_leaf=tt.is_plated to act on elements, or tt.untag to change a plate."
+            f"but it is {describe(data)}. Stock torch and tree_flatten see that raw leaf: use "
+            "tt.tree_map to act on elements, or tt.untag to change a plate."
         )
     return data, frame.names
 
@@ -334,8 +334,8 @@ def _unflatten(frame: Frame, children: Any) -> Plated:
     if type(data) is Plated and data._axes is not None:
         raise PlateError(
             f"The leaf of a Plated with the plates {frame} cannot be another Plated, {data!r}. "
-            "tree_map and stock torch pass the raw leaf to their function: give tt.tree_map "
-            "is_leaf=tt.is_plated, so that the function gets the whole value."
+            "Stock torch and tree_flatten see the raw leaf: use tt.tree_map, whose function gets "
+            "the whole value."
         )
     return Plated(data, frame, None)
 

@@ -73,21 +73,16 @@ def tag(tree: Any, *plates: str | Plate) -> Any:
 
 
 def _tag_tree(tree: Any, plate: str | Plate) -> Any:
-    """Tag a tree with one plate. An array that appears twice is tagged once, and so stays tied."""
     slots, rebuild = slots_along([tree], 0, HIDE)
     frame, values = None, []
-    converted: dict[Any, Any] = {}
     for slot in slots:
         value = slot.values[0]
         # Each array must have the axis, except a wrapper's field that has no batch axis.
         if isinstance(value, ARRAYS) and (slot.axis is not None or slot.owner is None):
-            key = (id(value) if isinstance(value, np.ndarray) else value, slot.axis)
-            if key not in converted:
-                array = torch.tensor(value) if isinstance(value, np.ndarray) else value
-                plate = _plate_for_axis(array, slot.axis, plate, slot.path)
-                frame = frame or Frame.of([plate])
-                converted[key] = plated.axes_to_plates(array, [plate], frame, slot.axis or 0)
-            value = converted[key]
+            array = torch.tensor(value) if isinstance(value, np.ndarray) else value
+            plate = _plate_for_axis(array, slot.axis, plate, slot.path)
+            frame = frame or Frame.of([plate])
+            value = plated.axes_to_plates(array, [plate], frame, slot.axis or 0)
         values.append(value)
     if frame is None:
         raise PlateError(
@@ -154,18 +149,11 @@ def untag(tree: Any, *names: str | Plate) -> Any:
     plates = [frame.find(name) for name in plate_list(names)] if names else list(frame.plates)
     check_rank(plates, "Take off a few at a time, and squeeze those of size 1.")
     leaves, treedef = flatten_checked(tree, has_own_rules)
-    converted: dict[Plated, Any] = {}
-    results = []
-    for leaf in leaves:
+    for i, leaf in enumerate(leaves):
         if has_own_rules(leaf) and _has_plates_to_remove(leaf, plates):
-            if not isinstance(leaf, Plated):
-                leaf = _untag_node(leaf, plates)
-            else:
-                if leaf not in converted:  # tied values stay tied
-                    converted[leaf] = plated.plates_to_axes(leaf, plates)
-                leaf = converted[leaf]
-        results.append(leaf)
-    return treedef.unflatten(results)
+            remove = plated.plates_to_axes if isinstance(leaf, Plated) else _untag_node
+            leaves[i] = remove(leaf, plates)
+    return treedef.unflatten(leaves)
 
 
 def _has_plates_to_remove(node: Any, plates: list[Plate]) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treetensor._axes.slots import first_value
+from treetensor._compat.interrupts import run_under
 from treetensor._compat.keyed.stream import repeating_draws
 from treetensor._compat.nested_vmap import Labelled, vmap_levels
 from treetensor._compat.rules.function_mode import batchable
@@ -135,7 +136,7 @@ def map_leaves(
         levels = _in_memory_order(levels, inputs) if len(levels) > 1 else levels or [("", 1)]
     found: list[Any] = []
     if not all([size for _, size in levels]) and not is_compiling():
-        call = functools.partial(_with_stand_ins, call)
+        call = functools.partial(run_under, StandIns(), call)
 
     def run(tensors: list[Tensor]) -> list[Labelled]:
         inner = list(leaves)
@@ -158,17 +159,8 @@ def map_leaves(
 
 def with_mended_rules(call: LeafCall, mapped: Frame) -> LeafCall:
     """`call`, run under the mode that mends torch's batching rules."""
-
-    def mended(leaves: list[Any]) -> Any:
-        with batchable(any([plate._sample for plate in mapped.plates])):
-            return call(leaves)
-
-    return mended
-
-
-def _with_stand_ins(call: LeafCall, leaves: list[Any]) -> Any:
-    with StandIns():
-        return call(leaves)
+    over_outcomes = any([plate._sample for plate in mapped.plates])
+    return lambda leaves: run_under(batchable(over_outcomes), call, leaves)
 
 
 def _flatten_outputs(result: Any, mapped: Frame) -> tuple[list[Any], LeafCall]:
