@@ -26,8 +26,8 @@ def test_parts_cover_the_plate_and_share_its_total(rank, size):
 def test_only_values_with_the_plate_are_cut(rank, size):
     x, plain = tt.tag(torch.arange(6), "data"), torch.arange(6)
     other = tt.tag(plain, "model")
-    a, b, c, d, name = shard([x, x, plain, other, "name"], tt.Plate("data", 6, total=12))
-    assert a is b and c is plain and d is other and name == "name"
+    a, c, d, name = shard([x, plain, other, "name"], tt.Plate("data", 6, total=12))
+    assert c is plain and d is other and name == "name"
     assert a.plates == (tt.Plate("data", 6 // size, total=12 // size),)
 
 

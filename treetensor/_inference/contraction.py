@@ -67,7 +67,7 @@ def priors(graph: DrawGraph, best: bool = False) -> list[Factor]:
 
 
 def _check_outermost(graph: DrawGraph, index: int, factor: Factor) -> None:
-    """Refuse importance samples if `factor` ties them to another draw that is yet to be summed."""
+    """Refuse importance samples if `factor` joins them to another draw that is yet to be summed."""
     others = factor.draws & (1 << len(graph.draws)) - 1 & ~(1 << index)
     if others:
         raise PlateError(

@@ -51,9 +51,7 @@ def take(tree: Tree, plate: str | Plate, index: Tensor | Plated | int) -> Tree:
     leaves, treedef = flatten_checked(tree, _is_whole)
     found = _source_plate(leaves, plate)
     positions = _checked_index(index, found)
-    has_plate = [x for x in leaves if frame_of(x).get(found.name) is not None]
-    taken = {value: _take(value, found, positions) for value in has_plate}  # ties stay
-    picked = [taken.get(x, x) if isinstance(x, Plated) else x for x in leaves]
+    picked = [_take(x, found, positions) if frame_of(x).get(found.name) else x for x in leaves]
     return cast(Tree, treedef.unflatten(picked))
 
 

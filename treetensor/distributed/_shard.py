@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def shard(tree: T, plate: str | Plate, group: Any = None) -> T:
-    """Take this rank's part of a data plate. Ties between plated values are kept.
+    """Take this rank's part of a data plate.
 
     The parts are consecutive, and their sizes differ by at most one. Each gets its share of the
     plate's `total`, so that the ranks' expectations add up to the whole. A cost term without the
@@ -59,8 +59,7 @@ def shard(tree: T, plate: str | Plate, group: Any = None) -> T:
         return axes_to_plates(plates_to_axes(value, [whole])[rows], [part], frame)
 
     leaves, treedef = flatten_checked(tree, lambda x: is_plated(x) or has_hidden_lists(x))
-    done = {value: take(value) for value in dict.fromkeys(filter(is_plated, leaves))}
-    return cast(T, treedef.unflatten([done[x] if is_plated(x) else take(x) for x in leaves]))
+    return cast(T, treedef.unflatten([take(leaf) for leaf in leaves]))
 
 
 def _find_data_plate(tree: Any, plate: str | Plate) -> Plate:
