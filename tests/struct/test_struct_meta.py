@@ -17,7 +17,7 @@ MASK = torch.tensor([True, False, True])
 
 def make(device):
     x = torch.ones(3, 2, device=device)
-    return S({"x": x, "in": {"y": torch.ones(3, device=device)}, "tied": x})
+    return S({"x": x, "in": {"y": torch.ones(3, device=device)}, "z": x.clone()})
 
 
 def put(s, index, rows):
@@ -26,7 +26,7 @@ def put(s, index, rows):
 
 
 def scalars(value):
-    return {"x": value, "in": {"y": value}, "tied": value}
+    return {"x": value, "in": {"y": value}, "z": value}
 
 
 def with_a_distribution(device):

@@ -204,7 +204,7 @@ def test_only_a_pure_write_adds_plates():
     for s in (TensorStruct({"x": torch.zeros(2)}), plated(torch.zeros(2, 2))):
         with pytest.raises(tt.PlateError, match="'x'"):
             s[0] = rows
-        assert tt.tree_sum(s) == 0
+        assert tt.tree_sum(s, keep=()) == 0
     s = TensorStruct({"x": torch.zeros(2)})
     assert tt.untag(s.at[0].set(rows)["x"], "other").tolist() == [[1, 0], [2, 0]]
     each = tt.tag(torch.tensor([1, 0]), "other")

@@ -94,7 +94,7 @@ TARGETS = {
     "expanded": lambda s: torch.zeros(3).expand(4, 3),
     "requires grad": lambda s: torch.zeros(4, 3, requires_grad=True),
     "Cannot write": lambda s: torch.zeros(5, 3, requires_grad=True)[1:],
-    "tied": lambda s: s["a"].view(4, 3),
+    "One tensor": lambda s: s["a"].view(4, 3),
 }
 
 

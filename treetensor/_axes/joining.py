@@ -11,10 +11,8 @@ from torch import Tensor
 from treetensor._axes.rows import Rows, derive_rows, python_values
 from treetensor._axes.slots import ADD, JOIN, KEEP, Slot, sizes_by_owner, slots_along
 from treetensor._errors import PlateError, StructureError
-from treetensor._tree.leaves import ARRAYS, Lifted, has_roles, show_path
-from treetensor._tree.pairing import tree_map
-from treetensor._tree.ties import same_values
-from treetensor._tree.walk import Path, Tree, tree_leaves
+from treetensor._tree.leaves import ARRAYS, Lifted, has_roles, same_values, show_path
+from treetensor._tree.walk import Path, Tree, tree_flatten, tree_leaves
 
 
 def stack(trees: Iterable[Tree], dim: int = 0) -> Tree:
@@ -87,7 +85,7 @@ def join_slot(slot: Slot, new_axis: bool) -> Any:
         if isinstance(values[0], np.ndarray):
             return np.stack(values, axis) if new_axis else np.concatenate(values, axis)
         if isinstance(values[0], Lifted):  # so that each element of the result has its own memory
-            values = [tree_map(lambda leaf: leaf, value) for value in values]
+            values = [treedef.unflatten(raw) for raw, treedef in map(tree_flatten, values)]
         if new_axis and not values[0].ndim:
             values = _on_one_device(values)
         return (torch.stack if new_axis else torch.cat)(list(values), axis)

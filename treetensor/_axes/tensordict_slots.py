@@ -16,9 +16,8 @@ from treetensor._axes import slots as slot_tools
 from treetensor._compat.neighbours import tensordicts
 from treetensor._errors import StructureError
 from treetensor._tree.foreign import COLLECTION, KINDS
-from treetensor._tree.leaves import ARRAYS, show_path
+from treetensor._tree.leaves import ARRAYS, same_values, show_path
 from treetensor._tree.pairing import check_keys
-from treetensor._tree.ties import same_values
 from treetensor._tree.walk import Path, tree_leaves
 
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from treetensor._compat.memory import is_expanded
 from treetensor._tree import leaves
 from treetensor._tree.leaves import has_own_axes, show_path
 from treetensor._tree.lifted_values import TENSORS
-from treetensor._tree.pairing import tree_map
 from treetensor._tree.walk import Path, is_node, tree_flatten, tree_leaves
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
@@ -55,14 +55,12 @@ def _rebuild_distributions(value: Any, fn: Any) -> Any:
     parts, treedef = tree_flatten(value, _is_distribution)
     if not any(_is_distribution(part) for part in parts):
         return value
-    return treedef.unflatten([tree_map(fn, x) if _is_distribution(x) else x for x in parts])
+    return treedef.unflatten([_map_raw(fn, x) if _is_distribution(x) else x for x in parts])
 
 
-def is_expanded(tensor: Tensor) -> bool:
-    """Whether several entries of `tensor` are one place in memory."""
-    if tensor.layout is not torch.strided or not tensor.numel():
-        return False
-    return any(step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape))
+def _map_raw(fn: Any, tree: Any) -> Any:
+    raw, treedef = tree_flatten(tree)
+    return treedef.unflatten([fn(leaf) for leaf in raw])
 
 
 def _unexpanded(leaf: Any) -> Any:

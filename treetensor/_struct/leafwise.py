@@ -5,11 +5,13 @@ among the arguments replaced by what it holds in that place. The values that the
 place are called a *column*.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from treetensor import _compat
 from treetensor._axes.foreign_slots import check_all_leafwise
@@ -25,16 +27,17 @@ from treetensor._axes.slots import (
     slots_along,
 )
 from treetensor._compat.dynamo.compiled_writes import mended_write
+from treetensor._compat.memory import pinned
 from treetensor._compat.names import ARITHMETIC
-from treetensor._compat.patches.traced_operators import in_written_order
+from treetensor._compat.patches.traced_operators import in_written_order, traced_assignment
 from treetensor._errors import StructureError
+from treetensor._struct import in_place
 from treetensor._struct.allowed_values import all_plain, without_caches
 from treetensor._struct.fast_paths import FUSED, fused_operator
 from treetensor._struct.store import Store
 from treetensor._tree.leaves import has_own_axes, is_lifted, show_path
 from treetensor._tree.lifted_values import TENSORS
 from treetensor._tree.registry import NODES
-from treetensor._tree.ties import same_values, tie_key
 from treetensor._tree.walk import Path
 
 Function = Callable[..., Any]
@@ -47,11 +50,8 @@ _KEEP_ROWS = frozenset(
     {"to", "cpu", "cuda", "type", "float", "double", "half", "bfloat16", "pin_memory", "apply"}
     | {"clone", "contiguous", "detach", "detach_", "requires_grad_", "share_memory_"}
 )
-# These change a tensor object and not its storage, so each of two tied views needs the call.
-_CHANGE_OBJECT = frozenset(
-    {"requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_"}
-    | {"swapdims_", "as_strided_", "resize_", "resize_as_", "set_"}
-)
+_CASTS = frozenset({"to", "type", "type_as", "half", "bfloat16"})
+_MOVES = ("non_blocking", "copy", "memory_format")  # the options of a cast that integers keep
 
 
 def call(
@@ -61,7 +61,7 @@ def call(
 
     The result has the layout of the first struct with keys. A bare struct counts as the one tensor
     that it holds. If all are bare, the result is a plain value, unless `keep_struct` is set. A call
-    that writes in place reaches tied tensors only once.
+    that writes in place changes all tensors or none.
     """
     given = (*args, *kwargs.values())
     structs = [x for arg in given for x in _entries(arg) if isinstance(x, Store)]
@@ -83,16 +83,15 @@ def call(
     target = args[0] if writes or (args and kwargs.get("inplace")) else kwargs.get("out")
     written = [i for i, struct in enumerate(structs) if struct is target]
     if written:
-        fn = mended_write(name, fn)
-        writers = _writers(name, columns, paths, written[0])
-        distinct = list(dict.fromkeys(writers))
-        columns, paths = [columns[i] for i in distinct], [paths[i] for i in distinct]
-        by_writer = dict(zip(distinct, _call_on_columns(name, fn, args, kwargs, columns, paths)))
-        results = [by_writer[i] for i in writers]
+        at = written[-1] if "out" in kwargs else written[0]
+        results = _write_to_columns(name, mended_write(name, fn), args, kwargs, columns, paths, at)
     else:
         results = _call_on_columns(name, fn, args, kwargs, columns, paths)
     if writes and args[0] is first and (keep_struct or not bare):
-        first._replace([without_caches(value) for value in first._values()])
+        # An operator may give a new tensor and leave the old one, as `@=` does.
+        rebinds = name.startswith("__") and any(x is not c[0] for x, c in zip(results, columns))
+        values = rebuild(results) if rebinds else first._values()
+        first._replace([without_caches(value) for value in values])
         return first
     if bare and not keep_struct and results:
         return results[0] if isinstance(aligned[0][0], TENSORS) else rebuild(results)[0]
@@ -106,40 +105,46 @@ def torch_function(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) 
         dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
         if not any(isinstance(x, Store) and x._is_bare() for x in args[0]):
             return _JOINS[name](args[0], dim)
+    if is_dynamo_compiling() and traced_assignment() in ARITHMETIC and not _compat.is_write(name):
+        # The compiler hands `s += x` over as `x + s`.
+        return getattr(args[1], f"__i{traced_assignment()}__")(args[0])
     func, args = in_written_order(func, args)
     return call(name, func, args, kwargs)
+
+
+def call_method(name: str, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a method of one tensor of a struct. A narrow float would round ids, so those stay."""
+    if name == "pin_memory" and isinstance(tensor, Tensor) and not (args or kwargs):
+        return pinned(tensor)
+    result = getattr(tensor, name)(*args, **kwargs)
+    if name in _CASTS and not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
+        dtype = getattr(result, "dtype", tensor.dtype)  # `type()` gives a str
+        if dtype.is_floating_point and dtype.itemsize < 4:
+            return tensor.to(result.device, **{k: x for k, x in kwargs.items() if k in _MOVES})
+    return result
 
 
 def _entries(arg: Any) -> Sequence[Any]:
     return arg if type(arg) in (list, tuple) else (arg,)
 
 
-def _writers(name: str, columns: Sequence[Any], paths: Sequence[Path], written: int) -> list[int]:
-    """For each column, the number of the column whose call writes to its target.
-
-    `written` is the position of the target within a column. Tied targets must be written only once,
-    so their columns get the same number, and their other operands must be equal.
-    """
-    targets = [column[written] for column in columns]
-    keys = [
-        i if not isinstance(x, Tensor) else x if name in _CHANGE_OBJECT else tie_key(x)
-        for i, x in enumerate(targets)
-    ]
-    writers: dict[Any, int] = {}
-    for i, key in enumerate(keys):
-        writer = writers.setdefault(key, i)
-        if writer == i:
-            continue
-        pairs = [pair for j, pair in enumerate(zip(columns[writer], columns[i])) if j != written]
-        if not all(same_values(a, b) for a, b in pairs):
-            raise StructureError(
-                f"The tensors at {show_path(paths[writer])} and {show_path(paths[i])} are tied, "
-                f"but their operands for {name} differ. Make them equal, or write to s.clone(), "
-                "whose tensors are separate."
-            )
-        if targets[i].requires_grad and not targets[writer].requires_grad:
-            writers[key] = i  # autograd must see the write
-    return [writers[key] for key in keys]
+def _write_to_columns(
+    name: str, fn: Function, args: Any, kwargs: Any, columns: Any, paths: Sequence[Path], at: int
+) -> Any:
+    """Do what `_call_on_columns` does, for a call that writes to entry `at` of each column."""
+    if len(columns) < 2:
+        return _call_on_columns(name, fn, args, kwargs, columns, paths)
+    targets = [column[at] for column in columns]
+    if name not in in_place.SET_FLAGS:
+        in_place.check_separate(targets, paths)
+    if name not in in_place.KEEP_ENTRIES:
+        copy = in_place.operand_copier(targets)
+        columns = [[x if x is column[at] else copy(x) for x in column] for column in columns]
+        args, kwargs = [copy(x) for x in args], {key: copy(x) for key, x in kwargs.items()}
+    given = (*args, *kwargs.values())
+    shared = [x for arg in given for x in _entries(arg) if isinstance(x, TENSORS)]
+    run = functools.partial(_call_on_columns, name, fn, args, kwargs)
+    return in_place.write_all(name, run, columns, paths, at, shared)
 
 
 def _call_on_columns(

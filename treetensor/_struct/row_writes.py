@@ -29,14 +29,15 @@ from treetensor._axes.slots import (
     slots_along,
 )
 from treetensor._compat.dynamo.compiled_writes import lasting_copy, safe_operand, surely
+from treetensor._compat.memory import is_expanded
 from treetensor._errors import PlateError, StructureError
-from treetensor._struct.allowed_values import all_plain, is_expanded, without_caches
+from treetensor._struct.allowed_values import all_plain, without_caches
 from treetensor._struct.fast_paths import write_plain
+from treetensor._struct.in_place import check_separate
 from treetensor._struct.store import Store, as_dict, values_in_order
 from treetensor._tree.leaves import Lifted, has_own_axes, is_lifted, show_path
 from treetensor._tree.lifted_values import TENSORS, raw_of
 from treetensor._tree.registry import NODES
-from treetensor._tree.ties import same_values, tie_key
 from treetensor._tree.walk import Path, is_node, tree_structure
 
 Index = tuple[Any, ...]
@@ -59,7 +60,7 @@ def write(struct: Store, index: Any, rows: Any) -> None:
     slots, rebuild = _plan_all(struct, index, sources)
     steps = [_checked_write(slot.path, *slot.values) for slot in slots]
     paths = [slot.path for slot in slots]
-    _check_ties(steps, paths)
+    check_separate([step[0] for step in steps], paths)
     _check_not_sliced(slots)
     _commit(steps, paths)
     if not all_plain(targets):
@@ -238,11 +239,23 @@ def _put(path: Path, add: bool, target: Any, index: Index, row: Any) -> Any:
         if isinstance(value, Lifted):
             return value._call_per_element(lambda *xs: _put(path, add, *xs), target, index, row)
     positions = torch.arange(target.numel(), device=target.device).view(target.shape)
-    positions = index_array(positions, index, path, OutOfRangeError)
+    positions = _pick(positions, index, path)
     row = _fit_row(row, target.new_empty(()).expand(positions.shape), path)
     row = safe_operand(row.reshape(-1))
     flat = target.reshape(-1).index_put((positions.reshape(-1),), row, add)
     return flat.view(target.shape)
+
+
+def _pick(positions: Tensor, index: Index, path: Path) -> Any:
+    """`positions[index]`. torch would read a 0-D tensor into Python, as a compiled loop cannot."""
+    for i, part in enumerate(index):
+        if isinstance(part, Tensor) and not part.ndim and part.dtype in (torch.int32, torch.int64):
+            axis = sum(axes_used(x) for x in index[:i])
+            if any(x is ... for x in index[:i]):
+                axis = positions.ndim - sum(axes_used(x) for x in index[i:])
+            row = index_array(positions, (*[slice(None)] * axis, part[None]), path, OutOfRangeError)
+            return _pick(row, (*index[:i], 0, *index[i + 1 :]), path)
+    return index_array(positions, index, path, OutOfRangeError)
 
 
 def _checked_write(path: Path, target: Any, index: Index, row: Any) -> tuple[Tensor, Index, Tensor]:
@@ -279,18 +292,6 @@ def _new_plates_error(path: Path) -> PlateError:
         f"A write in place cannot give the tensor at {show_path(path)} new plates, nor take a "
         "plated index. Use s.at[index].set(rows)."
     )
-
-
-def _check_ties(steps: list[Any], paths: list[Path]) -> None:
-    """Refuse to write different rows to tied tensors."""
-    seen: dict[Any, int] = {}
-    for i, (target, _, row) in enumerate(steps):
-        first = seen.setdefault(tie_key(target), i)
-        if not same_values(steps[first][2], row):
-            raise StructureError(
-                f"The tensors at {show_path(paths[first])} and {show_path(paths[i])} are tied, but "
-                "their new rows differ. Write to s.clone(), whose tensors are separate."
-            )
 
 
 def _check_not_sliced(slots: list[Slot]) -> None:

@@ -117,6 +117,9 @@ class Store:
         """Carry out `self[key] = value`. An earlier view of that key keeps the old values."""
         start, _, layout = self._layout.children[key]
         if layout.outline is not None and is_compiling():
+            is_own = isinstance(value, Store) and value._layout is layout
+            if is_own and value._store is self._store and value._start == self._start + start:
+                return  # as at the end of `s[key] += x`
             raise StructureError(
                 f"Under torch.compile, the dict at {show_path(path)} cannot be rebound in place. "
                 "Use s = s.at[key].set(value), or rebind its tensors one by one."

@@ -1,15 +1,21 @@
 """The special methods by which a struct acts like one tensor: indexing, length and methods."""
 
+import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from treetensor import _compat
 from treetensor._axes.indexing import index_array, index_tree, unstack
 from treetensor._axes.slots import KEEP, common_size, slots_along
+from treetensor._compat.memory import is_view
+from treetensor._compat.neighbours.sharded_checkpoints import refuse_pickled_shards
+from treetensor._compat.temporaries import is_temporary
 from treetensor._errors import StructureError
 from treetensor._struct import fast_paths, lazy_rows, leafwise, row_writes
 from treetensor._struct.allowed_values import all_plain, without_caches
@@ -18,7 +24,7 @@ from treetensor._struct.store import Store, as_keys, has_key, owner_of, take_apa
 from treetensor._tree.describe import clipped, describe
 from treetensor._tree.leaves import show_path
 from treetensor._tree.lifted_values import TENSORS
-from treetensor._tree.walk import tree_flatten
+from treetensor._tree.walk import tree_flatten, tree_leaves
 
 _INDEX_TYPES = (int, slice, tuple, list, range, np.ndarray, np.integer, torch.SymInt, *TENSORS)
 _TENSOR_ATTRIBUTES = frozenset(name for name in dir(Tensor) if not name.startswith("_"))
@@ -71,8 +77,17 @@ class TensorLike(Store):
         keys = as_keys(index)
         if keys is None:
             row_writes.write(self, index, value)
-        else:
-            owner_of(self, keys, writing=True)._rebind(keys[-1], value, keys)
+            return
+        temporary = not is_compiling() and is_temporary(sys.getrefcount(self), self)
+        owner = owner_of(self, keys, writing=True)
+        # In `s[0]["key"] += x`, the operator has written to `s` already, through a view.
+        written = temporary and owner._child(keys[-1]) is value
+        if temporary and not (written and all(map(is_view, tree_leaves(value)))):
+            raise StructureError(
+                f"This sets {index!r} in a temporary struct, as s[rows][{index!r}] = x does, so it "
+                f"would be lost. Put the key first, s[{index!r}][rows] = x, or use s.assign."
+            )
+        owner._rebind(keys[-1], value, keys)
 
     def __delitem__(self, index: Any) -> None:
         keys = as_keys(index)
@@ -109,9 +124,7 @@ class TensorLike(Store):
 
     def __getattr__(self, name: str) -> Any:
         if name in _TENSOR_METHODS:
-
-            def apply_method(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-                return getattr(tensor, name)(*args, **kwargs)
+            apply_method = functools.partial(leafwise.call_method, name)
 
             def method(*args: Any, keep_struct: bool = False, **kwargs: Any) -> Any:
                 return leafwise.call(name, apply_method, (self, *args), kwargs, keep_struct)
@@ -144,10 +157,12 @@ class TensorLike(Store):
         return fast_paths.join_plain(structs, join, dim) if gathered is None else gathered
 
     def __getstate__(self) -> dict[str, Any]:
+        refuse_pickled_shards(self, tree_leaves)
         return {"data": self._layout.nest([without_caches(value) for value in self._values()])}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._hold(*take_apart(state["data"]))
+        refuse_pickled_shards(self, tree_leaves)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({clipped(_show(self._layout, self._values()))})"

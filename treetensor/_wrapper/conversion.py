@@ -9,7 +9,7 @@ from torch import Tensor
 from treetensor._axes.rows import Rows, derive_rows
 from treetensor._tree.leaves import has_own_axes
 from treetensor._tree.pairing import tree_map
-from treetensor._tree.ties import map_tied
+from treetensor._tree.sharing import map_shared
 from treetensor._tree.walk import flatten_checked
 from treetensor._wrapper import boxes, fields
 from treetensor._wrapper.fields import WrapperBase
@@ -22,7 +22,7 @@ def to_numpy(tree: T) -> T:
         return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
     leaves, treedef = flatten_checked(tree, _needs_tensors)
-    return treedef.unflatten(map_tied(array, leaves))  # type: ignore[return-value]
+    return treedef.unflatten(map_shared(array, leaves))  # type: ignore[return-value]
 
 
 def _needs_tensors(value: Any) -> bool:
@@ -34,7 +34,8 @@ def _needs_tensors(value: Any) -> bool:
 def clone(tree: T) -> T:
     leaves, treedef = flatten_checked(tree)
     leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
-    return _copy_data(treedef.unflatten(map_tied(lambda x: x.clone(), leaves)))
+    leaves = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    return _copy_data(treedef.unflatten(leaves))
 
 
 def _copy_data(tree: Any) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 from treetensor import _compat
 from treetensor._axes.rows import Rows, sealed_rows
 from treetensor._errors import StructureError
-from treetensor._tree.ties import same_values
+from treetensor._tree.leaves import same_values
 from treetensor._wrapper import fields
 from treetensor._wrapper.dataclass_setup import schema_of
 from treetensor._wrapper.roles import AUTO, BATCH, UNDECLARED

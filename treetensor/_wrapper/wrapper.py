@@ -9,12 +9,15 @@ from typing import Any, ClassVar, Self, dataclass_transform
 from torch.compiler import is_compiling
 
 from treetensor._axes.indexing import change_by, cut_slots, one_axis_index
+from treetensor._compat.memory import pinned
+from treetensor._compat.neighbours.sharded_checkpoints import refuse_pickled_shards
 from treetensor._compat.rules.callers import REBUILD_DATACLASS, called_from
 from treetensor._errors import StructureError
 from treetensor._tree.arithmetic import map_tensors, to_torch, tree_detach, tree_to
 from treetensor._tree.describe import clipped, describe
 from treetensor._tree.leaves import ARRAYS
 from treetensor._tree.registry import Node, nodes_in_use, qualified_name, register
+from treetensor._tree.walk import tree_leaves
 from treetensor._wrapper import blueprint, boxes, conversion, dataclass_setup, field_slots, fields
 from treetensor._wrapper.equality import equal
 from treetensor._wrapper.roles import BATCH, NAMES, SEQUENCE, field
@@ -102,6 +105,7 @@ class TensorWrapper(fields.WrapperBase):
         return value
 
     def __getstate__(self) -> Any:
+        refuse_pickled_shards(self, tree_leaves)
         children, aux = fields.flatten(self)
         return blueprint.dump(aux), children
 
@@ -111,6 +115,7 @@ class TensorWrapper(fields.WrapperBase):
         for name, value in fields.values_of(fields.unflatten(cls, aux, children)).items():
             object.__setattr__(self, name, value)
         object.__setattr__(self, "_blueprint", aux)
+        refuse_pickled_shards(self, tree_leaves)
 
     def __repr__(self) -> str:
         declared = getattr(self, "__dataclass_fields__")  # noqa: B009
@@ -216,7 +221,7 @@ class TensorWrapper(fields.WrapperBase):
         Returns:
             A wrapper of the same class with the pinned tensors.
         """
-        return map_tensors(lambda x: x.pin_memory(), self)
+        return map_tensors(pinned, self)
 
     def numpy(self) -> Self:
         """Convert the tensors to NumPy arrays. bfloat16, which NumPy lacks, becomes float32.

@@ -1,0 +1,118 @@
+"""Make a call such as `s /= 255` change all the tensors of a struct, or none.
+
+The call is first tried on scratch tensors, so that a large struct is not held twice. Where that
+would prove too little, or use up random numbers, the old values are kept and put back.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treetensor import _compat
+from treetensor._compat.dynamo.compiled_writes import lasting_copy
+from treetensor._compat.memory import is_expanded, storage_key
+from treetensor._errors import StructureError
+from treetensor._struct.allowed_values import all_plain
+from treetensor._tree.leaves import show_path
+from treetensor._tree.lifted_values import TENSORS, raw_of
+from treetensor._tree.sharing import sharing_key
+from treetensor._tree.walk import Path
+
+# These write no entry: they set a flag, or change how a tensor views its memory.
+SET_FLAGS = frozenset({"requires_grad_", "detach_", "share_memory_"})
+KEEP_ENTRIES = SET_FLAGS | frozenset(
+    "squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ as_strided_ resize_ resize_as_ "
+    "set_".split()
+)
+
+
+def check_separate(targets: Sequence[Any], paths: Sequence[Path]) -> None:
+    """Refuse to write to a tensor that stands at two places, as each would get both writes."""
+    firsts: dict[Any, int] = {}
+    for i, target in enumerate(targets):
+        first = firsts.setdefault(sharing_key(raw_of(target)), i)
+        if first != i and target.numel() > 0:
+            raise StructureError(
+                f"One tensor stands at both {show_path(paths[first])} and {show_path(paths[i])}, "
+                "so a write to one would change the other. Write to s.clone(), whose tensors are "
+                "separate, or drop one of the keys."
+            )
+
+
+def operand_copier(targets: Sequence[Any]) -> Callable[[Any], Any]:
+    """A function that copies an operand if the writes may change it, as in `s /= s["scale"]`."""
+    hidden = _compat.values_hidden()  # compiled code shows no memory
+    written = set() if hidden else {storage_key(raw_of(target)) for target in targets}
+
+    def copy(operand: Any) -> Any:
+        if isinstance(operand, TENSORS) and (hidden or storage_key(raw_of(operand)) in written):
+            return lasting_copy(operand) if isinstance(operand, Tensor) else operand.clone()  # type: ignore[attr-defined]
+        return operand
+
+    return copy
+
+
+def write_all(
+    name: str, run: Any, columns: Sequence[Any], paths: Sequence[Path], at: int, shared: list[Any]
+) -> Any:
+    """Return `run(columns, paths)`, which writes to entry `at` of each column.
+
+    `shared` has the tensors that are operands for every column.
+    """
+    if _compat.values_hidden():  # the errors come while tracing, before any write
+        return run(columns, paths)
+    if name in KEEP_ENTRIES:
+        run([(*column[:at], _alias(column[at]), *column[at + 1 :]) for column in columns], paths)
+    elif _draws_nothing(name) and _are_ordinary([x for c in (*columns, shared) for x in c]):
+        for column, path in zip(columns, paths):
+            run([_scratch_column(column, at, shared)], [path])
+    else:
+        saved = [column[at].clone() for column in columns]
+        try:
+            return run(columns, paths)
+        except Exception:
+            for column, old in zip(columns, saved):
+                with contextlib.suppress(Exception):  # what takes no write has not changed
+                    column[at].copy_(old)
+            raise
+    return run(columns, paths)
+
+
+def _alias(target: Any) -> Any:
+    """Another tensor in the memory of `target`, which is a variable if that is one."""
+    is_variable = _compat.is_eager() and target.requires_grad and raw_of(target).is_leaf
+    return target.detach().requires_grad_() if is_variable else target.detach()
+
+
+@functools.cache
+def _draws_nothing(name: str) -> bool:
+    """Whether `name` is one of Python's operators, or one of torch's that is not random."""
+    if name.startswith("__") or not hasattr(torch.ops.aten, name):
+        return name.startswith("__")
+    packet = getattr(torch.ops.aten, name)
+    tags = [tag for overload in packet.overloads() for tag in getattr(packet, overload).tags]
+    return torch.Tag.nondeterministic_seeded not in tags
+
+
+def _are_ordinary(tensors: list[Any]) -> bool:
+    """Whether torch treats these as it treats new tensors of their shapes and dtypes."""
+    return (_compat.is_eager() and all_plain(tensors)) and not any(
+        (x.layout is not torch.strided or x.is_nested or is_expanded(x))
+        or (x.requires_grad and torch.is_grad_enabled())
+        or (x.is_inference() and not torch.is_inference_mode_enabled())
+        for x in tensors
+    )
+
+
+def _scratch_column(column: Sequence[Tensor], at: int, shared: list[Tensor]) -> list[Tensor]:
+    """`column` with a scratch target. It has one entry, unless sizes or integers could fail."""
+    target, trial = column[at], list(column)
+    alike = all(x is target or (x.is_floating_point() and x.shape == target.shape) for x in column)
+    if alike and all(x.is_floating_point() and not x.ndim for x in shared):
+        trial = [x[(slice(1),) * x.ndim] for x in column]
+    trial[at] = torch.empty_like(trial[at])
+    return trial
