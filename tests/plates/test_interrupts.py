@@ -40,6 +40,7 @@ def interrupted(fn, moment):
         tt.vmap(torch.matmul),
         # torch takes the mode off while a function that is written in Python calls it.
         tt.vmap(lambda x, y: F.softmax(x, 0)),
+        lambda x, y: tt.func.vmap(lambda r: F.softmax(r, 0))(torch.ones(2, 3)),
         lambda x, y: run_under(NO_MODE, torch.func.vmap(torch.sin), torch.ones(2)),
     ],
 )

@@ -17,6 +17,7 @@ from treetensor._compat.levels import (
     beneath_constant,
     beneath_grad,
     differentiating,
+    forward_mode,
     has_tangent,
     in_any_transform,
     in_dual_level,

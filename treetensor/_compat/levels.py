@@ -6,12 +6,15 @@ inside `vmap(grad(f))` has up to two wrappers around its plain, or physical, ten
 
 import contextlib
 import contextvars
+import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
@@ -84,6 +87,48 @@ def differentiating(fn: Callable[..., Any]) -> Callable[..., Any]:
 def in_dual_level() -> bool:
     """Whether forward-mode differentiation is running."""
     return forward_ad._current_level >= 0
+
+
+def in_plain_dual_level() -> bool:
+    """Whether `forward_ad` is in use by itself, and not for a transform in any thread."""
+    return in_dual_level() and eager_transforms.JVP_NESTING == 0
+
+
+class _SharedDualLevel:
+    """Keeps forward mode's level open until the last thread has left it.
+
+    A process has one such level. torch closes it when the `jvp` that opened it ends, which clears
+    the tangents of all other threads.
+    """
+
+    def __init__(self) -> None:
+        self.lock, self.users, self.is_open = threading.Lock(), set[object](), False
+
+    def call(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        user = object()
+        try:
+            with self.lock:
+                self.users.add(user)
+                if not (self.is_open or in_dual_level()):
+                    self.is_open = True
+                    eager_transforms.JVP_NESTING += 1  # a nested `jvp` leaves the level alone
+                    forward_ad.enter_dual_level()
+            return fn(*args, **kwargs)
+        finally:
+            with self.lock:
+                self.users.discard(user)
+                if self.is_open and not self.users:
+                    forward_ad.exit_dual_level()
+                    eager_transforms.JVP_NESTING -= 1
+                    self.is_open = False
+
+
+_DUAL_LEVEL = _SharedDualLevel()
+
+
+def forward_mode(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a call of `torch.func.jvp` or `jacfwd` safe beside those of other threads."""
+    return fn if is_compiling() else functools.partial(_DUAL_LEVEL.call, fn)
 
 
 def physical(tensor: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch._C import _functorch
 from torch.compiler import is_compiling
 
 from treetensor._compat.fast_paths import optional
+from treetensor._compat.interrupts import close_levels
 from treetensor._compat.levels import VMAP, is_at_top_level
 
 # A tensor with a label for each axis: the name of a level, or None.
@@ -31,7 +32,6 @@ _open, _close, _wrap, _unwrap, _load_rules, _traced_level, _traced_wrap, _traced
     optional("_functorch.predispatch._remove_batch_dim"),
 ]
 _DIRECT = None not in _ALL
-_count_modes = torch._C._len_torch_function_stack
 
 
 def vmap_levels(fn: Body, inputs: Sequence[Labelled], levels: Levels, randomness: str) -> Any:
@@ -40,7 +40,7 @@ def vmap_levels(fn: Body, inputs: Sequence[Labelled], levels: Levels, randomness
         return _one_by_one(fn, inputs, levels, randomness)
     _load_rules()
     opened: list[tuple[str, int]] = []
-    depth, modes = _functorch.get_dynamic_layer_stack_depth(), _count_modes()
+    depth = _functorch.get_dynamic_layer_stack_depth()
     try:
         for name, size in levels:
             opened.append((name, _open(size, randomness)))
@@ -60,22 +60,10 @@ def vmap_levels(fn: Body, inputs: Sequence[Labelled], levels: Levels, randomness
             results.append((tensor, labels))
         for _ in opened:
             _close()
-    except BaseException:
-        _unwind(depth, modes)
+    except BaseException:  # Ctrl-C can come between opening a level and noting it
+        close_levels(depth)
         raise
     return results
-
-
-def _unwind(depth: int, modes: int) -> None:
-    """Close the levels and function modes above those counts.
-
-    Ctrl-C can come between opening one and noting it, so torch's own stacks say what is open.
-    """
-    while _functorch.get_dynamic_layer_stack_depth() > depth:
-        is_vmap = _functorch.peek_interpreter_stack().key() == VMAP
-        (_close if is_vmap else _functorch.pop_dynamic_layer_stack)()
-    while _count_modes() > modes:
-        torch._C._pop_torch_function_stack()
 
 
 def _one_by_one(fn: Body, inputs: Sequence[Labelled], levels: Levels, randomness: str) -> Any:

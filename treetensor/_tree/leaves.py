@@ -2,13 +2,16 @@
 
 import dataclasses
 import io
-from collections import abc
+import logging
+from collections import abc, deque
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+import optree
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.distributions import Distribution, Transform
 from torch.nn import Module
 
@@ -46,7 +49,8 @@ class Lifted:
 
 ARRAYS = (Tensor, np.ndarray, Lifted)
 NUMBERS = (int, float, complex)
-_NEVER_CONTAINERS = (*ARRAYS, type(None), str, int, float, type, ModuleType)
+# A logger leads to all others, and to what they have recorded.
+_NEVER_CONTAINERS = (*ARRAYS, type(None), str, int, float, type, ModuleType, logging.Logger)
 
 
 def is_lifted(value: Any) -> bool:
@@ -116,32 +120,47 @@ def hides_tensors(leaf: Any) -> bool:
     """Whether a leaf is an unregistered container, which a cut or a cast would miss."""
     if isinstance(leaf, _NEVER_CONTAINERS):
         return False
-    return is_iterator_or_view(leaf) or refers_to_tensors(leaf, 5 if is_cache(leaf) else 3)
+    return is_iterator_or_view(leaf) or refers_to_tensors(leaf)
 
 
-def refers_to_tensors(leaf: Any, depth: int = 3) -> bool:
-    """Whether an object holds an array in its items or attributes.
+def refers_to_tensors(leaf: Any) -> bool:
+    """Whether an object holds an array in its items or attributes, or in theirs."""
+    level = [leaf]
+    seen: dict[int, Any] = {}
+    # Compiled code cannot skip what it has seen: with id(), each new object would compile anew.
+    for _ in range(5 if is_compiling() else optree.MAX_RECURSION_DEPTH):
+        level = [x for x in level if not isinstance(x, _NEVER_CONTAINERS)]
+        if not is_compiling():
+            fresh = {id(x): x for x in level if id(x) not in seen}
+            seen |= fresh
+            level = list(fresh.values())
+        if not level:
+            break
+        if any([_has_parameters(x) for x in level]):
+            return True
+        level = [item for x in level for item in _contents(x)]
+        if any([isinstance(x, ARRAYS) for x in level]):
+            return True
+    return False
 
-    The search stops `depth` levels down, because a constant may refer to any number of objects.
-    """
-    if isinstance(leaf, _NEVER_CONTAINERS):
-        return False
-    if isinstance(leaf, (Distribution, Transform)):  # a flow is a constant, as any module is
-        return isinstance(leaf, Distribution) or not isinstance(leaf, Module)
-    if isinstance(leaf, abc.Mapping):
-        values = list(leaf.values())
-    elif isinstance(leaf, (list, tuple, set, frozenset, abc.ValuesView, abc.ItemsView)):
-        values = list(leaf)
-    elif dataclasses.is_dataclass(leaf):
-        values = [getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)]
-    elif callable(leaf):  # a function or a module is meant as a constant
-        return False
-    else:
-        values = list(_compat.attributes(leaf).values()) if hasattr(leaf, "__dict__") else []
-        values += [getattr(leaf, name, None) for name in getattr(type(leaf), "__slots__", ())]
-    return any(
-        isinstance(x, ARRAYS) or (depth > 1 and refers_to_tensors(x, depth - 1)) for x in values
-    )
+
+def _has_parameters(value: Any) -> bool:
+    """Whether `value` is a distribution, or a transform other than a flow, which is a module."""
+    is_transform = isinstance(value, Transform) and not isinstance(value, Module)
+    return is_transform or isinstance(value, Distribution)
+
+
+def _contents(value: Any) -> list[Any]:
+    if isinstance(value, abc.Mapping):
+        return list(value.values())
+    if isinstance(value, (list, tuple, set, frozenset, deque, abc.ValuesView, abc.ItemsView)):
+        return list(value)
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if callable(value):  # a function or a module is meant as a constant
+        return []
+    stored = list(_compat.attributes(value).values()) if hasattr(value, "__dict__") else []
+    return stored + [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]
 
 
 def without_cache(path: Sequence[Any]) -> str:

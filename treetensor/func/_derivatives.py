@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treetensor._compat import differentiating, outside_inference
+from treetensor._compat import differentiating, forward_mode, outside_inference
 from treetensor._compat.pytree import match_exactly
 from treetensor._compat.rules.derivative_mode import mended_derivatives, mended_if_nested
 from treetensor._errors import PlateError, StructureError
@@ -84,10 +84,11 @@ def grad_and_value(
             return value, call.split_aux(aux)
 
         if can_use_plain_autograd(call.primals):
-            gradients, (value, kept) = plain_grad_and_value(flat, call.primals, call.fixed)
+            gradients, (value, kept) = plain_grad_and_value(flat, call)
         else:
             transformed = differentiating(torch.func.grad_and_value(flat, has_aux=True))
             gradients, (value, kept) = transformed(call.primals, call.fixed)
+            call.refuse_stored_gradients()
         return call.derivative(gradients), (value, call.aux.fill(kept)) if has_aux else value
 
     return named_after(func, gradient_and_value)
@@ -152,7 +153,7 @@ def jvp(
         entries = _entry_per_leaf(split, tangents[i], "tangents", (i,))
         _check_unused_tangents(split, entries, (i,))
         vectors += _vector_per_tensor(split, split.tensors, entries, "tangents", (i,))
-    outputs, output_tangents, kept = outside_inference(torch.func.jvp)(
+    outputs, output_tangents, kept = forward_mode(outside_inference(torch.func.jvp))(
         lambda xs: call.run_flat(xs, call.fixed, mended_derivatives()),
         (call.dense_primals(),),
         (or_dummy(vectors),),
@@ -195,7 +196,9 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     ) -> Any:
         entries = _entry_per_leaf(call.output, cotangents, "cotangents", ())
         vectors = _vector_per_tensor(call.output, outputs, entries, "cotangents", ())
-        return call.derivative(pull(or_dummy(vectors), retain_graph, create_graph)[0])
+        (gradients,) = pull(or_dummy(vectors), retain_graph, create_graph)
+        call.refuse_stored_gradients()
+        return call.derivative(gradients)
 
     output, aux = call.restore_result(outputs, kept)
     return (output, pull_back, aux) if has_aux else (output, pull_back)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treetensor._axes.tensordict_slots import holds_lazy_stack
+from treetensor._compat.interrupts import run_under
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import is_inexact
 from treetensor._tree.packed import packing_positions
@@ -21,6 +22,10 @@ P = ParamSpec("P")
 Argnums = int | tuple[int, ...]
 
 _NORM_COUNTER, _NORM_AVERAGES = "num_batches_tracked", ("running_mean", "running_var")
+_IN_TRANSFORM = (
+    "which this transform cannot see. Return that gradient from the backward pass, or use a "
+    "func.grad outside all other transforms, by tensors that do not require grad."
+)
 
 
 class Differentiable(Split):
@@ -74,6 +79,7 @@ class FlatCall:
         primals: The tensors to differentiate by.
         fixed: All other tensors of the arguments. They go through torch.func too, because it
             forbids writing to a captured tensor, and batch normalisation writes to its counter.
+        inner_primals: What the function last got in their place.
         output: The output of the last `run_flat`, split.
         aux: What was last given to `split_aux`, split.
     """
@@ -95,10 +101,10 @@ class FlatCall:
     def run(self, primals: Sequence[Tensor], fixed: Sequence[Tensor], mode: Any) -> tuple[Any, Any]:
         """Call the function in the context `mode`, and return its output and its aux (or None)."""
         args, kwargs = self.rest.fill(fixed)
+        self.inner_primals = primals
         for i, split, tensors in zip(self.argnums, self.variables, self._divide(primals)):
             args[i] = split.fill(tensors, args[i])
-        with mode:
-            result = self.fn(*args, **kwargs)
+        result = run_under(mode, self.fn, *args, **kwargs)
         if not self.has_aux:
             return result, None
         if not (isinstance(result, tuple) and len(result) == 2):
@@ -123,6 +129,23 @@ class FlatCall:
         """Rebuild the output and the aux from the two lists that `run_flat` returned."""
         others, aux = self.aux.fill(kept)
         return self.output.fill(outputs, others), aux
+
+    def show_primal(self, number: int) -> str:
+        """Where one of `primals` stands, as error messages print it."""
+        for argnum, split in zip(self.argnums, self.variables):
+            if number < len(split.tensors):
+                path = show_leaf_path(split.treedef, split.positions[number])
+                return f"the tensor at {path} of argument {argnum}"
+            number -= len(split.tensors)
+        return "the argument"
+
+    def refuse_stored_gradients(self, why: str = _IN_TRANSFORM) -> None:
+        """Refuse to leave out what the function has put into the `.grad` of a variable."""
+        for i, x in enumerate(() if is_compiling() else self.inner_primals):
+            if x.is_leaf and x.grad is not None:
+                raise StructureError(
+                    f"The function wrote to the .grad of {self.show_primal(i)}, {why}"
+                )
 
     def dense_primals(self) -> list[Tensor]:
         """The primals, with a copy in place of each broadcast tensor.

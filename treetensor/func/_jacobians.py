@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treetensor._compat import differentiating
+from treetensor._compat import differentiating, forward_mode
+from treetensor._compat.interrupts import run_under
 from treetensor._compat.rules.derivative_mode import mended_derivatives, mended_if_tracked
 from treetensor._compat.rules.function_mode import batchable
 from treetensor._tree.leaves import is_inexact, is_lifted
@@ -54,7 +55,9 @@ def jacrev(
     def transform(call: FlatCall) -> Any:
         flat = _with_outputs(call, mended_if_tracked([*call.primals, *call.fixed]))
         mapped = differentiating(torch.func.jacrev(flat, has_aux=True, chunk_size=chunk_size))
-        return mapped(call.primals, call.fixed)
+        result = mapped(call.primals, call.fixed)
+        call.refuse_stored_gradients()
+        return result
 
     return _jacobian_function(func, argnums, has_aux, transform)
 
@@ -91,12 +94,11 @@ def jacfwd(
         flat = _with_outputs(call, mended_derivatives())
 
         def drawing(primals: list[Tensor], fixed: list[Tensor]) -> Any:
-            with batchable():
-                return flat(primals, fixed)
+            return run_under(batchable(), flat, primals, fixed)
 
         inner = flat if randomness == "error" else drawing
         mapped = differentiating(torch.func.jacfwd(inner, has_aux=True, randomness=randomness))
-        return mapped(call.dense_primals(), call.fixed)
+        return forward_mode(mapped)(call.dense_primals(), call.fixed)
 
     return _jacobian_function(func, argnums, has_aux, transform)
 

@@ -1,5 +1,6 @@
 """`vmap` for any tree. `_axes/slots.py` works out what an axis number means for each node."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from treetensor._axes.slots import (
     fixed_slot,
     slots_along,
 )
+from treetensor._compat.interrupts import NO_MODE, run_under
 from treetensor._compat.rules.function_mode import batchable
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
@@ -72,8 +74,7 @@ def vmap(
         results = []
 
         def flat(*tensors: Tensor) -> list[Tensor]:
-            with batchable():
-                result = func(*inputs.fill(tensors), **kwargs)
+            result = run_under(batchable(), func, *inputs.fill(tensors), **kwargs)
             # As in torch, out_dims may be a tuple of one axis if the result is one tensor.
             lone = isinstance(result, Tensor) and type(out_dims) is tuple and len(out_dims) == 1
             outputs = _split_by_dims(result, out_dims[0] if lone else out_dims, REVEAL)
@@ -84,6 +85,7 @@ def vmap(
         empty = inputs.tensors[0].shape[inputs.axes[0]] == 0
         chunks = None if empty else chunk_size
         run = torch.func.vmap(flat, tuple(inputs.axes), 0, randomness, chunk_size=chunks)
+        run = functools.partial(run_under, NO_MODE, run)
         tensors = _run_empty(run, inputs) if empty else run(*inputs.tensors)
         outputs = results[-1]
         return outputs.fill([x.movedim(0, i) if i else x for x, i in zip(tensors, outputs.axes)])
