@@ -88,6 +88,27 @@ def transforms_inside(scan, w, xs):
     return scan(step, xs[0], xs)
 
 
+def indexes_by_its_counter(scan, w, xs):
+    def step(c, t):
+        return (c[0] * xs[t] + w[..., None, c[1] % 3][:, 0] * xs[-t, c[1] % 3], c[1] + 1), None
+
+    return scan(step, (xs[0], torch.tensor(0)), torch.arange(STEPS))[0][0]
+
+
+def branches_on_its_closure(scan, w, xs):
+    return scan(
+        lambda c, x: (func.cond(x[0] > 0, lambda: x[0].sqrt() * c @ w, lambda: c), None), xs[0], xs
+    )
+
+
+def writes_to_its_carry(scan, w, xs):
+    return scan(
+        lambda c, x: (c.add_(x @ w), c[0] if scan is func.scan else c[0].clone()),
+        torch.zeros(3),
+        xs,
+    )
+
+
 def gradient(scan, w, xs):
     return func.grad(lambda p: rnn(scan, *p)[1].square().sum())((w, xs))
 
@@ -141,12 +162,15 @@ LOOPED = [
     unused_output_has_no_derivative,
     draws_from_a_key,
     transforms_inside,
+    indexes_by_its_counter,
+    branches_on_its_closure,
     gradient,
     mapped_gradient,
 ]
 UNROLLED = [
     counts_in_python,
     appends_to_a_list,
+    writes_to_its_carry,
     writes_to_its_closure_under_grad,
     updates_averages,
     forward_mode,
@@ -159,6 +183,23 @@ def test_values_and_gradients_equal_those_of_a_loop(program, compiled):
     found = compiled(lambda *args: program(func.scan, *args))(*args)
     assert_same_with_gradients(found, program(python_scan, *args), args, atol=1e-4, rtol=1e-4)
     assert is_one_loop(compiled) == (program in LOOPED)
+
+
+def test_writes_by_the_counter(compiled):
+    def fill(write):
+        return func.scan(lambda c, t: (write(c, t) or c, None), torch.zeros(3, 2), torch.arange(3))[
+            0
+        ]
+
+    def assign(c, t):
+        c[t] = c[t] + t
+
+    def through_row(c, t):
+        c[t][0] = 1
+
+    assert compiled(fill)(assign)[:, 1].tolist() == [0, 1, 2]
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="is a copy"):
+        compiled(fill)(through_row)
 
 
 def test_a_new_length_compiles_once_more_and_then_never(compiled):

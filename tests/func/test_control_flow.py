@@ -1,5 +1,8 @@
 """`cond` and `while_loop` against Python's `if` and `while`, one element at a time."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -111,7 +114,7 @@ def test_a_predicate_that_python_can_read_runs_one_branch():
     assert func.cond(0, lambda: 1 / 0, lambda: "no") == "no"
 
 
-def test_nodes_and_ties_pass_through():
+def test_nodes_pass_through():
     def choose(x):
         def build(y):
             return Pair(tt.TensorStruct({"y": y}), Normal(y, 1.0)), y
@@ -120,8 +123,6 @@ def test_nodes_and_ties_pass_through():
 
     pair, y = func.vmap(choose)(XS)
     assert_close([pair.a["y"], pair.b.loc, y], [torch.where(XS > 0, 2 * XS, -XS)] * 3)
-    a, b = func.cond(tt.tag(XS, "data") > 0, lambda p: p, lambda p: [p[0] + 1] * 2, [XS, XS])
-    assert a is b
 
 
 def test_writes_to_the_carry_do_not_reach_elements_that_are_done():
@@ -133,6 +134,138 @@ def test_writes_to_the_carry_do_not_reach_elements_that_are_done():
         return func.while_loop(lambda carry: carry["x"] < 10, body, {"x": x})["x"]
 
     assert func.vmap(double)(torch.tensor([1, 3, 20])).tolist() == [16, 12, 20]
+
+
+def closes_over_weights(w, x, cond=func.cond):
+    def positive():
+        hidden = torch.stack([x.log(), x.sqrt()]) @ w.T
+        return (hidden * w[0]).sum() + (x * w[1, 1].square()).sqrt()
+
+    return cond(x > 0, positive, lambda: x * w[0, 0])
+
+
+def loop_closes_over_weights(w, x, while_loop=func.while_loop):
+    scale = w[0, 0].sigmoid()
+    return while_loop(lambda x: x > 2, lambda x: (x - 2).sqrt() * scale, x, 8)
+
+
+W = torch.tensor([[0.5, -1.0], [2.0, 0.7]], dtype=torch.float64)
+closures = pytest.mark.parametrize(
+    ("program", "python"),
+    [(closes_over_weights, python_if), (loop_closes_over_weights, python_while)],
+)
+
+
+def total_of(program, mapped):
+    return lambda w, xs: mapped(lambda x: program(w, x))(xs).sum()
+
+
+@closures
+@pytest.mark.parametrize("mapped", [func.vmap, plated])
+def test_what_a_branch_closes_over_gets_no_nan(program, python, mapped):
+    looped = total_of(lambda w, x: program(w, x, python), lambda fn: lambda xs: each(fn, xs))
+    for derive in (func.grad, torch.func.grad, func.hessian):
+        assert_close(
+            derive(total_of(program, mapped), (0, 1))(W, XS), derive(looped, (0, 1))(W, XS)
+        )
+
+
+@closures
+def test_mapped_gradients_by_a_closure(program, python):
+    slopes = each(lambda x: torch.func.grad(program)(W, x, python))
+    assert_close(func.vmap(func.grad(program), (None, 0))(W, XS), slopes)
+
+
+@pytest.mark.parametrize("mapped", [func.vmap, plated])
+def test_compiled_closures(mapped, compiled):
+    total = total_of(closes_over_weights, mapped)
+    found = by_backward(compiled(lambda w: total(w, XS)), W)
+    assert_close(found, func.grad(total)(W, XS))
+
+
+@pytest.mark.parametrize("mapped", [func.vmap, plated])
+def test_a_branch_that_no_element_takes(mapped):
+    total = total_of(lambda w, x: func.cond(x > 99, lambda: w.sqrt(), lambda: w * x), mapped)
+    assert_close(func.grad(total)(-XS[0], XS), XS.sum())
+
+
+@pytest.mark.parametrize("mapped", [func.vmap, plated])
+def test_a_layer_in_a_branch_is_not_copied_for_each_element(mapped):
+    layer, xs, sizes = torch.nn.Linear(20, 20), torch.randn(50, 20), []
+    xs[0], xs[1] = xs[0].abs(), -xs[1].abs()
+    run = mapped(lambda x: func.cond(x.min() > 0, lambda: layer(x.log()), lambda: x))
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: (sizes.append(x.numel()), x)[1], lambda x: x
+    ):
+        found = torch.autograd.grad(run(xs).sum(), layer.weight)
+    assert_close(found, torch.autograd.grad(layer(xs[0].log()).sum(), layer.weight))
+    assert max(sizes) <= xs.numel()
+
+
+def test_a_branch_that_reduces_over_the_plate():
+    def centred(x):
+        return func.cond(x > 0, lambda x: x * x.mean("data"), torch.sin, x)
+
+    expected = by_backward(lambda xs: torch.where(xs > 0, xs * xs.mean(), xs.sin()))
+    assert_close(by_backward(plated(centred)), expected)
+
+
+@pytest.mark.parametrize("mapped", [func.vmap, plated])
+def test_python_floats_are_not_rounded(mapped):
+    def rate(x, *operands):
+        return func.cond(x > 0, lambda *_: 0.1, lambda *_: 0.2, *operands)
+
+    def clock(x):
+        return func.while_loop(lambda c: c[0] > 1, lambda c: (c[0] / 2, c[1] + 0.1), (x, 0.0))[1]
+
+    assert mapped(rate)(XS).tolist() == [0.1, 0.2, 0.1, 0.1]
+    assert mapped(clock)(XS)[2] == 0.1 + 0.1 + 0.1 + 0.1
+    for fn in (lambda x: rate(x, x), clock, lambda x: func.cond(x > 0, lambda: 0.5, lambda: 2.0)):
+        assert mapped(fn)(XS.float()).dtype == torch.float32
+
+
+@pytest.mark.parametrize("mapped", [lambda fn: lambda xs: each(fn, xs), func.vmap])
+def test_writes_do_not_reach_the_callers_tensors(mapped):
+    xs = XS.clone()
+    found = mapped(lambda x: func.cond(x > 0, lambda x: x.mul_(2), torch.neg_, x))(xs)
+    assert_close(found, torch.where(XS > 0, 2 * XS, -XS))
+    found = mapped(lambda x: func.while_loop(lambda x: x < 1, lambda x: x.add_(2), x))(xs)
+    assert found.tolist() == [2.3, 2, 9, 40] and torch.equal(xs, XS)
+
+
+def switching(x, switch=func.switch):
+    index = (x > 0).long() + (x > 5).long()
+    return switch(index, [lambda x: (-x).log(), lambda x: 0.1, lambda x: (x - 5).sqrt()], x)
+
+
+@pytest.mark.parametrize("way", ["plain", "mapped", "plated", "compiled"])
+def test_switch(way, compiled):
+    mapped = {"plain": lambda fn: lambda xs: each(lambda x: fn(x) + 0 * x, xs), "plated": plated}
+    wrap = mapped.get(way, func.vmap if way == "mapped" else lambda fn: compiled(func.vmap(fn)))
+
+    def python(x):
+        return switching(x, lambda i, branches, x: branches[i](x)) + 0 * x
+
+    assert_close(wrap(switching)(XS), each(python), atol=0, rtol=0)
+    assert_close(by_backward(wrap(switching)), each(torch.func.grad(python)))
+    run = wrap(lambda i: func.switch(i, [torch.neg, torch.abs], i))
+    assert run(torch.tensor([0, 1])).tolist() == [0, 1]
+    for wrong in (2, -1):
+        with pytest.raises(RuntimeError if way == "compiled" else IndexError, match="from 0 to 1"):
+            run(torch.tensor([0, wrong]))
+
+
+def test_no_cycle_keeps_a_tensor():
+    gc.disable()
+    try:
+        for program in (closes_over_weights, loop_closes_over_weights):
+            w = W.clone().requires_grad_()
+            total_of(program, torch.vmap)(w, XS), program(w, tt.tag(XS, "data"))
+            func.scan(lambda c, x: (c * x, c), w, XS)
+            alive, w = weakref.ref(w), None
+            assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_seeded_draws_do_not_depend_on_the_other_elements():
@@ -179,6 +312,8 @@ def test_constants_cannot_depend_on_a_mapped_predicate():
     ("call", "error", "message"),
     [
         (lambda: func.cond(XS > 0, abs, abs, 1), tt.StructureError, r"one bool.*\.any\(\)"),
+        (lambda: func.switch(XS[0], [abs], 1), tt.StructureError, "one integer"),
+        (lambda: func.switch(0, []), TypeError, "one or more functions"),
         (lambda: func.cond(True, XS, abs), TypeError, "Expected a function"),
         (lambda: func.while_loop(lambda x: None, abs, 1), tt.StructureError, "keep_going must"),
         (lambda: func.while_loop(bool, abs, 1, -1), tt.StructureError, "0 or more"),

@@ -91,12 +91,52 @@ def test_a_step_may_assign_to_its_carry(make):
     assert init["total"] == 0
 
 
-def test_a_carry_that_is_written_in_place_gives_each_step_its_own_output():
-    def step(total, x):
-        total += x
-        return total, total
+def with_write_then_new_carry(total, x):
+    total = total.add_(x) + 0
+    return total, total[0]
 
-    assert func.scan(step, torch.tensor(0), torch.tensor([1, 2, 3]))[1].tolist() == [1, 3, 6]
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("step", [lambda c, x: (c.add_(x), c[0]), with_write_then_new_carry])
+def test_a_carry_that_is_written_in_place_gives_each_step_its_own_output(step, mode):
+    init = torch.zeros(1)
+    with mode():
+        assert func.scan(step, init, torch.ones(4))[1].tolist() == [1, 2, 3, 4]
+    assert init == 0
+
+
+def test_each_place_of_the_carry_is_a_value_of_its_own():
+    last, _ = func.scan(
+        lambda c, x: ((c[0].add_(x), c[1]), None), (torch.zeros(()),) * 2, torch.ones(3)
+    )
+    assert last == (3, 0)
+
+
+def test_a_late_write_to_an_output_is_refused():
+    def step(c, x, copy=lambda y: y):
+        c = c.add_(1) if x == 3 else c + 1
+        return c, copy(c)
+
+    with pytest.raises(tt.StructureError, match="Return a clone"):
+        func.scan(step, torch.tensor(0), torch.arange(5))
+    _, ys = func.scan(lambda c, x: step(c, x, torch.clone), torch.tensor(0), torch.arange(5))
+    assert ys.tolist() == [1, 2, 3, 4, 5]
+
+
+def test_a_buffer_in_the_carry_is_copied_once():
+    places = set()
+
+    def step(buffer, t):
+        places.add(buffer.data_ptr())
+        buffer[t] = t
+        return buffer, buffer[t]
+
+    last, ys = func.scan(step, torch.zeros(9), torch.arange(9))
+    assert last.tolist() == ys.tolist() == list(range(9)) and len(places) == 1
+
+
+def test_python_floats_in_y_are_as_wide_as_the_tensors():
+    assert func.scan(lambda c, x: (c, 0.1), 0, torch.ones(2).double())[1].tolist() == [0.1, 0.1]
 
 
 @pytest.mark.parametrize("xs", [5, range(3), tt.tag(torch.ones(3), "time")])

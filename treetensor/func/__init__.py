@@ -4,7 +4,7 @@ Each transform gives torch.func flat lists of tensors, and puts the other leaves
 """
 
 from treetensor.func._checkpoint import checkpoint
-from treetensor.func._control_flow import cond, while_loop
+from treetensor.func._control_flow import cond, switch, while_loop
 from treetensor.func._derivatives import grad, grad_and_value, jvp, vjp
 from treetensor.func._jacobians import hessian, jacfwd, jacrev
 from treetensor.func._pure import pure
@@ -22,6 +22,7 @@ __all__ = [
     "jvp",
     "pure",
     "scan",
+    "switch",
     "vjp",
     "vmap",
     "while_loop",

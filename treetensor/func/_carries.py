@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 
 from treetensor._compat.pytree import same_structure
+from treetensor._distributions.last_draw import caching_transforms
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import ARRAYS, NUMBERS, has_roles, is_lifted, show_path
+from treetensor._tree.leaves import ARRAYS, NUMBERS, has_roles, is_inexact, is_lifted, show_path
 from treetensor._tree.pairing import flatten_like
-from treetensor._tree.split import Split
-from treetensor._tree.ties import find_ties
-from treetensor._tree.walk import Path, is_node, one_level, paths_of, tree_flatten
+from treetensor._tree.split import Split, keep_apart
+from treetensor._tree.walk import Path, is_node, one_level, paths_of, tree_flatten, tree_leaves
 
 Snapshot = tuple[list[Any], Any, list[Any]]
 
@@ -38,6 +39,34 @@ def with_new_containers(tree: Any) -> Any:
         return tree
     leaves, treedef = tree_flatten(tree, _is_kept_whole)
     return treedef.unflatten(leaves)
+
+
+def with_own_tensors(tree: Any) -> Any:
+    """A copy of `tree` for a function that may write to its argument."""
+    leaves, treedef = tree_flatten(tree, _cannot_be_copied)
+    copies: list[Any] = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
+    return treedef.unflatten(copies)
+
+
+def _cannot_be_copied(value: Any) -> bool:
+    """A `Plated` takes no writes. A transform finds its cached draw by identity."""
+    return is_lifted(value) or (_is_kept_whole(value) and len(caching_transforms([value])) > 0)
+
+
+def number_dtype(*trees: Any) -> torch.dtype | None:
+    """The dtype for Python floats beside these trees, or None if they have no floating tensor."""
+    dtypes = [x.dtype for x in tree_leaves(trees) if is_inexact(x)]
+    if torch.float64 in dtypes or torch.complex128 in dtypes:
+        return torch.float64
+    return torch.get_default_dtype() if len(dtypes) > 0 else None
+
+
+def as_tensor(number: Any, like: Any, floats: torch.dtype | None) -> Tensor:
+    """A number in the dtype of `like`. If it needs a wider kind, that has the width of `floats`."""
+    zero = torch.zeros((), dtype=like.dtype, device=like.device)
+    if floats is not None and isinstance(number, (float, complex)) and not is_inexact(zero):
+        zero = zero.to(floats)
+    return zero + number
 
 
 def _is_kept_whole(value: Any) -> bool:
@@ -97,12 +126,12 @@ class CarryForm(Split):
 
     def __init__(self, carry: Any) -> None:
         leaves, self.treedef = tree_flatten(carry)
-        super().__init__(leaves, self.treedef.unflatten, merge=find_ties)
+        super().__init__(leaves, self.treedef.unflatten, merge=keep_apart)
         self.tracked = [tensor.requires_grad for tensor in self.tensors]
 
     def has_form_of(self, other: "CarryForm") -> bool:
-        """Whether both agree in all but their tensors' values: in plates, ties and constants."""
-        if self.positions != other.positions or self.numbers != other.numbers:
+        """Whether both agree in all but their tensors' values: in shapes, plates and constants."""
+        if self.positions != other.positions:
             return False
         pairs = [*zip(self.tensors, other.tensors), *zip(self.others, other.others)]
         same = all([_has_same_form(a, b) for a, b in pairs])

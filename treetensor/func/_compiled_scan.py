@@ -16,9 +16,8 @@ from treetensor._axes.joining import agreed_value
 from treetensor._axes.slots import ADD, DROP, Slot, common_size, fixed_slot, slots_along
 from treetensor._compat.dynamo.loop_tracing import traced_loop, traces_transform
 from treetensor._errors import StructureError
-from treetensor._tree.leaves import ARRAYS
+from treetensor._tree.leaves import ARRAYS, same_values
 from treetensor._tree.lifted_values import TENSORS, raw_of, with_raw
-from treetensor._tree.ties import same_values
 from treetensor._tree.walk import tree_leaves
 from treetensor.func._carries import CarryForm
 from treetensor.func._vmap import AxisSplit

@@ -1,6 +1,6 @@
-"""`cond` and `while_loop`. Where Python cannot read the predicate, they select between results."""
+"""`cond`, `switch` and `while_loop`. Where Python cannot read a predicate, they select results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,21 +8,25 @@ import torch
 from torch import Tensor
 
 from treetensor import _compat
+from treetensor._compat.dynamo.loop_counters import run_step
 from treetensor._compat.dynamo.loop_tracing import can_trace_loops, traced_loop, traces_transform
 from treetensor._compat.keyed.stream import on_side_stream
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import NUMBERS, is_lifted, show_path
+from treetensor._tree.leaves import NUMBERS, is_inexact, is_lifted, show_path
 from treetensor._tree.lifted_values import TENSORS, raw_of
 from treetensor.func._carries import (
     CarryForm,
     check_carry,
     first_misfit,
+    number_dtype,
     snapshot,
     with_new_containers,
+    with_own_tensors,
 )
 from treetensor.func._scan import scan
-from treetensor.func._selection import can_be_selected, select, shield
+from treetensor.func._selection import can_be_selected, select
+from treetensor.func._shield import call_shielded
 
 Result = TypeVar("Result")
 Carry = TypeVar("Carry")
@@ -35,14 +39,14 @@ def cond(
 
     With a mapped or plated predicate, each element gets the result of its own branch. There, in
     compiled code and on the meta device, both branches run. The branch that is not taken adds
-    nothing to the derivatives of the operands, not even NaN. Its closure has no such shield.
+    nothing to the derivatives, not even NaN.
 
     Args:
         pred: A bool, or a tensor with one entry, which may be mapped or plated.
         if_true: The function to call where `pred` is true, or not zero.
         if_false: The function to call elsewhere. Its result must have the same structure, shapes
             and dtypes.
-        *operands: Trees, which are the arguments of both functions.
+        *operands: Trees. The functions get copies of them, to which they may write.
 
     Returns:
         The result of the chosen function.
@@ -57,20 +61,66 @@ def cond(
     """
     _check_callables("cond(pred, if_true, if_false, *operands)", if_true, if_false)
     pred = _as_predicate(pred, "The predicate of cond")
-    if_true, if_false = on_side_stream(if_true, if_false)
+    branches = on_side_stream(if_true, if_false)
     if isinstance(pred, bool):
-        return (if_true if pred else if_false)(*with_new_containers(operands))
-    first = if_true(*shield(pred, operands))
-    form = snapshot(first)
-    second = if_false(*shield(torch.logical_not(pred), operands))
-    problem = "The branches of cond return different trees"
-    misfit = first_misfit(form, second, can_be_selected, problem)
-    if misfit is not None:
-        raise StructureError(
-            f"{problem}: at {show_path(misfit[0])}, if_true gives {describe(misfit[1])} and "
-            f"if_false gives {describe(misfit[2])}. Make both return the same shapes and dtypes."
-        )
-    return select(pred, first, second, problem)
+        return branches[0 if pred else 1](*with_own_tensors(operands))  # type: ignore[no-any-return]
+    taken = {"if_true": pred, "if_false": torch.logical_not(pred)}
+    return _run_all("cond", taken, branches, operands)  # type: ignore[no-any-return]
+
+
+def switch(index: Any, branches: Sequence[Callable[..., Result]], *operands: Any) -> Result:
+    """Call one of several functions, as an index says, under any transform.
+
+    It is `cond` for several branches. All of them run where both of those do.
+
+    Args:
+        index: An int, or an integer tensor with one entry, which may be mapped or plated.
+        branches: A list of functions, whose results have one structure, shapes and dtypes.
+        *operands: Trees. The functions get copies of them, to which they may write.
+
+    Returns:
+        The result of `branches[index]`.
+
+    Raises:
+        IndexError: If `index` is negative or past the last branch. Compiled code, and a mapped
+            index on a device, fail an assertion instead.
+        StructureError: If `index` is no single integer, or all branches run and their results
+            differ in form.
+
+    >>> pick = lambda i: func.switch(i, [torch.neg, torch.abs, torch.square], torch.tensor(3))
+    >>> func.vmap(pick)(torch.tensor([2, 0]))
+    tensor([ 9, -3])
+    """
+    if not isinstance(branches, (list, tuple)) or len(branches) == 0:
+        raise TypeError(f"switch needs a list of one or more functions, not {describe(branches)}.")
+    _check_callables("switch(index, branches, *operands)", *branches)
+    index = _as_index(index, len(branches))
+    branches = on_side_stream(*branches)
+    if not isinstance(index, TENSORS):
+        return branches[index](*with_own_tensors(operands))
+    taken = {f"branch {i}": index == i for i in range(len(branches))}
+    return _run_all("switch", taken, branches, operands)  # type: ignore[no-any-return]
+
+
+def _run_all(call: str, taken: dict[str, Any], branches: Sequence[Any], operands: Any) -> Any:
+    """Run all branches, and select. `taken` has the name of each, and where it is taken."""
+    names, preds = list(taken), list(taken.values())
+    results = [call_shielded(pred, fn, *operands) for pred, fn in zip(preds, branches)]
+    problem, floats = (
+        f"The branches of {call} return different trees",
+        number_dtype(operands, results),
+    )
+    chosen = results[-1]
+    for i in reversed(range(len(results) - 1)):
+        misfit = first_misfit(snapshot(results[i]), results[i + 1], can_be_selected, problem)
+        if misfit is not None:
+            raise StructureError(
+                f"{problem}: at {show_path(misfit[0])}, {names[i]} gives {describe(misfit[1])} and "
+                f"{names[i + 1]} gives {describe(misfit[2])}. Make both return the same shapes "
+                "and dtypes."
+            )
+        chosen = select(preds[i], results[i], chosen, floats, problem)
+    return chosen
 
 
 def while_loop(
@@ -82,13 +132,13 @@ def while_loop(
     """Apply a function to a carry for as long as a condition holds, under any transform.
 
     With a mapped or plated condition, each element stops at its own step. The body goes on running
-    for all until the last is done, and the carry is shielded from those runs, as in `cond`.
+    for all until the last is done, and those runs add nothing to the derivatives, as in `cond`.
 
     Args:
         keep_going: A function from the carry to a bool, or to a tensor with one entry.
         body: A function from the carry to the next one. It must keep the carry's structure, shapes
             and dtypes.
-        init: The first carry, which is any tree.
+        init: The first carry, which is any tree. The body gets a copy, to which it may write.
         max_steps: The most steps that the loop may take. Compiled code needs it for a gradient
             and under `vmap`, and then runs that many.
 
@@ -110,7 +160,7 @@ def while_loop(
     if max_steps is not None and max_steps < 0:
         raise StructureError(f"while_loop got max_steps={max_steps}. It must be 0 or more.")
     (run,) = on_side_stream(_WhileLoop(keep_going, body, max_steps).run)
-    return run(init)  # type: ignore[no-any-return]
+    return run(with_own_tensors(init))  # type: ignore[no-any-return]
 
 
 _INTEGERS = (int, np.integer, torch.SymInt)
@@ -140,15 +190,19 @@ class _WhileLoop:
 
     def is_active(self, was_active: Any, carry: Any) -> Any:
         """An element that has stopped stays so, even if the condition is random."""
-        pred = _as_predicate(self.keep_going(carry), "The result of keep_going")
+        pred = _as_predicate(run_step(self.keep_going, carry), "The result of keep_going")
         return pred if was_active is True else was_active & pred
 
     def advance(self, active: Any, carry: Any) -> tuple[Any, Any]:
         before = snapshot(carry)  # taken before the call, since the body may change its carry
-        after = self.body(with_new_containers(carry) if active is True else shield(active, carry))
+        if active is True:
+            after = run_step(self.body, with_new_containers(carry))
+        else:
+            after = run_step(call_shielded, active, self.body, carry)
         problem = "The body of while_loop changed the carry"
         check_carry(before, after, can_be_selected, problem)
-        after = after if active is True else select(active, after, carry, problem)
+        if active is not True:
+            after = select(active, after, carry, number_dtype(after), problem)
         return self.is_active(active, after), after
 
     def settle(self, active: Any, carry: Any, limit: int | None) -> tuple[Any, Any, int]:
@@ -233,8 +287,36 @@ def _as_predicate(pred: Any, name: str) -> Any:
             f"{name} must be one bool, but it is {describe(pred)}. Reduce it with .any() or "
             ".all(), or give each element its own with func.vmap or tt.tag."
         )
-    hidden = _compat.values_hidden() or pred.device.type == "meta"
-    if not (hidden or is_lifted(pred) or _compat.is_mapped(pred)):
+    if _can_be_read(pred):
         return bool(pred)
     pred = pred.reshape(()) if pred.ndim else pred
     return pred if pred.dtype == torch.bool else pred != 0
+
+
+def _as_index(index: Any, count: int) -> Any:
+    """An int if Python can read the index, and otherwise a 0-D tensor or `Plated`."""
+    index = torch.as_tensor(index) if isinstance(index, np.ndarray) else index
+    is_single = isinstance(index, TENSORS) and all([n == 1 for n in index.shape])
+    if not (isinstance(index, _INTEGERS) or (is_single and not is_inexact(raw_of(index)))):
+        raise StructureError(
+            f"The index of switch must be one integer, but it is {describe(index)}. Cast it with "
+            ".long(), or give each element its own with func.vmap or tt.tag."
+        )
+    problem = f"The index of switch must be from 0 to {count - 1}. Clamp it, or add a branch."
+    if not is_single or _can_be_read(index):
+        index = int(index)
+        in_range = 0 <= index < count
+    else:
+        index = index.reshape(()).long()
+        in_range = _compat.all_true((raw_of(index) >= 0) & (raw_of(index) < count))
+        if _compat.values_hidden() or not index.is_cpu:  # reading it would stall a device
+            _compat.assert_async(in_range, problem)
+            return index
+    if not in_range:
+        raise IndexError(problem)
+    return index
+
+
+def _can_be_read(value: Any) -> bool:
+    hidden = _compat.values_hidden() or value.device.type == "meta"
+    return not (hidden or is_lifted(value) or _compat.is_mapped(value))

@@ -1,0 +1,169 @@
+"""Keep a branch out of the gradient of the elements that do not take it.
+
+Selecting a result gives the other branch a cotangent of 0, which an infinite derivative turns into
+NaN. So each value that enters the branch passes a "shield", a second selection that drops the NaN.
+A function mode finds the values that it closes over. A weight that all elements share is shielded
+where it meets their values, because from there back their gradients are summed.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling, is_exporting
+from torch.overrides import TorchFunctionMode
+
+from treetensor import _compat
+from treetensor._compat.dynamo.loop_tracing import traces_transform
+from treetensor._compat.interrupts import function_modes, run_under
+from treetensor._compat.replay.origins import next_node_number, origin_of
+from treetensor._compat.rules.vmap_autocast import tensors_in
+from treetensor._tree.leaves import is_inexact, is_lifted
+from treetensor._tree.lifted_values import TENSORS, plate_names, raw_of, with_raw
+from treetensor._tree.walk import flatten_checked
+from treetensor.func._selection import where
+
+# These have finite derivatives at finite values, so their weights need no copy for each element.
+_LAYERS = (
+    "__getitem__ __matmul__ __rmatmul__ addmm bilinear conv1d conv2d conv3d "
+    "conv_transpose1d conv_transpose2d conv_transpose3d einsum embedding gather group_norm gru "
+    "gru_cell index_select layer_norm linear lstm lstm_cell matmul mm multi_head_attention_forward "
+    "mv rnn_relu rnn_tanh"
+).split()
+# These compute nothing, or ask about the very tensor that they are given.
+_QUESTIONS = "__get__ __set__ backward detach dim grad numel register_hook retain_grad size".split()
+
+
+def call_shielded(pred: Any, fn: Callable[..., Any], *operands: Any) -> Any:
+    """Call `fn` on copies of `operands`. It gets into the gradient only where `pred` holds.
+
+    With copies, a write such as `carry["count"] += 1` reaches no element that takes another way.
+    """
+
+    def copy(x: Any) -> Any:
+        raw = raw_of(x)
+        # Inside a transform the compiler cannot tell what has a derivative, so all floats may.
+        hidden = is_compiling() and traces_transform()
+        needed = is_inexact(raw) and (hidden or _compat.is_differentiated(raw))
+        return _shield(pred, x) if needed else x.clone()
+
+    start = next_node_number()
+    leaves, treedef = flatten_checked(operands, is_lifted)
+    copies = treedef.unflatten([copy(x) if isinstance(x, TENSORS) else x for x in leaves])
+    if not torch.is_grad_enabled():
+        return fn(*copies)
+    return run_under(Shield(pred, start), fn, *copies)
+
+
+def _shield(pred: Any, x: Any) -> Any:
+    if not is_lifted(pred) or (is_compiling() and (traces_transform() or is_exporting())):
+        return where(pred, x, x.detach())
+    # A branch may reduce over a plate, which gives the other elements a gradient that must stay.
+    spread = where(pred, x, x)
+    keep_finite = torch.ops.treetensor.finite_gradient if is_compiling() else _FiniteGradient.apply
+    return where(pred, x, with_raw(spread, keep_finite(raw_of(spread))))
+
+
+class _FiniteGradient(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Tensor:
+        return torch.where(cotangent.isfinite(), cotangent, 0)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
+        return tangent
+
+
+# The compiler takes no function that has a `jvp`, so there it is an operator.
+torch.library.define("treetensor::finite_gradient", "(Tensor x) -> Tensor")
+torch.library.impl("treetensor::finite_gradient", "default", _FiniteGradient.forward)
+torch.library.register_autograd("treetensor::finite_gradient", _FiniteGradient.backward)
+
+
+class Shield(TorchFunctionMode):
+    """Shields what the calls of a branch get from outside it.
+
+    Attributes:
+        start: The number of the branch's first autograd node.
+        in_some_plate: Whether any element of the plates takes the branch.
+        anywhere: Whether any element does, of the plates or of a vmap.
+    """
+
+    def __init__(self, pred: Any, start: int) -> None:
+        self.pred, self.start = pred, start
+        self.in_some_plate = raw_of(pred).any() if is_lifted(pred) else pred
+        self.anywhere = ~_compat.all_true(~self.in_some_plate)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any([not issubclass(cls, Tensor) for cls in types]):
+            return NotImplemented  # a `Plated` comes back through `plated_shields`
+        if func is Tensor.unflatten:  # under a mode, the compiler cannot trace its call to super()
+            func = torch.unflatten
+        return self.call(self.in_some_plate, func, _compat.name_of(func), args, kwargs or {})
+
+    def call(self, pred: Any, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call `func` with the shields that its arguments need against `pred`."""
+        values = [] if name in _QUESTIONS else tensors_in([*args, *kwargs.values()])
+        if not (torch.is_grad_enabled() and any([_node_of(x) is not None for x in values])):
+            return func(*args, **kwargs)
+        axes = _axes_of(pred)
+        varying = [any([axis in axes for axis in _axes_of(x)]) for x in values]
+        shared = [x for x, varies in zip(values, varying) if not varies and _node_of(x) is not None]
+        is_layer = name in _LAYERS and any(varying) and len(shared) > 0
+        written = args[0] if args and (_compat.is_write(name) or kwargs.get("inplace")) else None
+
+        def protect(x: Any) -> Any:
+            if x is written or not is_inexact(raw_of(x)):
+                return x
+            node, has_axes = _node_of(x), [axis in _axes_of(x) for axis in axes]
+            if is_layer:  # the weight's gradient would be a cotangent of 0 times this value
+                return where(pred, x, x.detach().nan_to_num(0.0, 0.0, 0.0)) if any(has_axes) else x
+            if node is None or (node >= self.start and (all(has_axes) or not any(varying))):
+                return x
+            return _shield(pred if any(varying) else self.anywhere, x)
+
+        kwargs = {key: x if key == "out" else _apply(protect, x) for key, x in kwargs.items()}
+        result = func(*_apply(protect, tuple(args)), **kwargs)
+        return _apply(functools.partial(_shield, pred), result) if is_layer else result
+
+
+def plated_shields(name: str) -> list[Shield]:
+    """The running shields that must see a call on plated values, which no function mode does."""
+    modes = function_modes() if name != "where" else []  # a shield is made of `where`
+    return [mode for mode in modes if isinstance(mode, Shield) and is_lifted(mode.pred)]
+
+
+def call_through(shields: list[Shield], fn: Any, name: str, args: Any, kwargs: Any) -> Any:
+    if len(shields) == 0:
+        return fn(*args, **kwargs)
+    *rest, last = shields
+    return last.call(
+        last.pred, lambda *a, **k: call_through(rest, fn, name, a, k), name, args, kwargs
+    )
+
+
+def _apply(fn: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([_apply(fn, x) for x in value])
+    return fn(value) if isinstance(value, TENSORS) else value
+
+
+def _node_of(x: Any) -> int | None:
+    return origin_of(raw_of(x))[0] if is_inexact(raw_of(x)) else None
+
+
+def _axes_of(x: Any) -> tuple[Any, ...]:
+    """The names of the plates of `x`, and the levels of the vmaps that map it."""
+    return (*plate_names(x), *origin_of(raw_of(x))[1])
