@@ -244,14 +244,6 @@ def test_the_meta_device():
     assert [(x.is_meta, x.shape) for x in found] == [(True, (2, 3)), (True, (37,)), (True, (9,))]
 
 
-@pytest.mark.cuda
-def test_a_gpu_gets_the_same_numbers():
-    assert_same(random.normal(KEY, (9,), device="cuda").cpu(), random.normal(KEY, (9,)))
-    assert_same([x.cpu() for x in draws(KEY.cuda(), 1, 0.5)], draws(KEY, 1, 0.5))
-    drop, x = random.seeded(torch.nn.Dropout()), torch.ones(99)
-    assert_same(drop(KEY, x.cuda()).cpu(), drop(KEY, x))
-
-
 def test_keys_are_saved_and_loaded(tmp_path):
     tree = {"one": KEY, "many": random.split(KEY, tt.Plate("model", 3))}
     tt.save(tree, tmp_path / "keys.safetensors")

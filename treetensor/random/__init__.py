@@ -1,6 +1,18 @@
 """Random numbers that depend on a key alone. A key is a small int64 tensor."""
 
+from treetensor.random._discrete import categorical, permutation, randint
 from treetensor.random._keys import bernoulli, fold_in, key, normal, split, uniform
 from treetensor.random._seeded import seeded
 
-__all__ = ["bernoulli", "fold_in", "key", "normal", "seeded", "split", "uniform"]
+__all__ = [
+    "bernoulli",
+    "categorical",
+    "fold_in",
+    "key",
+    "normal",
+    "permutation",
+    "randint",
+    "seeded",
+    "split",
+    "uniform",
+]

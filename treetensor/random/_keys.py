@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treetensor._plates import Plate, Plated, tag, vmap
+from treetensor._plates import Plate, Plated, plates_of, tag, vmap
 from treetensor._tree.describe import describe
 from treetensor.random._operators import draw, draw_given
 
@@ -31,13 +31,13 @@ def check_key(key: Any, caller: str) -> None:
         )
 
 
-def _is_int(value: Any) -> bool:
+def is_int(value: Any) -> bool:
     return isinstance(value, _INTEGERS) and not isinstance(value, bool)
 
 
-def _as_integers(value: Any, what: str) -> Any:
+def as_integers(value: Any, what: str) -> Any:
     """An int or an integer tensor, as an int64 tensor."""
-    if _is_int(value):
+    if is_int(value):
         value = int(value) if isinstance(value, np.integer) else value
         if not -(2**63) <= value < 2**64:
             raise ValueError(f"{what} must fit in 64 bits, and {value} does not. Use it % 2**64.")
@@ -53,16 +53,16 @@ def _as_integers(value: Any, what: str) -> Any:
     )
 
 
-def _as_shape(shape: Any) -> list[int]:
-    sizes = [shape] if _is_int(shape) else shape
-    if not isinstance(sizes, (tuple, list)) or not all([_is_int(size) for size in sizes]):
+def as_shape(shape: Any) -> list[int]:
+    sizes = [shape] if is_int(shape) else shape
+    if not isinstance(sizes, (tuple, list)) or not all([is_int(size) for size in sizes]):
         raise TypeError(f"shape must be a tuple of ints, as in (3, 2), not {describe(shape)}.")
     if any([size < 0 for size in sizes]):
         raise ValueError(f"The sizes in shape must be 0 or more, not {shape}.")
     return [int(size) if isinstance(size, np.integer) else size for size in sizes]
 
 
-def _per_element(fn: Callable[..., Tensor], *args: Any) -> Any:
+def per_element(fn: Callable[..., Tensor], *args: Any) -> Any:
     return vmap(fn)(*args) if any([isinstance(x, Plated) for x in args]) else fn(*args)
 
 
@@ -82,7 +82,7 @@ def key(seed: int | Tensor | Plated) -> Any:
     >>> tt.random.key(0).shape
     torch.Size([2])
     """
-    seeds = _as_integers(seed, "A seed")
+    seeds = as_integers(seed, "A seed")
     return fold_in(torch.zeros(2, dtype=torch.int64, device="cpu"), seeds)
 
 
@@ -105,8 +105,8 @@ def fold_in(key: Tensor | Plated, data: int | Tensor | Plated) -> Any:
     True
     """
     check_key(key, "fold_in")
-    numbers = _as_integers(data, "The data of fold_in")
-    return _per_element(lambda key, x: draw_given(key, "fold_in", x), key, numbers)
+    numbers = as_integers(data, "The data of fold_in")
+    return per_element(lambda key, x: draw_given(key, "fold_in", key.device, x), key, numbers)
 
 
 def split(key: Tensor | Plated, n: int | Plate = 2) -> Any:
@@ -129,20 +129,20 @@ def split(key: Tensor | Plated, n: int | Plate = 2) -> Any:
     """
     check_key(key, "split")
     if isinstance(n, Plate):
-        return fold_in(key, tag(torch.arange(n.size, device="cpu"), n))
-    if not _is_int(n):
+        return fold_in(key, tag(torch.arange(n.size, device=key.device), n))
+    if not is_int(n):
         raise TypeError(f"split needs an int or a tt.Plate(name, size) as n, not {describe(n)}.")
     if n < 0:
         raise ValueError(f"split cannot make {n} keys. Give an n of 0 or more.")
-    return fold_in(key, torch.arange(n, device="cpu"))
+    return fold_in(key, torch.arange(n, device=key.device))
 
 
 def _draw_floats(law: str, key: Any, shape: Shape, dtype: torch.dtype | None, device: Any) -> Any:
     check_key(key, law)
-    sizes, kind = _as_shape(shape), torch.get_default_dtype() if dtype is None else dtype
+    sizes, kind = as_shape(shape), torch.get_default_dtype() if dtype is None else dtype
     if kind not in _DRAWABLE and kind not in _DRAWABLE_COMPLEX:
         raise TypeError(f"{law} needs a floating or complex dtype, as torch.float32, not {kind}.")
-    return _per_element(lambda key: draw(key, law, sizes, kind, device), key)
+    return per_element(lambda key: draw(key, law, sizes, kind, device), key)
 
 
 def uniform(
@@ -193,6 +193,28 @@ def normal(
     return _draw_floats("normal", key, shape, dtype, device)
 
 
+def draw_each(key: Any, law: str, device: Any, sizes: Sequence[int], *parameters: Any) -> Any:
+    """Split the key along the plates that it lacks, so that each element has noise of its own."""
+    for parameter in parameters:
+        for plate in plates_of(parameter) if isinstance(parameter, Plated) else ():
+            if plate.name not in [own.name for own in plates_of(key)]:
+                key = split(key, plate)
+
+    def one(key: Tensor, *given: Tensor) -> Tensor:
+        return draw_given(key, law, device, *[x.expand(sizes) for x in given])
+
+    return per_element(one, key, *parameters)
+
+
+def check_broadcasts(name: str, value: Any, sizes: Sequence[int]) -> None:
+    pairs = zip(value.shape[::-1], sizes[::-1])
+    if value.ndim > len(sizes) or any([own != 1 and own != size for own, size in pairs]):
+        raise ValueError(
+            f"{name} has the shape {tuple(value.shape)}, which does not broadcast to "
+            f"{tuple(sizes)}. Give the whole shape of the result as shape."
+        )
+
+
 def bernoulli(key: Tensor | Plated, p: float | Tensor | Plated, shape: Shape | None = None) -> Any:
     """Draw bools that are true with probability `p`.
 
@@ -203,7 +225,7 @@ def bernoulli(key: Tensor | Plated, p: float | Tensor | Plated, shape: Shape | N
 
     Returns:
         A bool tensor with the plates of `key` and `p`. It is on the device of `p` if that is a
-        tensor, and else on the key's.
+        tensor, and else on the key's. The key is split along each plate that only `p` has.
 
     Raises:
         TypeError: If `key` is not one key, or `p` or `shape` is of the wrong kind.
@@ -213,17 +235,11 @@ def bernoulli(key: Tensor | Plated, p: float | Tensor | Plated, shape: Shape | N
     tensor([False,  True])
     """
     check_key(key, "bernoulli")
+    device = p.device if isinstance(p, (Tensor, Plated)) else key.device
     if isinstance(p, (int, float, np.integer, np.floating)):
-        p = torch.full((), float(p), dtype=torch.float64, device=key.device)
+        p = torch.full((), float(p), dtype=torch.float64, device="cpu")
     if not isinstance(p, (Tensor, Plated)) or p.dtype.is_complex:
         raise TypeError(f"bernoulli needs a real number or tensor as p, not {describe(p)}.")
-    sizes = list(p.shape) if shape is None else _as_shape(shape)
-    pairs = zip(p.shape[::-1], sizes[::-1])
-    if p.ndim > len(sizes) or any([own != 1 and own != size for own, size in pairs]):
-        raise ValueError(
-            f"p has the shape {tuple(p.shape)}, which does not broadcast to {tuple(sizes)}. Give "
-            "the whole shape of the result, or leave shape out."
-        )
-    return _per_element(
-        lambda key, p: draw_given(key, "bernoulli", p.expand(sizes)).to(p.device), key, p
-    )
+    sizes = list(p.shape) if shape is None else as_shape(shape)
+    check_broadcasts("p", p, sizes)
+    return draw_each(key, "bernoulli", device, sizes, p)

@@ -101,7 +101,7 @@ def _truncated_normal(
     device = float64_device(tensor.device)
     noise = torch.rand(tensor.shape, dtype=torch.float64, device=device, generator=generator)
     values = torch.special.ndtri(high - noise * (high - low)) * (sign * std) + mean
-    return tensor.copy_(values.clamp(a, b).to(tensor.dtype))
+    return tensor.copy_(values.clamp(a, b).to(tensor.dtype).to(tensor.device))
 
 
 def _hook(owner: Any, name: str, keyed: Callable[..., Tensor]) -> None:

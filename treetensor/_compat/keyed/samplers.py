@@ -141,9 +141,8 @@ def _exponential(stream: Stream, input: Tensor, lambd: float, **_: Any) -> Tenso
 
 def _geometric(stream: Stream, input: Tensor, p: float, **_: Any) -> Tensor:
     require(0 < p < 1, f"geometric_ needs p between 0 and 1, but got {p}.")
-    return (
-        (_unit_exponential(stream, input) / -math.log1p(-p)).ceil().to(input.dtype).to(input.device)
-    )
+    trials = _unit_exponential(stream, input) / -math.log1p(-p)
+    return trials.ceil().to(input.dtype).to(input.device)
 
 
 def _cauchy(stream: Stream, input: Tensor, median: float, sigma: float, **_: Any) -> Tensor:

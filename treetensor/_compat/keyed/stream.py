@@ -119,8 +119,8 @@ def refuse_compiled() -> None:
     ):
         raise RuntimeError(
             "random.seeded cannot serve compiled or traced code, whose random calls would not "
-            "depend on the key. There, draw with random.uniform, random.normal or "
-            "random.bernoulli, or leave seeded out and use torch.manual_seed."
+            "depend on the key. There, draw with random.uniform, random.normal and their "
+            "kin, or leave seeded out and use torch.manual_seed."
         )
 
 
@@ -130,7 +130,7 @@ class Stream:
     Args:
         key: One key, which may be mapped.
         fill: `fill(keys, run, law, shape, dtype, device, option)` gives the numbers of all keys.
-        draw_given: `draw_given(key, law, *parameters)` draws from a law that has parameters.
+        draw_given: `draw_given(key, law, device, *parameters)` draws from a law of NumPy's.
 
     Attributes:
         count: The number of draws so far.
@@ -167,15 +167,16 @@ class Stream:
 
     def serve(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn`, and serve its random calls."""
-        outer, threads = _running.stream, torch._C._is_multithreading_enabled()
+        outer = _running.stream
         try:
             _running.stream = self
-            torch._C._set_multithreading_enabled(False)  # a device's own thread has no stream
-            with torch._C._IncludeDispatchKeyGuard(DISPATCH_KEY):
+            with (
+                torch._C._IncludeDispatchKeyGuard(DISPATCH_KEY),
+                torch.autograd.set_multithreading_enabled(False),  # other threads have no stream
+            ):
                 return fn(*args, **kwargs)
         finally:
             _running.stream = outer
-            torch._C._set_multithreading_enabled(threads)
 
     @staticmethod
     def watch_node(_: Any) -> None:
@@ -235,8 +236,8 @@ class Stream:
     def draw_given(self, law: str, *parameters: Tensor) -> Tensor:
         """The next draw from a law of NumPy's, for each entry of its parameters."""
         key = self.draw("integers", (2,), torch.int64, _CPU, 2**64)
-        drawn = self._draw_given(key, law, *torch.broadcast_tensors(*parameters))
-        return drawn.to(parameters[0].device)
+        device = parameters[0].device
+        return self._draw_given(key, law, device, *torch.broadcast_tensors(*parameters))
 
     def mapped_zero(self, like: Tensor) -> Tensor:
         """A 0-D zero with the dtype and device of `like`, mapped wherever a draw would be."""
