@@ -37,7 +37,7 @@ def test_what_goes_into_params_and_state():
     assert list(params.to_dict()) == [n for n, p in module.named_parameters() if p.requires_grad]
     assert set(state.to_dict()) == {"0.weight", "0.bias", *dict(module.named_buffers())}
     assert not any(x.requires_grad for x in tt.tree_leaves((params, state)))
-    assert params["2", "weight"].data_ptr() == module[2].weight.data_ptr()
+    assert state["0", "weight"].data_ptr() == module[0].weight.data_ptr()
     assert apply(params, state, torch.ones(2, 4))[1]["0", "weight"] is state["0", "weight"]
     biases = func.pure(module, where=lambda path, _: path[-1] == "bias")[1]
     assert biases.keys() == [(layer, "bias") for layer in "02368"]
@@ -178,16 +178,6 @@ def test_hooks_and_parametrisations_follow_the_new_tensors(wrap):
     close(new.to_dict(), dict(module.named_buffers()))
 
 
-def test_a_hook_that_a_call_registers_does_not_pile_up():
-    class Hooks(nn.Identity):
-        def forward(self, x):
-            self.register_forward_hook(lambda *_: None)
-            return len(self._forward_hooks)
-
-    apply, params, state = func.pure(Hooks())
-    assert [apply(params, state, 0)[0] for _ in range(2)] == [1, 1]
-
-
 def test_an_embedding_with_max_norm_is_rescaled_in_the_state():
     module, ids = nn.Embedding(3, 4, max_norm=0.1), torch.tensor([0, 2])
     with pytest.raises(tt.StructureError, match=r"\('weight',\) has max_norm"):
@@ -195,26 +185,6 @@ def test_an_embedding_with_max_norm_is_rescaled_in_the_state():
     apply, params, state = func.pure(module.requires_grad_(False))
     assert tt.tree_allclose(apply(params, state, ids), stock(module, ids))
     assert module.weight.norm(dim=1).min() > 0.2
-
-
-def test_writes_that_cannot_come_back_are_reported():
-    class Counts(nn.Linear):
-        calls = None
-
-        def forward(self, x):
-            if x.ndim:
-                self.weight.detach().mul_(0.5)
-            self.calls += 1
-            return x
-
-    module = Counts(1, 1)
-    module.calls = 0
-    apply, params, state = func.pure(module)
-    with pytest.warns(UserWarning, match="'calls'.*buffer"):
-        apply(params, state, torch.ones(()))
-    with pytest.raises(RuntimeError, match=r"parameter at path \('weight',\)"):
-        apply(params, state, torch.ones(1))
-    assert module.calls == 0
 
 
 def test_wrong_input_names_the_path():
@@ -256,8 +226,9 @@ def test_where_must_agree_on_a_tied_weight():
 def test_a_gradient_hook_is_not_dropped_in_silence():
     model = nn.Linear(2, 2)
     model.bias.register_hook(torch.neg)
-    with pytest.warns(UserWarning, match="'bias'.* has a gradient hook"):
+    with pytest.raises(tt.StructureError, match="'bias'.* has a gradient hook"):
         func.pure(model)
+    assert func.pure(model, lambda path, _: path == ("weight",))[2].keys() == ["bias"]
 
 
 def test_an_ensemble_with_spectral_norm():

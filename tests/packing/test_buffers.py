@@ -35,4 +35,13 @@ def test_the_mode_is_that_at_flatten_time():
     model = nn.BatchNorm1d(2)
     flat, unflatten = tt.flatten_params(model)
     model.eval()
-    assert unflatten(flat).training and unflatten(flat).running_mean is model.running_mean
+    assert unflatten(flat).training
+
+
+def test_a_call_of_the_copy_leaves_the_originals_averages():
+    model = nn.BatchNorm1d(2)
+    flat, unflatten = tt.flatten_params(model)
+    twin = unflatten(flat)
+    twin(torch.randn(4, 2))
+    assert twin.running_mean.any() and twin.num_batches_tracked == 1
+    assert not model.running_mean.any() and model.num_batches_tracked == 0

@@ -136,11 +136,12 @@ def test_scipy_fits_a_tied_module():
     assert_close(fitted(x), y, atol=1e-3, rtol=0)
 
 
-def test_a_copy_shares_buffers_and_nothing_else():
+def test_a_copy_shares_nothing():
     model = Tied()
     found = doubled(model).eval()
     found.drop.register_forward_hook(print)
-    assert found.shift is model.shift and model.drop.training and not model.drop._forward_hooks
+    assert found.shift is not model.shift and torch.equal(found.shift, model.shift)
+    assert model.drop.training and not model.drop._forward_hooks
 
 
 def test_paths_and_order_are_those_of_named_parameters():

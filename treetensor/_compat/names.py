@@ -14,6 +14,8 @@ assert_async = torch._assert_async
 # The attributes in which a module keeps its contents, and the result of `Module.compile()`.
 PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
 COMPILED_CALL = "_compiled_call_impl"
+UNSAVED = "_non_persistent_buffers_set"  # the names of the buffers that `state_dict` leaves out
+FLAT_WEIGHTS = "_flat_weights", "_flat_weight_refs"  # a recurrent layer's lists of its parameters
 
 # Attributes of a distribution. `GIVEN` is the one of probs and logits that its constructor got.
 VALIDATE, EVENT_SHAPE, GIVEN, LIMITS = "_validate_args", "_event_shape", "_param", "_lims"

@@ -6,16 +6,25 @@ and on the empty dicts of hooks. Here those are gathered beforehand, for each su
 """
 
 import collections
+import operator
+import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
-from treetensor._packing.object_graph import ObjectGraph, Place
+from treetensor._packing.object_graph import ObjectGraph, Place, Vertex
+from treetensor._packing.object_parts import open_value
 from treetensor._packing.plan import Plan
 
 _MUTABLE = (dict, collections.OrderedDict, list, set)
+_TORCHS = frozenset(vars(nn.Module()))
+_COPY_METHODS = ("__reduce__", "__reduce_ex__", "__deepcopy__")
+_MAX_PARTS = 1000  # a plain object with more parts, such as a data set, is shared and not copied
+
+Spot = tuple[int, Any]  # the position of an object and an attribute, or of a container and a key
 
 
 class ModuleCopier:
@@ -24,60 +33,140 @@ class ModuleCopier:
     Attributes:
         plan: The general way to make a copy. Positions below refer to its list of values.
         spare: Placeholders in that list, one for each container that a step builds.
-        steps: The plan's steps that `modules` does not replace, each with its result's position.
-        modules: For each submodule its position, the attributes that copies share, those that each
-            copies, and the positions of those that are built.
+        steps: The plan's steps that `objects` does not replace, each with its result's position.
+        objects: For each submodule and plain object its position, the attributes that copies
+            share, the containers that each copies, and the positions of those that are built.
+        names: For the position of a container, the attribute that holds it.
+        empty: The positions of torch's own empty containers, such as those for hooks.
+        others: The positions of all else that can change, `objects` aside.
+        is_cyclic: Whether a copy refers to itself, as through a bound method.
     """
 
-    def __init__(self, module: nn.Module, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, graph: ObjectGraph, tensors: Sequence[Tensor]) -> None:
         numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
-        graph = ObjectGraph(module)
         graph.places = [Place((), x.value, x) for x in graph.vertices if id(x.value) in numbers]
-        self.plan = plan = Plan(graph, [numbers[id(x.tensor)] for x in graph.places], len(tensors))
+        placed = [numbers[id(x.tensor)] for x in graph.places]
+        self.plan = plan = Plan(graph, placed, len(tensors), _plain_objects(graph))
         self.steps: list[Any] = []
-        self.modules: list[Any] = []
+        self.objects: list[Any] = []
+        self.names: dict[int, str] = {}
         ready = dict(enumerate(plan.constants))
         first = len(plan.constants) + len(tensors) + len(plan.shells)
         self.spare = [None] * (len(plan.steps) - len(plan.shells))
         uses = collections.Counter(child for _, _, children in plan.steps for child in children)
-        empty: dict[int, Any] = {}
         for at, (build, aux, children) in enumerate(plan.steps, first):
             if at - first >= len(self.spare):  # the step fills an object, its last child
-                if issubclass(aux.cls, nn.Module) and not (aux.items or aux.slots):
-                    self._add_module(
-                        dict(zip(aux.attributes, children)), children[-1], ready, empty
-                    )
-                    continue
                 at = children[-1]
-            elif not children and uses[at] == 1 and type(built := build(aux, [])) in _MUTABLE:
-                empty[at] = built
+                if not (aux.items or aux.slots) and aux.base is object:
+                    self._add_object(aux.cls, dict(zip(aux.attributes, children)), at, ready)
+                    continue
+            elif uses[at] == 1 and all(i < len(plan.constants) for i in children):
+                built = build(aux, [ready[i] for i in children])
+                if type(built) in (*_MUTABLE, tuple):
+                    ready[at] = built
             self.steps.append((at, build, aux, children))
         needed = {child for step in self.steps for child in step[3]}
-        self.steps = [step for step in self.steps if step[0] not in empty or step[0] in needed]
+        self.steps = [step for step in self.steps if step[0] not in ready or step[0] in needed]
+        copied = [x for _, _, containers, _ in self.objects for x in containers]
+        self.empty = [i for name, i, container in copied if name in _TORCHS and not container]
+        self.others = sorted({x[1] for x in copied}.union(x[0] for x in self.steps) - {*self.empty})
+        values = self.build(tensors)
+        self.others = [i for i in self.others if _can_change(values[i])]
+        modules = [
+            weakref.ref(values[at]) for at, *_ in self.objects if isinstance(values[at], nn.Module)
+        ]
+        del values
+        self.is_cyclic = any(module() is not None for module in modules)
 
-    def _add_module(self, children: dict[str, int], at: int, ready: Any, empty: Any) -> None:
-        """Sort a module's attributes. `ready` has the constants, `empty` the empty containers."""
-        shared = {name: ready.get(i, empty.get(i)) for name, i in children.items()}
-        copied = [(name, value) for name, value in shared.items() if type(value) in _MUTABLE]
-        built = [(name, i) for name, i in children.items() if i not in ready and i not in empty]
-        self.modules.append((at, shared, copied, built))
+    def _add_object(self, cls: type, children: dict[str, int], at: int, ready: Any) -> None:
+        """Sort an object's attributes. `ready` has the constants, and containers of constants."""
+        shared = {name: ready.get(i) for name, i in children.items()}
+        copied = [(name, children[name], x) for name, x in shared.items() if type(x) in _MUTABLE]
+        built = [(name, i) for name, i in children.items() if i not in ready]
+        self.objects.append((at, shared, copied, built))
+        self.names |= {i: f"{cls.__name__}.{name}" for name, i in children.items()}
 
     def build(self, tensors: Sequence[Tensor]) -> list[Any]:
-        """All values of a new copy. `plan.root` and `modules` give the positions of its modules."""
+        """All values of a new copy. `plan.root` and `objects` give the positions of its modules."""
         shells = [shell(aux) for shell, aux in self.plan.shells]
         values = [*self.plan.constants, *tensors, *shells, *self.spare]
         for at, build, aux, children in self.steps:
             values[at] = build(aux, [values[i] for i in children])
-        traced = is_compiling()
-        for at, shared, copied, built in self.modules:
+        traced = is_dynamo_compiling()
+        for at, shared, copied, built in self.objects:
             attributes = values[at].__dict__
             if traced:  # the compiler cannot trace `update`, and would guard each dict it copies
                 for name in shared:
-                    attributes[name] = shared[name]
+                    own = name not in _TORCHS and type(shared[name]) in _MUTABLE
+                    attributes[name] = shared[name].copy() if own else shared[name]
             else:
                 attributes.update(shared)
-                for name, container in copied:
-                    attributes[name] = container.copy()
+                for name, i, container in copied:
+                    attributes[name] = values[i] = container.copy()
             for name, i in built:
                 attributes[name] = values[i]
         return values
+
+    def contents(self, values: list[Any]) -> dict[int, dict[Any, Any]]:
+        """What the objects and containers of a copy hold now, by their positions."""
+        found = {at: values[at].__dict__.copy() for at, _, _, _ in self.objects}
+        for at in self.others:
+            found[at] = values[at].copy() if type(values[at]) is dict else _contents(values[at])
+        return found
+
+    def changes(self, values: list[Any], before: dict[int, dict[Any, Any]]) -> list[Spot]:
+        """Where a copy holds something else than it did when `contents` gave `before`."""
+        spots: list[Spot] = [(at, key) for at in self.empty if values[at] for key in values[at]]
+        for (at, new), old in zip(self.contents(values).items(), before.values()):
+            if len(new) != len(old) or not all(map(operator.is_, new.values(), old.values())):
+                spots += [(at, k) for k in old | new if old.get(k, old) is not new.get(k, new)]
+        return spots
+
+    def reference_counts(self, values: list[Any]) -> list[int]:
+        """For each object and container of a copy, how many refer to it."""
+        start = len(values) - len(self.spare) - len(self.plan.shells)
+        return [sys.getrefcount(x) for x in values[start:] if x is not None]
+
+    def release(self, values: list[Any], counts: list[int]) -> None:
+        """Break a copy's cycles, unless a checkpoint or a result has come to refer to it."""
+        if all(map(operator.le, self.reference_counts(values), counts)):
+            for at, *_ in self.objects:
+                values[at].__dict__.clear()
+
+
+def _can_change(value: Any) -> bool:
+    parts = open_value(value)
+    return isinstance(value, (*_MUTABLE, collections.deque)) or bool(parts and parts.shell)
+
+
+def _contents(value: Any) -> dict[Any, Any]:
+    parts = open_value(value)
+    return {x: x for x in value} if parts is None else dict(zip(parts.keys, parts.children))
+
+
+def _plain_objects(graph: ObjectGraph) -> list[Vertex]:
+    """The plain objects among the modules' attributes, such as a configuration.
+
+    Hooks stay shared, as they report to their owners. So does an object whose class has its own
+    way to be copied, such as an enum or a logger.
+    """
+    found: list[Vertex] = []
+    for module in [x for x in graph.vertices if x.parts and isinstance(x.value, nn.Module)]:
+        for name, child in zip(module.parts.keys, module.children):  # type: ignore[union-attr]
+            parts, seen = [] if name in _TORCHS else [child], {child}
+            for part in parts:  # grows as it is read
+                if len(parts) <= _MAX_PARTS and _is_plain(part):
+                    parts += [x for x in part.children if x not in seen and _is_plain(x)]
+                    seen.update(part.children)
+            found += filter(_is_plain, parts) if len(parts) <= _MAX_PARTS else ()
+    return found
+
+
+def _is_plain(vertex: Vertex) -> bool:
+    if vertex.parts is None or isinstance(vertex.value, nn.Module):
+        return False
+    if vertex.parts.shell is None:
+        return not callable(vertex.value)
+    cls, base = type(vertex.value), vertex.parts.aux.base
+    is_usual = all(getattr(cls, x, None) is getattr(base, x, None) for x in _COPY_METHODS)
+    return is_usual and bool(vertex.children or base is not object)  # not a mere marker

@@ -12,7 +12,6 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from treetensor import _compat
 from treetensor._errors import StructureError
 from treetensor._packing.object_graph import ObjectGraph, Vertex
 from treetensor._packing.object_parts import ATOMS
@@ -29,7 +28,7 @@ class Plan:
     `build` fills one list: the constants, the `count` new tensors, the empty objects, and then the
     result of each step. A place whose number is None keeps its tensor, and an object that leads to
     no new tensor is a constant. A module is always copied, or `eval()` on the copy would reach the
-    original.
+    original, and so are the objects in `also`.
 
     Attributes:
         constants: The values that each copy takes over unchanged.
@@ -41,11 +40,17 @@ class Plan:
         with_rows: The steps that build a wrapper, whose static data holds its lists.
     """
 
-    def __init__(self, graph: ObjectGraph, numbers: Sequence[int | None], count: int) -> None:
+    def __init__(
+        self,
+        graph: ObjectGraph,
+        numbers: Sequence[int | None],
+        count: int,
+        also: Sequence[Vertex] = (),
+    ) -> None:
         replaced = _replaced_numbers(graph, numbers)
         holders = _ancestors(graph, replaced)
         _check_closures(graph, holders)
-        copied = _ancestors(graph, [*holders, *graph.modules])
+        copied = _ancestors(graph, [*holders, *graph.modules, *also])
         constants, objects, containers = _build_order(graph.root, copied, replaced)
         position = {vertex: i for i, vertex in enumerate(constants)}
         position |= {vertex: len(constants) + number for vertex, number in replaced.items()}
@@ -72,13 +77,9 @@ class Plan:
         self.with_rows = [i for i, node in enumerate(nodes) if node and node.rows]
 
     def build(self, tensors: Sequence[Any]) -> Any:
-        """Build a copy of the graph around `tensors`.
-
-        Inside a transform the copy gets buffers of its own. A transform refuses writes to a tensor
-        from outside, and a batch norm writes to its buffers.
-        """
+        """Build a copy of the graph around `tensors`, with buffers of its own."""
         values = [*self.constants, *tensors]
-        for positions in self.buffers if _compat.in_any_transform() else ():
+        for positions in self.buffers:
             own = values[positions[0]].clone()
             for i in positions:
                 values[i] = own
@@ -161,26 +162,27 @@ def _build_order(
     objects: list[Vertex] = []
     containers: list[Vertex] = []
     done = set(replaced)
-
-    def visit(vertex: Vertex) -> None:
-        if vertex in done:
-            return
-        parts = vertex.parts
-        if parts is None or (vertex not in copied and (parts.shell or callable(vertex.value))):
-            constants.append(vertex)
-        elif parts.shell is not None:
-            objects.append(vertex)
-        else:
-            for child in vertex.children:
-                visit(child)
-            containers.append(vertex)
-        done.add(vertex)
-
+    order = constants, objects, containers
     try:
-        visit(root)
+        _sort(root, copied, done, order)
         for vertex in objects:  # grows as it is read
             for child in vertex.children:
-                visit(child)
+                _sort(child, copied, done, order)
     except RecursionError:  # a container inside itself, which no order can build
         raise too_deep_error() from None
-    return constants, objects, containers
+    return order
+
+
+def _sort(vertex: Vertex, copied: set[Vertex], done: set[Vertex], order: Any) -> None:
+    if vertex in done:
+        return
+    (constants, objects, containers), parts = order, vertex.parts
+    if parts is None or (vertex not in copied and (parts.shell or callable(vertex.value))):
+        constants.append(vertex)
+    elif parts.shell is not None:
+        objects.append(vertex)
+    else:
+        for child in vertex.children:
+            _sort(child, copied, done, order)
+        containers.append(vertex)
+    done.add(vertex)

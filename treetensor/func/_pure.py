@@ -1,25 +1,25 @@
 """An `nn.Module` as a pure function of its parameters and its state."""
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from treetensor import _compat
-from treetensor._compat.names import has_gradient_hooks
+from treetensor._compat.names import UNSAVED
+from treetensor._compat.watched_calls import guarded, run_apart
 from treetensor._errors import PlateError, StructureError
+from treetensor._packing.object_graph import ObjectGraph
 from treetensor._struct.allowed_values import all_plain
 from treetensor._struct.key_layout import KeyLayout
 from treetensor._struct.store import Store, take_apart
 from treetensor._struct.struct import TensorStruct
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import Lifted, is_lifted, show_path
-from treetensor._tree.ties import same_values
+from treetensor._tree.leaves import Lifted, is_lifted, same_values, show_path
 from treetensor._tree.walk import Path, tree_leaves
-from treetensor.func._module_calls import ModuleCaller, renormalises
+from treetensor.func._module_calls import ModuleCaller
+from treetensor.func._module_tensors import choose, cut_views
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -34,7 +34,9 @@ def pure(
     arguments are mapped, and each element has noise of its own.
 
     `apply` keeps the training modes that the module has now. `apply.eval()` and `apply.train()`
-    return new functions, and `apply.module(params, state)` returns an ordinary module.
+    return new functions, and so does `apply.method("decode")` for another method than `forward`.
+    `apply.module(params, state)` returns an ordinary module, and `apply.load(state_dict)` gives
+    `(params, state)`.
 
     Args:
         module: Any `nn.Module`. `apply` does not see later changes to its layers or modes.
@@ -44,12 +46,12 @@ def pure(
     Returns:
         `(apply, params, state)`. The state holds the other parameters and all buffers. Both are
         keyed as by `TensorStruct.from_module`, with a tied tensor once. Their tensors are detached
-        and share the module's memory, so a write to one side shows on the other.
+        copies. Only frozen parameters share the module's memory.
 
     Raises:
         TypeError: If `module` is not a module.
-        StructureError: If a parameter is not initialised yet, or the module cannot be copied, as
-            when one of its attributes is a function that has captured it.
+        StructureError: If a parameter is not initialised yet, has a gradient hook or is a view of
+            another, or if the module is a parallel wrapper or cannot be copied.
 
     >>> apply, params, state = func.pure(torch.nn.BatchNorm1d(2))
     >>> output, state = apply(params, state, torch.tensor([[1.0, 2.0], [3.0, 6.0]]))
@@ -58,61 +60,28 @@ def pure(
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"func.pure takes an nn.Module, not {describe(module)}.")
-    trained, rest = _choose(module, where)
+    trained, rest = choose(module, where)
     params, state = _nested(trained), _nested(rest)
     tensors = [*params._values(), *state._values()]
-    forms = [_form_of(tensor) for tensor in tensors]
-    caller = ModuleCaller(module, tensors, [*params._layout.paths, *state._layout.paths])
+    paths, count = [*params._layout.paths, *state._layout.paths], len(trained)
+    graph = ObjectGraph(module)
+    caller = ModuleCaller(graph, tensors, paths, count, cut_views(graph, tensors, paths, count))
+    saved = {id(x) for x in module.parameters()}
+    for part in module.modules():
+        buffers = part.named_buffers(recurse=False, remove_duplicate=False)
+        saved |= {id(x) for name, x in buffers if name not in getattr(part, UNSAVED)}
     # `apply` gets new layout objects. If it shared them with `params`, compiled code would
     # recompile for any params that have an equal layout in another object.
     layouts = _nested(trained)._layout, _nested(rest)._layout
-    return Apply(caller, *layouts, forms), params.detach(), state.detach()
-
-
-def _choose(module: nn.Module, where: Any) -> tuple[dict[Path, Tensor], dict[Path, Tensor]]:
-    """The tensors to train and all others, by path."""
-    trained: dict[Path, Tensor] = {}
-    rest: dict[Path, Tensor] = {}
-    parameters = {id(x) for x in module.parameters()}
-    buffers = [(name, x) for name, x in module.named_buffers() if id(x) not in parameters]
-    paths: dict[int, list[Path]] = {}
-    for name, parameter in module.named_parameters(remove_duplicate=False):
-        paths.setdefault(id(parameter), []).append(tuple(name.split(".")))
-    rescaled = {id(part.weight) for part in module.modules() if renormalises(part)}
-    for name, tensor in (*module.named_parameters(), *buffers):
-        path = tuple(name.split("."))
-        if nn.parameter.is_lazy(tensor):
-            raise StructureError(
-                f"The tensor at {show_path(path)} is not initialised yet. Call the module once "
-                "before func.pure, so that its lazy layers learn their shapes."
-            )
-        train = id(tensor) in parameters
-        train = train and (tensor.requires_grad if where is None else _picks(where, tensor, paths))
-        if train and has_gradient_hooks(tensor):
-            warnings.warn(
-                f"The parameter at {show_path(path)} has a gradient hook, which apply does not "
-                "run. Change the gradients that func.grad returns instead.",
-                stacklevel=3,
-            )
-        if train and id(tensor) in rescaled:
-            raise StructureError(
-                f"The embedding at {show_path(path)} has max_norm, so each call would change a "
-                "parameter that is trained. Remove max_norm and call renorm after each update, or "
-                "freeze the weight."
-            )
-        (trained if train else rest)[path] = tensor
-    return trained, rest
-
-
-def _picks(where: Any, tensor: Tensor, paths: dict[int, list[Path]]) -> bool:
-    """What `where` says of a parameter, under each of its names."""
-    answers = {bool(where(path, tensor)): path for path in paths[id(tensor)]}
-    if len(answers) > 1:
-        raise StructureError(
-            f"where picks {show_path(answers[True])} but not {show_path(answers[False])}, which "
-            "is the same tensor. Pick both or neither, or untie them in the module."
-        )
-    return True in answers
+    forms = [_form_of(x, "meta") for x in tensors]
+    unsaved = {i: x.detach().clone() for i, x in enumerate(tensors) if id(x) not in saved}
+    apply: Apply[Module] = Apply(caller, *layouts, forms, [x.device for x in tensors], unsaved)
+    own = apply._own(tensors)
+    return (
+        apply,
+        TensorStruct._new(params._layout, own[:count]),
+        TensorStruct._new(state._layout, own[count:]),
+    )
 
 
 def _nested(tensors: dict[Path, Tensor]) -> TensorStruct:
@@ -130,37 +99,69 @@ class Apply(Generic[Module]):
 
     Attributes:
         _forms: For each tensor, those of `params` first, a meta tensor of its shape and kind.
+        _unsaved: By number, the buffers that a `state_dict` leaves out, which `load` fills in.
         _modes: The results of `train` and `eval`. A new object for each call would recompile.
     """
 
     def __init__(
-        self, caller: ModuleCaller, params: KeyLayout, state: KeyLayout, forms: list[Tensor]
+        self,
+        caller: ModuleCaller,
+        params: KeyLayout,
+        state: KeyLayout,
+        forms: list[Tensor],
+        devices: list[torch.device],
+        unsaved: dict[int, Tensor],
     ) -> None:
         self._caller, self._params, self._state, self._forms = caller, params, state, forms
+        self._devices, self._unsaved = devices, unsaved
         self._parameters = [i for i, form in enumerate(forms) if isinstance(form, nn.Parameter)]
         self._shapes = [forms[i].shape for i in self._parameters]
         self._modes: dict[bool, Apply[Module]] = {}
 
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        """Build the caller anew, so that a pickle depends on little more than its plan."""
+        old, forms, params = saved["_caller"], saved["_forms"], saved["_params"]
+        graph, overlapping = (
+            ObjectGraph(old.copier.plan.build(forms)),
+            vars(old).get("overlapping", ()),
+        )
+        caller = ModuleCaller(graph, forms, old.paths, params.size, overlapping)
+        rest = saved.get("_devices", ["cpu"] * len(forms)), saved.get("_unsaved", {})
+        Apply.__init__(self, caller, params, saved["_state"], forms, *rest)
+
     def __call__(self, params: Any, state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        return self._call(None, params, state, args, kwargs)
+
+    def method(self, name: str | Callable[..., Any]) -> "AppliedMethod":
+        """Return this function for another method, or for `fn(module, *args, **kwargs)`."""
+        if not (isinstance(name, str) or callable(name)):
+            raise TypeError(f"apply.method takes a name or a function, not {describe(name)}.")
+        return AppliedMethod(self, name)
+
+    def _call(
+        self, method: Any, params: Any, state: Any, args: Any, kwargs: Any
+    ) -> tuple[Any, Any]:
         tensors = self._tensors(params, state)
         plain = all_plain([*tensors, *args]) and not kwargs
         leaves = [] if plain else [*tensors, *tree_leaves((args, kwargs), is_lifted)]
         plated = [leaf for leaf in leaves if isinstance(leaf, Lifted)]
         if plated:
-            output, tensors = self._mapped(plated[0], tensors, args, kwargs)
+            output, tensors = self._mapped(plated[0], method, tensors, args, kwargs)
         else:
-            output, tensors, _ = self._caller.run(tensors, args, kwargs)
+            output, tensors, _ = self._caller.run(method, tensors, args, kwargs)
         layout = state._layout if _has_layout(state, self._state) else self._state
         return output, TensorStruct._new(layout, tensors[self._params.size :])
 
-    def _mapped(self, plated: Lifted, tensors: list[Any], args: Any, kwargs: Any) -> Any:
+    def _mapped(
+        self, plated: Lifted, method: Any, tensors: list[Any], args: Any, kwargs: Any
+    ) -> Any:
         """The output and the new tensors, of which only those that were written gain plates."""
         caller, after = self._caller, list(tensors)
 
         def element(own: list[Tensor], args: Any, kwargs: Any) -> Any:
-            output, new, copies = caller.run(own, args, kwargs)
+            output, new, copies = caller.run(method, own, args, kwargs)
             written = {}
-            for i in caller.scratch:
+            for i in [i for i in caller.holders if new[i] is not own[i]]:
                 known = i in caller.averages or i in caller.counters or new[i] is not copies[i]
                 if known or _may_differ(new[i], own[i]):
                     written[i] = new[i]
@@ -199,13 +200,23 @@ class Apply(Generic[Module]):
     def _prepare_mode(self, mode: bool) -> bool:
         """Let the module set its modes itself, as a class may keep some layers in evaluation."""
         if mode not in self._modes:
-            forms, old = [_form_of(form) for form in self._forms], self._caller
-            module = old.copier.build(forms)[old.copier.plan.root]
-            with _RefuseWrites():
-                module.train(mode)
-            caller = ModuleCaller(module, forms, old.paths)
-            self._modes.setdefault(mode, Apply(caller, self._params, self._state, self._forms))
+            self._modes.setdefault(mode, run_apart(self._in_mode, mode))
         return True
+
+    def _in_mode(self, mode: bool) -> "Apply[Module]":
+        old, forms = self._caller, list(map(_form_of, self._forms, self._devices))
+        module = old.copier.plan.build(forms)
+        with guarded(forms, reads=True) as touched:
+            module.train(mode)
+        held = {id(x) for x in (*module.parameters(), *module.buffers())}
+        frozen = [x.requires_grad < y.requires_grad for x, y in zip(forms, self._forms)]
+        if touched or held != set(map(id, forms)) or any(frozen[: old.trained]):
+            raise RuntimeError(
+                "This module reads, writes or freezes its tensors when its mode changes. Call "
+                "eval() or train() on apply.module(params, state), and pass that to func.pure."
+            )
+        caller = ModuleCaller(ObjectGraph(module), forms, old.paths, old.trained, old.overlapping)
+        return Apply(caller, self._params, self._state, self._forms, self._devices, self._unsaved)
 
     def eval(self) -> "Apply[Module]":
         """Return this function with the modes that `module.eval()` sets."""
@@ -213,6 +224,11 @@ class Apply(Generic[Module]):
 
     def module(self, params: Any, state: Any) -> Module:
         """Return an ordinary module with copies of these tensors, and the original's ties."""
+        if _compat.in_any_transform():
+            raise RuntimeError(
+                "apply.module makes copies that no derivative passes, so it cannot run inside a "
+                "transform. Use apply.method(name), or apply.method(lambda module, x: ...)."
+            )
         tensors = self._tensors(params, state)
         for tensor, path in zip(tensors, self._caller.paths):
             if isinstance(tensor, Lifted):
@@ -225,9 +241,71 @@ class Apply(Generic[Module]):
             copies[i] = nn.Parameter(copies[i], self._forms[i].requires_grad)
         return self._caller.copier.plan.isolated().build(copies)
 
+    def load(self, state_dict: Mapping[str, Tensor]) -> tuple[TensorStruct, TensorStruct]:
+        """Return `(params, state)` from dotted keys, with the module's dtypes and devices.
 
-def _form_of(tensor: Tensor) -> Tensor:
-    form = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        One name of a tied tensor is enough. A buffer that `state_dict` leaves out, as it is not
+        persistent, has the value that it had at `func.pure`.
+        """
+        module = self._caller.copier.plan.build(self._forms)
+        number_of = {id(form): i for i, form in enumerate(self._forms)}
+        named = *module.named_parameters("", True, False), *module.named_buffers("", True, False)
+        numbers = {name: number_of[id(form)] for name, form in named}
+        given = state_dict.to_dict() if isinstance(state_dict, TensorStruct) else state_dict
+        found = self._unsaved | {numbers[key]: given[key] for key in given if key in numbers}
+        missing = [".".join(x) for i, x in enumerate(self._caller.paths) if i not in found]
+        unexpected = [key for key in given if key not in numbers]
+        if missing or unexpected:
+            raise StructureError(
+                f"The state dict does not fit this module. Missing keys: {missing}. Unexpected "
+                f"keys: {unexpected}. Add, rename or drop them."
+            )
+        for key, tensor in given.items():
+            if not isinstance(tensor, Tensor) or tensor.shape != self._forms[numbers[key]].shape:
+                shape = tuple(self._forms[numbers[key]].shape)
+                raise StructureError(
+                    f"The module has shape {shape} at {key!r}, but found {describe(tensor)}."
+                )
+            if not same_values(tensor, found[numbers[key]]):
+                raise StructureError(
+                    f"The module ties {key!r} to a tensor that has other values in the state "
+                    "dict. Give only one of them, or untie them in the module."
+                )
+        places = enumerate(zip(self._devices, self._forms))
+        own = self._own([found[i].to(device, form.dtype) for i, (device, form) in places])
+        params, state = own[: self._params.size], own[self._params.size :]
+        return _nested(dict(zip(self._params.paths, params))), _nested(
+            dict(zip(self._state.paths, state))
+        )
+
+    def _own(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Detached copies, but for frozen parameters, so that a backbone is not held twice."""
+        frozen = {i for i in self._parameters if not self._forms[i].requires_grad}
+        frozen -= set(range(self._params.size))
+        return [x.detach() if i in frozen else x.detach().clone() for i, x in enumerate(tensors)]
+
+
+class AppliedMethod:
+    """What `apply.method` returns. It is called as `apply` is."""
+
+    def __init__(self, apply: Apply[Any], method: Any) -> None:
+        self._apply, self._method = apply, method
+
+    def __call__(self, params: Any, state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        return self._apply._call(self._method, params, state, args, kwargs)
+
+    def train(self, mode: bool = True) -> "AppliedMethod":
+        """Return this function with the modes that `module.train(mode)` sets."""
+        return self._apply.train(mode).method(self._method)
+
+    def eval(self) -> "AppliedMethod":
+        """Return this function with the modes that `module.eval()` sets."""
+        return self.train(False)
+
+
+def _form_of(tensor: Tensor, device: Any) -> Tensor:
+    """A tensor of the same shape and kind that takes no memory."""
+    form = torch.empty((), dtype=tensor.dtype, device=device).expand(tensor.shape)
     return nn.Parameter(form, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else form
 
 
@@ -252,18 +330,3 @@ def _may_differ(copy: Tensor, original: Tensor) -> bool:
     if _compat.values_hidden():
         return _compat.is_batched(copy)
     return _compat.write_count(copy) != 0 or not same_values(copy, original)
-
-
-class _RefuseWrites(TorchFunctionMode):
-    """Some low-rank adapters merge themselves into a weight when the mode changes."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence = (), kwargs: Any = None
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        if _compat.is_write(name) and name != "requires_grad_":
-            raise RuntimeError(
-                "This module writes to its tensors when its mode changes. Call eval() or train() "
-                "on apply.module(params, state), and pass that to func.pure."
-            )
-        return func(*args, **(kwargs or {}))

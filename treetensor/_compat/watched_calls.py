@@ -1,0 +1,132 @@
+"""Stop a call before it writes to given tensors, and run code apart from all transforms."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from treetensor._compat import levels
+from treetensor._compat.keyed.stream import current_stream
+from treetensor._compat.replay.autocast import current_autocasts, with_autocasts
+
+
+def storage_of(tensor: Tensor) -> int:
+    """A number that is equal for tensors which share a storage, while they are alive."""
+    plain = levels.physical(tensor)
+    with torch._C.DisableTorchFunction():
+        return plain.untyped_storage()._cdata if torch._C._has_storage(plain) else id(plain)
+
+
+class _Guard(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, storages: list[int], touched: list[int], reads: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.storages, self.touched, self.reads = storages, touched, reads
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator would import the compiler
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        schema, kwargs = getattr(func, "_schema", None), kwargs or {}
+        if schema and (schema.is_mutable or (self.reads and not func.is_view)):
+            for i, formal in enumerate(schema.arguments):
+                if self.reads or (formal.alias_info and formal.alias_info.is_write):
+                    self._check(args[i] if i < len(args) else kwargs.get(formal.name))
+        with torch._C.DisableTorchFunction():
+            return func(*args, **kwargs)
+
+    def _check(self, value: Any) -> None:
+        for x in value if isinstance(value, (list, tuple)) else [value]:
+            if isinstance(x, Tensor) and (storage := storage_of(x)) in self.storages:
+                self.touched += [i for i, other in enumerate(self.storages) if other == storage]
+                raise RuntimeError("This tensor is guarded.")
+
+
+@contextlib.contextmanager
+def guarded(tensors: Sequence[Tensor], reads: bool = False) -> Iterator[list[int]]:
+    """Leave the block before an operator writes to one of `tensors`, or with `reads` uses it.
+
+    It yields a list, which then has the positions of the tensors concerned. An assignment to
+    `.data` is no operator, so it is undone afterwards.
+    """
+    touched: list[int] = []
+    storages = [storage_of(x) for x in tensors]
+    with levels.without_transforms(), torch._C.DisableTorchFunction():
+        plain = [i for i, x in enumerate(tensors) if storages[i] != id(x)]
+        saved = {i: tensors[i].data for i in plain if not levels.is_wrapped(tensors[i])}
+    # `with mode` would also set flags that all threads share.
+    torch._C._push_on_torch_dispatch_stack(_Guard(storages, touched, reads))
+    try:
+        yield touched
+    except Exception:
+        if not touched:
+            raise
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+        for i, data in saved.items():
+            if storage_of(tensors[i]) != storages[i]:
+                tensors[i].data = data
+                touched.append(i)
+
+
+def noise_rewinder() -> Callable[[], None]:
+    """A function that puts the random streams of a key, torch, NumPy and Python back to here."""
+    stream, device = current_stream(), torch.accelerator.current_accelerator()
+    pairs: list[Any] = [(random.getstate, random.setstate)]
+    pairs += [(np.random.get_state, np.random.set_state)]
+    pairs += [(torch.get_rng_state, torch.set_rng_state)]
+    module: Any = device and torch.get_device_module(device)
+    if module and getattr(module, "is_initialized", module.is_available)():
+        pairs += [(module.get_rng_state, module.set_rng_state)]
+    if stream is not None:
+        pairs += [(vars(stream).copy, vars(stream).update)]
+    with levels.without_transforms(), torch._C.DisableTorchFunction():
+        states = [get() for get, _ in pairs]
+
+    def rewind() -> None:
+        with levels.without_transforms(), torch._C.DisableTorchFunction():
+            for (_, put), state in zip(pairs, states):
+                put(state)
+
+    return rewind
+
+
+def run_apart(fn: Callable[..., Any], *args: Any) -> Any:
+    """Call `fn` in a new thread, where no transform, mode or key is active. Autocast stays."""
+    autocasts, grad_mode = current_autocasts(), torch.is_grad_enabled()
+
+    def run() -> Any:
+        with with_autocasts(autocasts), torch.set_grad_enabled(grad_mode):
+            return fn(*args)
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
+
+
+def first_element(tensor: Tensor) -> Tensor:
+    """In `run_apart`: the plain value of a tensor, for the first element of each vmap."""
+    if not levels.is_wrapped(tensor):
+        return tensor.detach()
+    beneath = first_element(_functorch.get_unwrapped(tensor))
+    is_mapped = levels.is_batched(tensor)
+    return beneath.select(_functorch.maybe_get_bdim(tensor), 0) if is_mapped else beneath
+
+
+def static_or(size: int, default: int) -> int:
+    """In compiled code: an int if it is a constant. Reading any other would fix its value."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # noqa: PLC0415
+
+    return int(size) if has_static_value(size) else default
