@@ -24,11 +24,11 @@ from treetensor import func, random
 close = torch.testing.assert_close
 
 
-def module_that(forward, **attributes):
-    """A linear layer whose result goes through `forward(self, y)`."""
+def module_that(then, **attributes):
+    """A linear layer whose result goes through `then(self, y)`."""
 
     class Layer(nn.Linear):
-        habit = forward
+        habit = then
 
         def forward(self, x):
             return self.habit(F.linear(x, self.weight, self.bias))

@@ -226,7 +226,7 @@ def test_where_must_agree_on_a_tied_weight():
 def test_a_gradient_hook_is_not_dropped_in_silence():
     model = nn.Linear(2, 2)
     model.bias.register_hook(torch.neg)
-    with pytest.raises(tt.StructureError, match="'bias'.* has a gradient hook"):
+    with pytest.raises(tt.StructureError, match=r"'bias'.* has a gradient hook"):
         func.pure(model)
     assert func.pure(model, lambda path, _: path == ("weight",))[2].keys() == ["bias"]
 
