@@ -15,6 +15,22 @@ RIVALS = {
         torch.optim.SGD,
         {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1},
     ),
+    "sgd_parts": (
+        lambda lr, momentum, nesterov, weight_decay: optim.chain(
+            optim.add_decayed_weights(weight_decay),
+            optim.momentum(momentum, nesterov),
+            optim.scale_by_lr(lr),
+        ),
+        torch.optim.SGD,
+        {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1},
+    ),
+    "adamw_parts": (
+        lambda lr: optim.chain(
+            optim.scale_by_adam(), optim.add_decayed_weights(0.01), optim.scale_by_lr(lr)
+        ),
+        torch.optim.AdamW,
+        {},
+    ),
     "adam": (optim.adam, torch.optim.Adam, {}),
     "adam_options": (optim.adam, torch.optim.Adam, {"betas": (0.0, 0.5), "eps": 0.1}),
     "adamw": (optim.adamw, torch.optim.AdamW, {}),
@@ -27,7 +43,24 @@ BUILDERS = {
     "chain": lambda lr, decay=0.1: optim.chain(
         optim.clip_by_norm(0.5), optim.adamw(lr, weight_decay=decay)
     ),
+    "lion": lambda lr, decay=0.1: optim.lion(lr, weight_decay=decay),
+    "parts": lambda lr, decay=0.1: optim.chain(
+        optim.scale_by_adam(),
+        optim.momentum(0.5),
+        optim.add_decayed_weights(decay),
+        optim.scale_by_lr(lr),
+    ),
+    "gated": lambda lr, decay=0.1: optim.skip_nonfinite(
+        optim.accumulate(optim.adamw(lr, weight_decay=decay), 2)
+    ),
+    "partition": lambda lr, decay=0.1: optim.partition(
+        {True: optim.adamw(lr, weight_decay=decay), False: optim.sgd(lr, 0.5)}, is_matrix
+    ),
 }
+
+
+def is_matrix(path, x):
+    return x.ndim == 2
 
 
 def make_params(dtype=torch.float64):
@@ -52,15 +85,15 @@ def gradient(params):
     return (tt.vmap(func.grad(loss)) if tt.plates_of(params) else func.grad(loss))(params)
 
 
-def step(opt, params, state):
-    updates, state = opt.update(gradient(params), state, params)
-    return tt.apply_updates(params, updates), state
+def step(opt, params, state, **options):
+    updates, state = opt.update(gradient(params), state, params, **options)
+    return tt.apply_updates(params, updates, **options), state
 
 
-def train(opt, params, steps=4):
+def train(opt, params, steps=4, **options):
     state = opt.init(params)
     for _ in range(steps):
-        params, state = step(opt, params, state)
+        params, state = step(opt, params, state, **options)
     return params
 
 

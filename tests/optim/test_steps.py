@@ -21,6 +21,7 @@ from tests.optim.support import (
 )
 from treetensor import optim
 from treetensor.optim import _groups
+from treetensor.optim._rounding import split_state
 
 DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
 
@@ -31,8 +32,12 @@ def test_the_steps_are_torchs(name, dtype, path):
     ours, theirs, options = RIVALS[name]
     params = make_params(dtype)
     tight = {"rtol": 1e-12, "atol": 1e-12} if dtype in (torch.float64, torch.complex128) else {}
-    expected = train_stock(lambda ps: theirs(ps, 0.05, **options), params, 6)
-    assert_close(train(ours(0.05, **options), params, 6), expected, **tight)
+    expected = train_stock(
+        lambda ps: theirs(ps, 0.05, **options), params, 50 if dtype == torch.float64 else 6
+    )
+    assert_close(
+        train(ours(0.05, **options), params, 50 if dtype == torch.float64 else 6), expected, **tight
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -77,7 +82,7 @@ def test_a_leaf_with_no_gradient_skips_the_step(name, tracked, present):
             x.grad = torch.randn_like(x) if flag else None
         grads = {k: x.grad if x.grad is None else x.grad.clone() for k, x in stock.items()}
         grads = tt.tree_map(lambda x: x.requires_grad_(tracked), grads)
-        updates, state = opt.update(grads, state, params)
+        updates, state = opt.update(grads, state, params, differentiable=tracked)
         assert all((updates[key] is None) == (grads[key] is None) for key in grads)
         params = tt.apply_updates(params, updates)
         params = dict(reversed(params.items()))  # the counts must follow the keys
@@ -93,6 +98,37 @@ def test_one_none_stands_for_a_subtree_and_a_dict_for_a_struct():
     assert updates.values()[:2] == [None, None]
     assert updates["h"].item() == pytest.approx(-0.5)
     assert state["leaf_counts"].tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("saved_without", [False, True])
+@pytest.mark.parametrize(
+    "opt",
+    [
+        optim.sgd(2**-14),
+        optim.adam(2**-14),
+        optim.chain(optim.lion(2**-13, weight_decay=0), optim.clip_by_norm(2**-13)),
+        optim.accumulate(optim.sgd(2**-13), 2),
+        optim.from_torch(lambda tensors: torch.optim.SGD(tensors, 2**-14)),
+    ],
+)
+def test_small_steps_on_narrow_floats_add_up(opt, saved_without, dtype):
+    params = {"w": torch.tensor([1.0, -2.0, 2**-8, 0.0], dtype=dtype), "wide": torch.ones(1)}
+    grads, start = {"w": torch.ones(4, dtype=dtype), "wide": None}, params["w"]
+    state = opt.init(tt.tree_to(params, torch.float32) if saved_without else params)
+    for _ in range(256):
+        updates, state = opt.update(grads, state, params)
+        params = tt.apply_updates(params, updates)
+    torch.testing.assert_close(params["w"], start - 2**-6, rtol=0, atol=1e-4)
+    assert layout(state) == layout(opt.init(params))
+
+
+def test_an_infinite_parameter_with_no_decay_stays():
+    for dtype in (torch.float32, torch.bfloat16):
+        params = [torch.tensor([-torch.inf, torch.finfo(dtype).min], dtype=dtype)]
+        opt = optim.adamw(0.1, weight_decay=[0.0])
+        updates, _ = opt.update([torch.ones(2, dtype=dtype)], opt.init(params), params)
+        assert_close(tt.apply_updates(params, updates), params)
 
 
 @pytest.mark.parametrize("name", BUILDERS)
@@ -111,12 +147,20 @@ def test_narrow_floats_get_float32_moments(name, dtype, path):
     opt, params = BUILDERS[name](0.1), make_params(dtype)
     wide = tt.tree_to(params, torch.float32)
     state, wide_state = opt.init(params), opt.init(wide)
+    before = tt.tree_zeros_like(wide)
     for size in (1e-4, 1e-2):  # the square of the first is 0 in float16
         grads = tt.tree_map(lambda x, size=size: size * torch.randn_like(x), params)
         updates, state = opt.update(grads, state, params)
         expected, wide_state = opt.update(tt.tree_to(grads, torch.float32), wide_state, wide)
-        assert_close(updates, tt.tree_to(expected, dtype))
-        assert_close(state, wide_state)
+        moments, rest = split_state(state)
+        assert_close(
+            moments,
+            wide_state,
+        )
+        assert {x.dtype for x in updates.values()} == {dtype}
+        for key, x in updates.items():  # nothing is lost: it is either taken or kept
+            torch.testing.assert_close(x + rest[key] - before[key], expected[key])
+        before = rest
 
 
 def test_a_norm_beyond_float16_is_clipped(path):
@@ -157,7 +201,7 @@ def test_a_large_model_is_stepped_in_parts(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", BUILDERS)
-@pytest.mark.parametrize("lr", [0.1, torch.tensor(0.1), lambda count: 0.1 / (1 + count)])
+@pytest.mark.parametrize("lr", [0.1, torch.tensor(0.1), optim.cosine_schedule(0.1, 5, 1)])
 def test_the_meta_device(name, lr):
     opt, params = BUILDERS[name](lr), tt.tree_to(make_params(), "meta")
     for tree in (params, {**params, "narrow": params["w"].half()}):

@@ -46,7 +46,9 @@ def test_two_plates_cross(name):
 def test_the_other_settings_can_be_swept():
     def build(x):
         return optim.chain(
-            optim.clip_by_norm(x), optim.adam(0.1, (x, 1 - x), x), optim.sgd(1.0, momentum=x)
+            optim.clip_by_norm(x),
+            optim.scale_by_adam((x, 1 - x), x),
+            optim.sgd(optim.cosine_schedule(x, 4, 1, x / 2), momentum=x),
         )
 
     params = make_params()
@@ -55,8 +57,15 @@ def test_the_other_settings_can_be_swept():
     assert_close([train(build(x), params) for x in RATES], expected)
 
 
-@pytest.mark.parametrize("name", BUILDERS)
-@pytest.mark.parametrize("how", ["func", "stock", "plates", "inside"])
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        (name, how)
+        for name in BUILDERS
+        for how in ("func", "stock", "plates", "inside")
+        if (name, how) != ("partition", "stock")  # its state holds None, which torch.func refuses
+    ],
+)
 def test_a_mapped_step(name, how):
     starts = [make_params() for _ in RATES]
     expected = [train(BUILDERS[name](x, x), p, 2) for x, p in zip(RATES.tolist(), starts)]
@@ -91,15 +100,15 @@ def test_the_state_of_a_sweep_has_its_plates_from_the_start(name):
 
 @pytest.mark.parametrize("name", BUILDERS)
 def test_derivatives_through_several_steps_match_finite_differences(name):
-    def outer(w, b, lr, decay):
-        return loss(train(BUILDERS[name](lr, decay), {"w": w, "b": b}, 3))
+    def outer(w, b, lr, decay, flag=True):
+        return loss(train(BUILDERS[name](lr, decay), {"w": w, "b": b}, 3, differentiable=flag))
 
-    inputs = [torch.randn(2, dtype=torch.float64), *RATES[1].repeat(3).unbind()]
+    inputs = [torch.randn(2, 1, dtype=torch.float64), *RATES[1].repeat(3).unbind()]
     inputs = [x.clone().requires_grad_() for x in inputs]
     assert torch.autograd.gradcheck(outer, inputs)
     expected = torch.autograd.grad(outer(*inputs), inputs)
-    for transform in (func.grad, func.jacfwd):
-        assert_close(transform(outer, (0, 1, 2, 3))(*tt.tree_detach(inputs)), expected)
+    for transform, flag in [(func.grad, None), (func.grad, False), (func.jacfwd, None)]:
+        assert_close(transform(outer, (0, 1, 2, 3))(*tt.tree_detach(inputs), flag), expected)
 
 
 @pytest.mark.parametrize("grad", [func.grad, torch.func.grad])
@@ -138,13 +147,22 @@ def reloaded(tree, tmp_path):
 
 def awkward_params():
     params = make_params(torch.float32)
-    return tt.TensorStruct({"in": params, "turned": torch.randn(2, 3).T})
+    return tt.TensorStruct({"in": params, "turned": torch.randn(2, 3).T.bfloat16()})
 
 
 @pytest.mark.parametrize("name", BUILDERS)
-@pytest.mark.parametrize("lr", [0.1, torch.tensor(0.1), tt.tag(RATES, "run")])
+@pytest.mark.parametrize(
+    "lr",
+    [
+        0.1,
+        torch.tensor(0.1),
+        optim.join_schedules([0.1, optim.linear_schedule(tt.tag(RATES, "run"), 0, 3)], [1]),
+    ],
+)
 def test_a_saved_run_resumes_bit_for_bit(name, lr, tmp_path):
     opt, params = BUILDERS[name](lr), awkward_params()
+    if name == "partition":  # a file holds no function
+        opt = optim.partition({0: optim.muon(lr), 1: optim.adam(lr)}, {"turned": 0, "in": 1})
     run = opt, *step(opt, params, opt.init(params))
     loaded = reloaded(run, tmp_path)
     assert layout(loaded) == layout(run)
@@ -160,7 +178,7 @@ def descend(opt, params, state):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "container"),
-    [("chain", dict), ("nesterov", tt.TensorStruct)],
+    [("chain", dict), ("nesterov", tt.TensorStruct), ("gated", dict)],
 )
 def test_a_compiled_step_never_recompiles(name, container, compiled, tmp_path):
     params, fast = container({"a": torch.randn(2, 3).T, "b": torch.randn(2)}), compiled(descend)
@@ -209,6 +227,29 @@ def test_a_compiled_sweep_never_recompiles(how, compiled):
     assert len(compiled.graphs) == 1
 
 
+@pytest.mark.slow
+def test_the_other_parts_compile(compiled):
+    def sign(grads, state, params, *, size):
+        return tt.tree_map(lambda x: size * x.sign(), grads), state
+
+    rate = optim.join_schedules([0.1, optim.cosine_schedule(torch.tensor(0.1), 4, 1)], [1])
+    own = optim.chain(optim.Optimizer(lambda params: (), sign), optim.scale_by_lr(rate))
+    opts = {"w": optim.muon(rate, ns_steps=1), "b": optim.lion(rate), "c": own}
+    opt = optim.partition(opts, lambda path, x: path[0])
+    params = {"w": torch.randn(3, 2), "b": torch.randn(2).bfloat16(), "c": torch.randn(1)}
+
+    def run(opt, params, state):
+        updates, state = opt.update(params, state, params, size=0.5)
+        return tt.apply_updates(params, updates), state
+
+    fast, state = compiled(run), opt.init(params)
+    for _ in range(3):
+        expected = run(opt, params, state)
+        params, state = fast(opt, params, state)
+        assert_close((params, state), expected)
+    assert len(compiled.graphs) == 1
+
+
 def test_an_optimizer_is_a_record_of_two_functions():
     inner = optim.sgd(0.1)
 
@@ -216,15 +257,16 @@ def test_an_optimizer_is_a_record_of_two_functions():
         return inner.update(tt.tree_map(lambda x: 2 * x, grads), state, params)
 
     own = optim.Optimizer(inner.init, update)
-    assert list(own) == [own.init, update]
+    assert list(own) == [own.init, own.update]
     assert tt.tree_leaves(own) == []
     params = make_params()
     assert_close(train(own, params), train(optim.sgd(0.2), params))
     assert_close(train(optim.Optimizer(*inner), params), train(inner, params))
     mapped = torch.func.vmap(lambda opt: train(opt, params))
-    chained = mapped(tt.stack([optim.chain(own, optim.adam(x)) for x in RATES]))
+    chained = mapped(tt.stack([optim.chain(optim.scale_by_adam(eps=x), own) for x in RATES]))
     assert_close(
-        tt.unstack(chained), [train(optim.chain(own, optim.adam(x)), params) for x in RATES]
+        tt.unstack(chained),
+        [train(optim.chain(optim.scale_by_adam(eps=x), own), params) for x in RATES],
     )
 
 
@@ -262,8 +304,9 @@ def test_a_mapped_step_is_differentiable(vmap):
     def outer(w):
         def member(w):
             opt = optim.adamw(0.1)
-            state = opt.update(w * w, opt.init(w), w)[1]
-            return opt.update(w, state, w)[0]
+            flag = True if tt.is_plated(w) else None  # plates are no transform
+            state = opt.update(w * w, opt.init(w), w, differentiable=flag)[1]
+            return opt.update(w, state, w, differentiable=flag)[0]
 
         return tt.tree_sum(vmap(member)(w), keep=())
 

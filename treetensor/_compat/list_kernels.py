@@ -27,7 +27,7 @@ def _add_each(tensors: list[Tensor], others: list[Tensor], alpha: Any = 1) -> li
     return [torch.add(x, y, alpha=alpha) for x, y in zip(tensors, others)]
 
 
-def _norm_each(tensors: list[Tensor], order: int, dtype: torch.dtype) -> list[Tensor]:
+def _norm_each(tensors: list[Tensor], order: float, dtype: Any) -> list[Tensor]:
     return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
 
 
@@ -65,9 +65,9 @@ def beneath_vmap(values: list[Any]) -> tuple[list[Tensor], Callable[[Tensor], Te
     return plain, lambda tensor: _add_batch_dim(tensor, 0, level)
 
 
-def has_adam_kernel(tensor: Tensor) -> bool:
+def has_adam_kernel(dtype: torch.dtype, device: torch.device) -> bool:
     """Whether `add_adam_step` takes tensors of this dtype and device."""
-    return _fused_adam is not None and not tensor.is_complex() and (tensor.is_cpu or tensor.is_cuda)
+    return _fused_adam is not None and not dtype.is_complex and device.type in ("cpu", "cuda")
 
 
 def add_adam_step(

@@ -12,6 +12,7 @@ from treetensor._compat.list_kernels import add_all, can_fuse
 from treetensor._compat.neighbours.tensordicts import is_non_tensor
 from treetensor._compat.pytree import match_exactly
 from treetensor._errors import StructureError
+from treetensor._tree.history import detached, drops_history
 from treetensor._tree.leaves import Lifted, is_lifted, same_values
 from treetensor._tree.lifted_values import (
     TENSORS,
@@ -31,7 +32,13 @@ _kind = operator.attrgetter("dtype", "layout")
 _FUSED_KINDS = [{(torch.float32, torch.strided)}, {(torch.float64, torch.strided)}]
 
 
-def apply_updates(tree: Tree, updates: Any, scale: float | Tensor | Lifted = 1.0) -> Tree:
+def apply_updates(
+    tree: Tree,
+    updates: Any,
+    scale: float | Tensor | Lifted = 1.0,
+    *,
+    differentiable: bool | None = None,
+) -> Tree:
     """Compute `tree + scale * updates`, leaf by leaf.
 
     Args:
@@ -39,6 +46,8 @@ def apply_updates(tree: Tree, updates: Any, scale: float | Tensor | Lifted = 1.0
         updates: A tree with the same keys, where a dict may stand for a struct or the reverse.
             `None` leaves a leaf or a subtree unchanged.
         scale: The factor of each update, such as minus the learning rate. It may be a `Plated`.
+        differentiable: Whether the result has autograd history, which `.backward()` through steps
+            needs. By default it has none. Inside `func.grad` and its kin it always has.
 
     Returns:
         A new tree with the structure and dtypes of `tree`. An updated value gains the plates of its
@@ -47,12 +56,18 @@ def apply_updates(tree: Tree, updates: Any, scale: float | Tensor | Lifted = 1.0
     Raises:
         StructureError: If the structures or shapes differ, one tensor stands at two places, or
             an update would change the dtype of an integer or bool tensor.
+        ValueError: If `tree` or `scale` requires grad, and `differentiable` is left out.
 
     >>> tt.apply_updates({"w": torch.ones(1), "n": 3}, {"w": torch.ones(1), "n": None}, -0.5)
     {'w': tensor([0.5000]), 'n': 3}
     """
     leaves, treedef = flatten_values(tree)
-    refuse_shared(leaves, functools.partial(show_leaf_path, treedef))
+    show = functools.partial(show_leaf_path, treedef)
+    refuse_shared(leaves, show)
+    if drops_history(differentiable, leaves, show, [scale] if isinstance(scale, TENSORS) else []):
+        if differentiable is False:
+            return apply_updates(*detached((tree, updates, scale)))
+        updates = detached(updates)
     steps = match_exactly(treedef, updates)
     if steps is not None and type(scale) in (int, float) and _can_add_at_once(leaves, steps):
         return treedef.unflatten(add_all(leaves, steps, alpha=scale))

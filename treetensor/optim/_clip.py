@@ -6,34 +6,25 @@ import torch
 
 from treetensor._compat.list_kernels import can_fuse, multiply_all, norm_all
 from treetensor._tree.lifted_values import wide_dtype, widen
-from treetensor.optim._groups import real_dtype, safe_sqrt
+from treetensor.optim._groups import as_factor, safe_sqrt
 from treetensor.optim._leaves import ParamLeaves
-from treetensor.optim._optimizer import Optimizer, check_state, register_optimizer
-from treetensor.optim._rates import Scalar, checked_scalar
+from treetensor.optim._optimizer import BuiltIn, Extras, Optimizer
+from treetensor.optim._settings import Scalar, as_node, beside, checked_scalar
 
 _NORM_OFFSET = 1e-6  # what torch.nn.utils.clip_grad_norm_ adds to the norm
 
 
-class ClipByNorm(Optimizer):
-    """What `clip_by_norm` returns."""
-
-    def __init__(self, max_norm: Scalar) -> None:
-        self._keep(max_norm=max_norm)
-
-    def init(self, params: Any) -> Any:
-        ParamLeaves(params)  # refuses what cannot be trained
+@as_node
+class ClipByNorm(BuiltIn):
+    def _init(self, leaves: ParamLeaves) -> Any:
         return {}
 
-    def update(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        check_state(state, (), self)
-        leaves = ParamLeaves(params)
+    def _update(self, grads: Any, state: Any, leaves: ParamLeaves, extras: Extras) -> Any:
+        self._check_state(state, ())
         gradients = leaves.read_gradients(grads)
-        positions = [i for i, gradient in enumerate(gradients) if gradient is not None]
-        given = [gradients[i] for i in positions]
-        clipped = _clip(given, self._settings["max_norm"], leaves.uniform)
-        for i, value in zip(positions, clipped):
-            gradients[i] = value
-        return leaves.build_updates(gradients), {}
+        given = [x for x in gradients if x is not None]
+        clipped = iter(_clip(given, self._settings["max_norm"], leaves.uniform))
+        return leaves.build_updates([None if x is None else next(clipped) for x in gradients]), {}
 
 
 def _clip(grads: list[Any], max_norm: Any, uniform: bool) -> list[Any]:
@@ -48,8 +39,7 @@ def _clip(grads: list[Any], max_norm: Any, uniform: bool) -> list[Any]:
         if factor.dtype == first.dtype:
             return list(multiply_all(grads, factor))
     else:
-        squares = [_sum_of_squares(x) for x in grads]
-        squares = [x if x.device == first.device else x.to(first.device) for x in squares]
+        squares = [beside(_sum_of_squares(x), first.device) for x in grads]
         factor = _factor(safe_sqrt(sum(squares[1:], squares[0])), max_norm)
     return [_scaled(x, factor) for x in grads]
 
@@ -64,14 +54,13 @@ def _factor(norm: Any, max_norm: Any) -> Any:
     norm = norm + _NORM_OFFSET
     if isinstance(max_norm, float):
         return norm.clamp(max=max_norm) / norm
-    return torch.minimum(norm, max_norm.to(device=norm.device, dtype=norm.dtype)) / norm
+    return torch.minimum(norm, as_factor(max_norm, norm.dtype, norm.device)) / norm
 
 
 def _scaled(grad: Any, factor: Any) -> Any:
     """The product in the gradient's dtype. A narrow one could not hold a small factor."""
     dtype = wide_dtype(grad.dtype)
-    if (factor.dtype, factor.device) != (real_dtype(dtype), grad.device):
-        factor = factor.to(device=grad.device, dtype=real_dtype(dtype))
+    factor = as_factor(factor, dtype, grad.device)
     return grad * factor if grad.dtype == dtype else (grad.to(dtype) * factor).to(grad.dtype)
 
 
@@ -86,17 +75,9 @@ def clip_by_norm(max_norm: Scalar) -> Optimizer:
     Returns:
         An `Optimizer` to put first in a `chain`. Its state is an empty dict.
 
-    Raises:
-        ValueError: If `max_norm` is negative or NaN.
-        TypeError: If it is a bool or no number.
-        StructureError: From `update`, if the gradients do not match the parameters.
-
     >>> from treetensor import optim
     >>> clip, params = optim.clip_by_norm(1.0), [torch.zeros(1), torch.zeros(1)]
     >>> clip.update([torch.tensor([3.0]), torch.tensor([4.0])], clip.init(params), params)[0]
     [tensor([0.6000]), tensor([0.8000])]
     """
-    return ClipByNorm(checked_scalar(max_norm, "max_norm", limit=None))
-
-
-register_optimizer(ClipByNorm)
+    return ClipByNorm(max_norm=checked_scalar(max_norm, "max_norm", limit=None))

@@ -13,13 +13,12 @@ from treetensor._compat.list_kernels import PLAIN_TYPES
 from treetensor._compat.pytree import match_exactly
 from treetensor._errors import StructureError
 from treetensor._plates.core.frame import Frame
-from treetensor._plates.core.plated import Plated, frame_of, from_labels
+from treetensor._plates.core.plated import Plated, frame_of, from_labels, is_narrow
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import hides_tensors, is_inexact, unregistered_error
 from treetensor._tree.lifted_values import TENSORS, raw_of, unwrap_non_tensor, wide_dtype
 from treetensor._tree.pairing import flatten_updates
 from treetensor._tree.sharing import refuse_shared
-from treetensor._tree.split import Split, keep_apart
 from treetensor._tree.walk import paths_of, show_leaf_path, tree_flatten
 from treetensor.func._flat_calls import mark_derivative
 
@@ -31,16 +30,19 @@ _FIXES = {
 }
 
 
-class ParamLeaves(Split):
+class ParamLeaves:
     """A tree of parameters, split into those that are trained and the rest. A `Plated` is one leaf.
 
     Attributes:
+        tensors, positions: The trained leaves, and where they stand among all `leaves`.
+        sweep: The plates of the optimizer's settings.
+        has_narrow: Whether some parameter is bfloat16 or float16.
         uniform: Whether all leaves are ordinary tensors of one floating dtype and device,
             and all that was read is like them. Such trees are checked a whole list at a time.
     """
 
-    def __init__(self, params: Any) -> None:
-        classes = []
+    def __init__(self, params: Any, sweep: Frame) -> None:
+        self.tree, self.sweep, classes = params, sweep, []
 
         def is_leaf(value: Any) -> bool:
             classes.append(type(value))
@@ -54,9 +56,12 @@ class ParamLeaves(Split):
         self._shapes = list(map(_shape, self.leaves)) if self.uniform else []
         self._raw = [raw_of(x) for x in leaves] if has_plates else leaves
         everything = list(range(len(leaves)))
-        trained = everything if self.uniform else [i for i in everything if self._is_trained(i)]
+        self.positions = (
+            everything if self.uniform else [i for i in everything if self._is_trained(i)]
+        )
+        self.tensors = self.leaves if self.uniform else [self.leaves[i] for i in self.positions]
+        self.has_narrow = any(map(is_narrow, self.tensors[:1] if self.uniform else self.tensors))
         refuse_shared(self.leaves, self.show)
-        super().__init__(self.leaves, self.treedef.unflatten, trained, keep_apart)
 
     def _is_trained(self, position: int) -> bool:
         leaf = self.leaves[position]
@@ -79,7 +84,7 @@ class ParamLeaves(Split):
         """The tree with a tensor in place of each `Plated`, so that a walk stops there."""
         return self.treedef.unflatten(self._raw)
 
-    def read(self, tree: Any, role: str) -> list[Any]:
+    def read(self, tree: Any, role: str, optional: bool = False) -> list[Any]:
         """The checked part of `tree` at each of `positions`. `role` is "gradient" or "state"."""
         parts = match_exactly(self.treedef, tree)
         if parts is None:
@@ -92,7 +97,7 @@ class ParamLeaves(Split):
         if self.uniform and self._are_like_leaves(parts):
             return parts
         self.uniform = False
-        parts = [self._checked(i, part, role) for i, part in enumerate(parts)]
+        parts = [self._checked(i, part, role, optional) for i, part in enumerate(parts)]
         return [parts[i] for i in self.positions]
 
     def _are_like_leaves(self, parts: list[Any]) -> bool:
@@ -102,15 +107,15 @@ class ParamLeaves(Split):
             and set(map(_kind, parts)) == {_kind(self.leaves[0])}
         )
 
-    def _checked(self, position: int, part: Any, role: str) -> Any:
+    def _checked(self, position: int, part: Any, role: str, optional: bool) -> Any:
         leaf, ours, tensor = self.leaves[position], self._raw[position], raw_of(part)
         part = part if isinstance(tensor, Tensor) else tensor  # a Plated may hold None
-        if leaf is self.others[position]:  # it was not taken out, so it is not trained
+        if not is_inexact(ours):
             is_number = isinstance(part, (float, complex, np.ndarray)) and part is not leaf
             if is_inexact(tensor) or is_number:
                 raise self._mismatch(position, part, role, "Only floating tensors are trained.")
             return None
-        if part is None and role == "gradient":
+        if part is None and optional:
             return None
         if not is_inexact(tensor) or part.shape != leaf.shape:
             raise self._mismatch(position, part, role, "They need one shape and kind of number.")
@@ -126,11 +131,14 @@ class ParamLeaves(Split):
 
     def read_gradients(self, grads: Any) -> list[Any]:
         """The gradient of each of `tensors`, or None."""
-        return self.read(grads, "gradient")
+        return self.read(grads, "gradient", optional=True)
 
     def build(self, values: list[Any]) -> Any:
         """A tree like the parameters, with a value for each of `tensors`, and None for the rest."""
-        return self.fill(values, [None] * len(self.others))
+        if len(values) < len(self.leaves):
+            by_position = dict(zip(self.positions, values))
+            values = [by_position.get(i) for i in range(len(self.leaves))]
+        return self.treedef.unflatten(values)
 
     def build_updates(self, values: list[Any]) -> Any:
         """Like `build`, but a distribution in the tree is told that it holds no parameters."""
@@ -140,22 +148,12 @@ class ParamLeaves(Split):
         return mark_derivative(tree)
 
     def zeros(self, sweep: Frame) -> Any:
-        """A tree of moments, which also have the plates `sweep`.
+        """A tree of moments, which also have the plates `sweep`."""
+        return self.build([self.zeros_like(x, sweep) for x in self.tensors])
 
-        Each element is contiguous, as the fused kernel needs, and the plates are outermost in
-        memory, as `tag` and vmap leave them.
-        """
-        values = []
-        for leaf in self.tensors:
-            plates, tensor = frame_of(leaf).merge(sweep), raw_of(leaf)
-            dtype = wide_dtype(tensor.dtype)
-            if plates.is_empty and not _compat.in_transform():
-                zeros = torch.zeros_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
-            else:
-                zeros = tensor.new_zeros((*[x.size for x in plates.axes], *leaf.shape), dtype=dtype)
-                zeros = from_labels(zeros, [*plates.names, *[None] * leaf.ndim], plates)
-            values.append(zeros)
-        return self.build(values)
+    def zeros_like(self, leaf: Any, sweep: Frame | None = None) -> Any:
+        plates = frame_of(leaf).merge(self.sweep if sweep is None else sweep)
+        return plated_zeros(leaf, plates, wide_dtype(leaf.dtype))
 
     def zero_counts(self, *shape: int) -> Tensor:
         """int64 zeros on the device of the first parameter."""
@@ -166,6 +164,18 @@ class ParamLeaves(Split):
         if _compat.in_transform():
             return first.new_zeros(shape, dtype=torch.int64)
         return torch.zeros(shape, dtype=torch.int64, device=first.device)
+
+
+def plated_zeros(like: Any, plates: Frame, dtype: torch.dtype) -> Any:
+    """Zeros with `plates`, whose elements have the shape of `like`.
+
+    Each element is contiguous, as the fused kernel needs, and the plates are outermost in memory,
+    as `tag` and vmap leave them.
+    """
+    if plates.is_empty and not _compat.in_transform():
+        return torch.zeros_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+    zeros = raw_of(like).new_zeros((*[x.size for x in plates.axes], *like.shape), dtype=dtype)
+    return from_labels(zeros, [*plates.names, *[None] * like.ndim], plates)
 
 
 def check_counts(state: dict[str, Any], key: str, shape: tuple[int, ...]) -> Any:

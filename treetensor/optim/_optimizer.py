@@ -1,17 +1,23 @@
-"""The record of an optimizer's two functions, and `chain`."""
+"""What all optimizers do around their steps, and `chain`."""
 
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from treetensor._errors import StructureError
+from treetensor._plates.core.plated import is_plated, merged_frame
 from treetensor._tree.describe import describe
-from treetensor._tree.registry import Node, register
-from treetensor._tree.walk import is_node
+from treetensor._tree.history import detached, drops_history, refuse_history
+from treetensor._tree.walk import tree_leaves
+from treetensor.optim._leaves import ParamLeaves
+from treetensor.optim._rounding import round_updates, split_state, with_rounded_off
+from treetensor.optim._settings import Configured, as_node
+
+Extras = dict[str, Any]
 
 
-class Optimizer:
+@as_node
+class Optimizer(Configured):
     """A record of two pure functions, in optax's convention. It unpacks as `init, update = opt`.
 
     It is a node. The tensors among the settings of a built-in optimizer are its leaves, so a rate
@@ -19,8 +25,8 @@ class Optimizer:
 
     Args:
         init: `init(params)` gives the first state, a tree of tensors.
-        update: `update(grads, state, params)` gives `(updates, state)`. The updates are to be added
-            to the parameters, as `tt.apply_updates` does.
+        update: `update(grads, state, params)` gives `(updates, state)`. It also gets those keyword
+            arguments of a call that it takes.
 
     Raises:
         TypeError: If `init` or `update` is not callable.
@@ -37,11 +43,6 @@ class Optimizer:
 
     __module__ = "treetensor.optim"
 
-    # All that the optimizer holds, by name, and the names of those values that are its children.
-    # The second is remembered, because a transform may rebuild the node with ints as children.
-    _settings: dict[str, Any]
-    _child_names: tuple[str, ...]
-
     def __init__(self, init: Callable[..., Any], update: Callable[..., tuple[Any, Any]]) -> None:
         for name, function in (("init", init), ("update", update)):
             if not callable(function):
@@ -49,82 +50,124 @@ class Optimizer:
                     f"An Optimizer's {name} must be a function, not {describe(function)}. Pass "
                     "init(params) and update(grads, state, params)."
                 )
-        self._keep(init=init, update=update)
+        super().__init__(init=init, update=update)
 
-    def _keep(self, **settings: Any) -> None:
-        self._settings = settings
-        self._child_names = tuple(
-            [name for name, x in settings.items() if isinstance(x, Tensor) or is_node(x)]
-        )
+    def init(self, params: Any) -> Any:
+        """The first state for these parameters."""
+        leaves = ParamLeaves(params, merged_frame(tree_leaves(self, is_plated)))
+        state = self._init(leaves)
+        return with_rounded_off(state, leaves) if self._rounds(leaves) else state
 
-    @property
-    def init(self) -> Callable[[Any], Any]:
-        """The function from the parameters to the first state."""
-        return self._settings["init"]
+    def update(
+        self,
+        grads: Any,
+        state: Any,
+        params: Any,
+        *,
+        differentiable: bool | None = None,
+        **extras: Any,
+    ) -> tuple[Any, Any]:
+        """The updates, which `tt.apply_updates` adds to the parameters, and the next state.
 
-    @property
-    def update(self) -> Callable[[Any, Any, Any], tuple[Any, Any]]:
-        """The function from `(grads, state, params)` to `(updates, state)`."""
-        return self._settings["update"]
+        `differentiable` is as in `tt.apply_updates`. `extras` go to the parts that take them.
+        """
+        for name in extras:
+            if not any([_takes(part, name) for part in self._parts()]):
+                raise TypeError(f"No part of the optimizer takes the keyword {name!r}. Remove it.")
+        settings = tree_leaves(self, is_plated) if self._child_names else []
+        opt, leaves = self, ParamLeaves(params, merged_frame(settings))
+        drops = drops_history(differentiable, leaves.leaves, leaves.show, settings)
+        if drops:
+            grads, state = detached((grads, state))
+        if drops and differentiable is False:
+            opt, leaves = detached(self), ParamLeaves(detached(params), leaves.sweep)
+        if differentiable:
+            extras["differentiable"] = True
+        state, rounded_off = split_state(state)
+        updates, state = opt._update(grads, state, leaves, extras)
+        if self._rounds(leaves):
+            updates, state = round_updates(updates, state, rounded_off, leaves)
+        if drops and differentiable is None:
+            refuse_history(updates)
+        return detached((updates, state)) if drops and differentiable is False else (updates, state)
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.init, self.update))
 
-    def __repr__(self) -> str:
-        settings = ", ".join([f"{name}={describe(x)}" for name, x in self._settings.items()])
-        return f"{type(self).__name__}({settings})"
+    # Subclasses replace what follows. Optimizers that hold others call these, not the above.
+
+    def _init(self, leaves: ParamLeaves) -> Any:
+        return self._settings["init"](leaves.tree)
+
+    def _update(self, grads: Any, state: Any, leaves: ParamLeaves, extras: Extras) -> Any:
+        taken = {name: x for name, x in extras.items() if _takes(self, name)}
+        return self._settings["update"](grads, state, leaves.tree, **taken)
+
+    def _parts(self) -> list["Optimizer"]:
+        """The innermost optimizers that this one is made of."""
+        return [self]
+
+    def _gives_sign(self) -> bool:
+        """Whether it is known to turn gradients into steps downhill."""
+        return any([part is not self and part._gives_sign() for part in self._parts()])
+
+    def _rounds(self, leaves: ParamLeaves) -> bool:
+        return leaves.has_narrow and self._gives_sign()
 
 
-def register_optimizer(cls: type[Optimizer]) -> None:
-    """Make a class of optimizers a node."""
+class BuiltIn(Optimizer):
+    """An optimizer of ours, which is made from its settings."""
 
-    def flatten(optimizer: Optimizer) -> tuple[list[Any], Any]:
-        settings, names = optimizer._settings, optimizer._child_names
-        static = tuple([(name, x) for name, x in settings.items() if name not in names])
-        return [settings[name] for name in names], (names, static)
+    def __init__(self, **settings: Any) -> None:
+        Configured.__init__(self, **settings)
 
-    def unflatten(aux: Any, children: Any) -> Optimizer:
-        optimizer = object.__new__(cls)
-        optimizer._settings = dict([*zip(aux[0], children), *aux[1]])
-        optimizer._child_names = aux[0]
-        return optimizer
+    def _check_state(self, state: Any, keys: Sequence[Any]) -> None:
+        fits = isinstance(state, dict) and len(state) == len(keys)
+        if not (fits and all([key in state for key in keys])):
+            raise self._state_error(state, f"a dict with the keys {describe(list(keys))}")
 
-    register(Node(cls, f"treetensor.optim.{cls.__name__}", flatten, unflatten, lambda aux: aux[0]))
-
-
-def check_state(state: Any, keys: tuple[str, ...], optimizer: Optimizer) -> None:
-    """Refuse a state that is not a dict with these keys."""
-    if not (
-        isinstance(state, dict) and len(state) == len(keys) and all([k in state for k in keys])
-    ):
-        raise _state_error(state, f"a dict with the keys {list(keys)}", optimizer)
+    def _state_error(self, state: Any, expected: str) -> StructureError:
+        return StructureError(
+            f"The state of {type(self).__name__} is {expected}, not {describe(state)}. Call "
+            "update(grads, state, params) with the state from this optimizer's init or last update."
+        )
 
 
-def _state_error(state: Any, expected: str, optimizer: Optimizer) -> StructureError:
-    return StructureError(
-        f"The state of {type(optimizer).__name__} is {expected}, not {describe(state)}. Call "
-        "update(grads, state, params) with the state from this optimizer's init or last update."
-    )
+def _takes(part: Optimizer, keyword: str) -> bool:
+    if "update" not in part._settings:
+        return False
+    parameters = inspect.signature(part._settings["update"]).parameters
+    return keyword in parameters or any([x.kind is x.VAR_KEYWORD for x in parameters.values()])
 
 
-class OptimizerChain(Optimizer):
+def checked_optimizer(value: Any, where: str) -> Optimizer:
+    if not isinstance(value, Optimizer):
+        raise TypeError(
+            f"{where} is a {type(value).__name__}. Pass one optimizer there, such as "
+            "optim.sgd(0.1), optim.Optimizer(init, update) or optim.from_torch(make)."
+        )
+    return value
+
+
+@as_node
+class OptimizerChain(BuiltIn):
     """Optimizers in a row. The state is a tuple of their states."""
 
-    def __init__(self, optimizers: tuple[Optimizer, ...]) -> None:
-        self._keep(optimizers=optimizers)
+    def _init(self, leaves: ParamLeaves) -> Any:
+        return tuple([optimizer._init(leaves) for optimizer in self._settings["optimizers"]])
 
-    def init(self, params: Any) -> Any:
-        return tuple([optimizer.init(params) for optimizer in self._settings["optimizers"]])
-
-    def update(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+    def _update(self, grads: Any, state: Any, leaves: ParamLeaves, extras: Extras) -> Any:
         optimizers = self._settings["optimizers"]
         if not (isinstance(state, (tuple, list)) and len(state) == len(optimizers)):
-            raise _state_error(state, f"a tuple of {len(optimizers)} states", self)
+            raise self._state_error(state, f"a tuple of {len(optimizers)} states")
         states = []
         for optimizer, part in zip(optimizers, state):
-            grads, part = optimizer.update(grads, part, params)
+            grads, part = optimizer._update(grads, part, leaves, extras)
             states.append(part)
         return grads, tuple(states)
+
+    def _parts(self) -> list[Optimizer]:
+        return [part for member in self._settings["optimizers"] for part in member._parts()]
 
 
 def chain(*optimizers: Optimizer) -> Optimizer:
@@ -138,6 +181,7 @@ def chain(*optimizers: Optimizer) -> Optimizer:
 
     Raises:
         TypeError: If an argument is not an `Optimizer`.
+        ValueError: If a rate or a weight decay follows the optimizer that gives the sign.
 
     >>> from treetensor import optim
     >>> opt = optim.chain(optim.clip_by_norm(1.0), optim.sgd(0.1))
@@ -145,15 +189,15 @@ def chain(*optimizers: Optimizer) -> Optimizer:
     >>> opt.update({"w": torch.tensor([3.0, 4.0])}, opt.init(params), params)[0]
     {'w': tensor([-0.0600, -0.0800])}
     """
-    for position, optimizer in enumerate(optimizers):
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(
-                f"Argument {position} of chain is a {type(optimizer).__name__}. Pass each "
-                "optimizer as an argument of its own, such as optim.sgd(0.1) or "
-                "optim.Optimizer(init, update)."
+    signed = None
+    for i, optimizer in enumerate(optimizers):
+        parts = checked_optimizer(optimizer, f"Argument {i} of chain")._parts()
+        decays = any(["weight_decay" in part._settings for part in parts])
+        if signed is not None and (decays or optimizer._gives_sign()):
+            raise ValueError(
+                f"Argument {signed} of chain turns gradients into steps downhill, so argument {i} "
+                "would climb. Chain parts such as scale_by_adam, momentum and add_decayed_weights, "
+                "and end with one scale_by_lr."
             )
-    return OptimizerChain(optimizers)
-
-
-register_optimizer(Optimizer)
-register_optimizer(OptimizerChain)
+        signed = i if optimizer._gives_sign() else signed
+    return OptimizerChain(optimizers=optimizers)

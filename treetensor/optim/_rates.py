@@ -1,57 +1,21 @@
-"""Check an optimizer's settings, and find the learning rate and the decay of each leaf."""
+"""Find the learning rate and the decay of each leaf."""
 
 import math
-import numbers
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from treetensor import _compat
 from treetensor._compat.pytree import match_exactly
 from treetensor._errors import StructureError
 from treetensor._plates.core.plated import Plated
 from treetensor._tree.describe import describe
-from treetensor._tree.lifted_values import raw_of, unwrap_non_tensor
 from treetensor._tree.pairing import pair_with_prefix
 from treetensor._tree.walk import is_node, show_leaf_path, tree_flatten, tree_leaves
 from treetensor.optim._leaves import ParamLeaves
+from treetensor.optim._settings import find_problem
 
-Scalar = float | Tensor | Plated
 Rate = Any  # a Scalar, a prefix tree of them, or a function from the step count to either
-
-
-def _problem(value: Any, limit: float | None, wait: bool) -> tuple[type[Exception], str] | None:
-    """The class and the end of the error for a setting, or None if it lies in [0, `limit`).
-
-    A tensor on an accelerator is read only if the caller can `wait` for the device.
-    """
-    tensor = raw_of(value)
-    is_tensor = isinstance(tensor, Tensor)
-    if isinstance(value, bool) or (is_tensor and tensor.dtype == torch.bool):
-        return TypeError, "A bool would count as 1. For a mask, give numbers, with 0.0 for False."
-    if tensor.is_complex() if is_tensor else not isinstance(value, numbers.Real):
-        return TypeError, "Give a real number, a tensor or a Plated."
-    fix = "Give a value of 0 or more" + ("." if limit is None else f", and below {limit}.")
-    if is_tensor and (tensor.is_meta or not (wait or tensor.is_cpu)):
-        return None
-    valid = tensor >= 0 if limit is None else (tensor >= 0) & (tensor < limit)
-    if is_tensor and _compat.values_hidden():
-        if not _compat.in_transform():  # the assertion has no vmap rule
-            _compat.assert_async(valid.all(), f"treetensor: an optimizer has a bad setting. {fix}")
-        return None
-    return None if (_compat.all_true(valid) if is_tensor else valid) else (ValueError, fix)
-
-
-def checked_scalar(value: Any, name: str, limit: float | None = math.inf) -> Scalar:
-    """A setting that is one value for all leaves, with any number as a float."""
-    problem = _problem(value, limit, wait=True)
-    if problem is None and isinstance(value, (Tensor, Plated)) and value.ndim:
-        problem = ValueError, "Give one value. For a sweep, make the axis a plate with tt.tag."
-    if problem is not None:
-        raise problem[0](f"{name} is {describe(value)}. {problem[1]}")
-    return value if isinstance(value, (Tensor, Plated)) else float(value)
 
 
 def checked_rate(rate: Rate, name: str, wait: bool = True) -> Rate:
@@ -59,12 +23,10 @@ def checked_rate(rate: Rate, name: str, wait: bool = True) -> Rate:
     if _is_schedule(rate):
         return rate
     entries, treedef = tree_flatten(rate, _is_entry)
-    # A rate made by tree_map over plated parameters has its number inside a Plated.
-    entries = [unwrap_non_tensor(entry) for entry in entries]
     for i, entry in enumerate(entries):
         if _is_schedule(entry) or (entry is None and rate is not None):
             continue
-        problem = _problem(entry, math.inf, wait)
+        problem = find_problem(entry, math.inf, wait)
         if problem is not None:
             where = "" if entry is rate else f" at {show_leaf_path(treedef, i)}"
             raise problem[0](f"{name}{where} is {describe(entry)}. {problem[1]}")
@@ -112,8 +74,6 @@ class LeafRates:
         if self.choices is not None or _has_axes(self.values[0]):
             rates = [self.values[self.choice(i)] for i in range(len(params.positions))]
             _check_rates(rates, name, params)
-        if self.choices is not None:
-            self.choices = params.per_tensor(self.choices)
 
     def _spread(self, prefix: Any, name: str, params: ParamLeaves) -> None:
         values, treedef = tree_flatten(prefix, _is_entry)
