@@ -314,6 +314,16 @@ def test_a_write_to_a_tensor_attribute_is_stopped():
     assert module.calls == 0
 
 
+def test_a_module_that_is_hidden_in_a_list_may_be_called_but_not_changed():
+    hidden = module_that(lambda self, y: self.hidden[0](y), hidden=[nn.BatchNorm1d(3)])
+    apply, params, state = func.pure(hidden)
+    with pytest.raises(RuntimeError, match="plain attribute"):
+        apply(params, state, torch.randn(2, 3))
+    assert not hidden.hidden[0].running_mean.any()
+    hidden.hidden[0].eval().requires_grad_(False)
+    assert_trains_as_stock(hidden)
+
+
 def test_only_arguments_that_are_written_are_copied():
     class First(nn.Module):
         def forward(self, batch):

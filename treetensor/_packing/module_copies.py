@@ -145,25 +145,28 @@ def _contents(value: Any) -> dict[Any, Any]:
 
 
 def _plain_objects(graph: ObjectGraph) -> list[Vertex]:
-    """The plain objects among the modules' attributes, such as a configuration.
+    """The plain objects among the modules' attributes, such as a config or a module in a list.
 
     Hooks stay shared, as they report to their owners. So does an object whose class has its own
     way to be copied, such as an enum or a logger.
     """
     found: list[Vertex] = []
-    for module in [x for x in graph.vertices if x.parts and isinstance(x.value, nn.Module)]:
+    modules = set(graph.modules)
+    for module in graph.modules:
         for name, child in zip(module.parts.keys, module.children):  # type: ignore[union-attr]
-            parts, seen = [] if name in _TORCHS else [child], {child}
-            for part in parts:  # grows as it is read
-                if len(parts) <= _MAX_PARTS and _is_plain(part):
-                    parts += [x for x in part.children if x not in seen and _is_plain(x)]
-                    seen.update(part.children)
-            found += filter(_is_plain, parts) if len(parts) <= _MAX_PARTS else ()
+            parts, seen, pending = [], set(), [] if name in _TORCHS else [child]
+            while pending and len(parts) <= _MAX_PARTS:
+                part = pending.pop()
+                if part not in seen and part not in modules and _is_plain(part):
+                    parts.append(part)
+                    pending += part.children
+                seen.add(part)
+            found += () if pending else parts
     return found
 
 
 def _is_plain(vertex: Vertex) -> bool:
-    if vertex.parts is None or isinstance(vertex.value, nn.Module):
+    if vertex.parts is None:
         return False
     if vertex.parts.shell is None:
         return not callable(vertex.value)

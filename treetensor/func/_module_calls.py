@@ -82,7 +82,8 @@ class ModuleCaller:
         values = self.copier.build(tensors)
         position = {id(value): at for at, value in enumerate(values)}
         self.classes = {type(values[at]) for at, *_ in self.copier.objects}
-        modules = {at: x for at, x in enumerate(values) if isinstance(x, nn.Module)}
+        built = list(enumerate(values))[len(self.copier.plan.constants) :]
+        modules = {at: x for at, x in built if isinstance(x, nn.Module)}
         self.expected: set[Spot] = set()
         buffers = set()
         for at, part in modules.items():
@@ -104,7 +105,7 @@ class ModuleCaller:
         self.recurrent = [at for at, part in modules.items() if isinstance(part, nn.RNNBase)]
         self.expected |= {(at, name) for at in self.recurrent for name in FLAT_WEIGHTS}
         weights = [x for at in self.recurrent for x in modules[at].parameters()]
-        self.recurrent_weights = sorted({number_of[id(x)] for x in weights})
+        self.recurrent_weights = sorted({number_of[id(x)] for x in weights if id(x) in number_of})
         self.with_buffers = [at for at, part in modules.items() if getattr(part, BUFFERS)]
         self.attributes = [x for x in self.copier.plan.constants if isinstance(x, Tensor)]
         self._copy_these(buffers)
