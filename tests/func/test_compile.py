@@ -14,12 +14,18 @@ class Words(tt.TensorWrapper):
 
 
 def loss(p):
-    return (p["s"]["w"].sin() * p["tied"] * p["ids"]).sum() ** p["n"]
+    return (p["s"]["w"].sin() * p["v"] * p["ids"]).sum() ** p["n"]
 
 
 def tree():
     w = torch.randn(3)
-    return {"s": tt.TensorStruct({"w": w}), "tied": w, "ids": torch.arange(3), "n": 2, "m": "train"}
+    return {
+        "s": tt.TensorStruct({"w": w}),
+        "v": -w,
+        "ids": torch.arange(3),
+        "n": 2,
+        "m": "train",
+    }
 
 
 def step(carry, x):
@@ -30,7 +36,7 @@ CALLS = {
     "grad": func.grad(loss),
     "made_inside": lambda p: func.grad_and_value(lambda p: (loss(p), p), has_aux=True)(p),
     "vmap": func.vmap(lambda p: (loss(p), p)),
-    "vmap_by_key": func.vmap(loss, ({"tied": None, "s": {"w": 0}, "ids": 0, "n": 0, "m": None},)),
+    "vmap_by_key": func.vmap(loss, ({"v": None, "s": {"w": 0}, "ids": 0, "n": 0, "m": None},)),
     "vmap_of_grad": func.vmap(func.grad(loss)),
     "jacrev": func.jacrev(loss),
     "jacfwd": func.jacfwd(loss),
@@ -39,7 +45,7 @@ CALLS = {
     "vjp": lambda p: func.vjp(loss, p)[1](torch.ones(())),
     "scan": lambda p: func.scan(step, {"h": torch.ones(())}, p),
     "grad_of_scan": func.grad(lambda p: func.scan(step, {"h": torch.ones(())}, p)[0]["h"]),
-    "distribution": lambda p: func.vmap(func.grad(lambda d: d.entropy()))(Normal(p["tied"], 2.0)),
+    "distribution": lambda p: func.vmap(func.grad(lambda d: d.entropy()))(Normal(p["v"], 2.0)),
 }
 
 

@@ -18,9 +18,13 @@ def having(condition):
     return pytest.mark.parametrize("name", names)
 
 
-every_tree = having(lambda leaves: True)
+def is_variable(leaves):
+    return len(set(leaves)) == len(leaves)
+
+
+every_tree = having(is_variable)
 with_rows = having(bool)
-real_trees = having(lambda leaves: not any(x.is_complex() for x in leaves))
+real_trees = having(lambda leaves: is_variable(leaves) and not any(x.is_complex() for x in leaves))
 
 
 def energy(tree):
@@ -30,10 +34,6 @@ def energy(tree):
 
 def squares(tree):
     return [x * x if inexact(x) else x for x in tt.tree_leaves(tree)]
-
-
-def uses(x, leaves):
-    return sum(x is other for other in leaves)
 
 
 def entries(tree, derivative):
@@ -51,9 +51,7 @@ def test_grad(name):
     gradient, value = func.grad_and_value(energy)(tree)
     assert_close(value, energy(tree))
     assert type(gradient) is type(tree)
-    assert_close(
-        entries(tree, gradient), [2 * uses(x, leaves) * x if inexact(x) else None for x in leaves]
-    )
+    assert_close(entries(tree, gradient), [2 * x if inexact(x) else None for x in leaves])
 
 
 @every_tree
@@ -70,9 +68,7 @@ def test_vjp(name):
     leaves = tt.tree_leaves(tree)
     output, pull = func.vjp(lambda t: t, tree)
     assert tt.tree_structure(output) == tt.tree_structure(tree)
-    assert_close(
-        entries(tree, pull(tree)[0]), [uses(x, leaves) * x if inexact(x) else None for x in leaves]
-    )
+    assert_close(entries(tree, pull(tree)[0]), [x if inexact(x) else None for x in leaves])
 
 
 @real_trees
@@ -104,7 +100,7 @@ def test_hessian(name):
             if not inexact(x):
                 assert block is None
                 continue
-            curvature = torch.full(x.shape, 2.0 * uses(x, leaves))
+            curvature = torch.full(x.shape, 2.0)
             expected = diagonal(curvature) if x is y else torch.zeros(y.shape + x.shape)
             (found,) = tt.tree_leaves(block)
             if tt.is_plated(value):  # its plates move to the end; test_plated.py checks where
@@ -122,7 +118,7 @@ def test_vmap(name, chunk_size):
     assert_close(values, torch.stack([energy(tt.tree_index(tree, i)) for i in range(ROWS)]))
 
 
-@with_rows
+@having(lambda leaves: leaves and is_variable(leaves))
 def test_vmap_of_grad(name):
     tree = CORPUS[name]()
     found = func.vmap(func.grad(energy))(tree)

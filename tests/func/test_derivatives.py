@@ -3,8 +3,6 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
@@ -50,28 +48,6 @@ def test_hessian_matches_finite_differences_of_the_gradient():
     found = func.hessian(loss, (0, 1))(p, x)
     assert_close(found[0]["w"][1], finite_differences(lambda x: func.grad(loss)(p, x)["w"], x))
     assert found[0]["name"] is None and found[1][0]["ids"] is None
-
-
-@given(st.lists(st.integers(0, 2), min_size=1, max_size=5))
-def test_any_pattern_of_ties_gets_the_total_derivative(pattern):
-    pool = list(double(3, 2))
-
-    def loss(tensors):
-        return sum((i + 1) * x.sin().sum() for i, x in enumerate(tensors))
-
-    found = func.grad(loss)([pool[k] for k in pattern])
-    for k, gradient in zip(pattern, found):
-        weight = sum(i + 1 for i, other in enumerate(pattern) if other == k)
-        assert_close(gradient, weight * pool[k].cos())
-        assert gradient is found[pattern.index(k)]
-
-
-def test_identical_views_are_tied_but_two_arguments_are_not():
-    x = double(2)
-    found = func.grad(lambda p: (p[0] + 2 * p[1]).sum())([x, x.detach()])
-    assert found[0] is found[1] and found[0].tolist() == [3, 3]
-    first, second = func.grad(lambda a, b: (a + 2 * b).sum(), (0, 1))(x, x)
-    assert first.tolist() == [1, 1] and second.tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -189,7 +165,6 @@ X = torch.ones(2)
         (lambda: func.grad(torch.sum, (0, -1))(X), "twice"),
         (lambda: func.jvp(torch.sin, X, X), "two tuples"),
         (lambda: func.jvp(torch.sin, (X,), (X[:1],)), r"float32\[1\] for float32\[2\]"),
-        (lambda: func.jvp(sum, ([X, X],), ([X, 2 * X],)), r"\(0, 1\).*tied"),
         (lambda: func.jvp(sum, ([X],), (X,)), "where a list is expected"),
         (lambda: func.vjp(lambda x: {"a": x}, X)[1]({"b": X}), r"cotangents.*lacks \['a'\]"),
     ],

@@ -12,11 +12,11 @@ SCALE = torch.tensor(2.0)
 
 def make(device):
     w = torch.ones(3, 3, device=device)
-    return {"w": w, "tied": w, "ids": torch.arange(3, device=device), "mode": "train"}
+    return {"w": w, "v": w + 1, "ids": torch.arange(3, device=device), "mode": "train"}
 
 
 def loss(p, scale=SCALE):
-    return (F.layer_norm(p["w"], (3,)) * p["tied"] * p["ids"] * scale).sum() + p["w"].det()
+    return (F.layer_norm(p["w"], (3,)) * p["v"] * p["ids"] * scale).sum() + p["w"].det()
 
 
 def step(carry, x):

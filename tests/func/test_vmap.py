@@ -42,14 +42,14 @@ def test_any_axes_match_a_loop(in_dim, out_dim, chunk_size):
     assert_close(mapped(Pair(x, fixed)), [torch.stack(column, out_dim) for column in zip(*rows)])
 
 
-def test_ties_survive_only_along_one_axis():
+def test_one_object_stays_one_only_along_one_axis():
     def same(a, b):
         return a is b, a, b
 
-    tied, a, b = func.vmap(same)(A, A)
-    assert tied and a is b
-    tied, a, b = func.vmap(same, (0, 1))(A, A)
-    assert not tied and torch.equal(b, A.T)
+    is_one, a, b = func.vmap(same)(A, A)
+    assert is_one and a is b
+    is_one, a, b = func.vmap(same, (0, 1))(A, A)
+    assert not is_one and torch.equal(b, A.T)
 
 
 def test_an_inner_result_may_vary_with_the_outer_map_only():

@@ -18,9 +18,9 @@ def vector(tree):
 def test_reductions_match_numpy(name):
     a = CORPUS[name]()
     b = tt.tree_map(lambda x: x * 2 + 1, a)
-    assert complex(tt.tree_sum(a)) == pytest.approx(vector(a).sum(), rel=1e-4)
-    assert complex(tt.tree_dot(a, b)) == pytest.approx(np.vdot(vector(a), vector(b)), rel=1e-4)
-    assert float(tt.tree_norm(a)) == pytest.approx(np.linalg.norm(vector(a)), rel=1e-4)
+    assert complex(tt.tree_sum(a, ())) == pytest.approx(vector(a).sum(), rel=1e-4)
+    assert complex(tt.tree_dot(a, b, ())) == pytest.approx(np.vdot(vector(a), vector(b)), rel=1e-4)
+    assert float(tt.tree_norm(a, ())) == pytest.approx(np.linalg.norm(vector(a)), rel=1e-4)
 
 
 def test_a_floating_dtype_leaves_integers_alone():
@@ -45,15 +45,20 @@ def test_tree_to_keeps_imaginary_parts_and_moves_integers():
     [
         lambda tree: tt.tree_to(tree, torch.float64),
         tt.tree_detach,
-        tt.tree_zeros_like,
-        lambda tree: tt.apply_updates(tree, tt.tree_map(torch.ones_like, tree)),
     ],
 )
-def test_ties_are_kept_and_none_are_made(fn):
+def test_casts_keep_sharing_and_make_none(fn):
     x = torch.randn(2, 2)
     same, view, transposed, row, equal = fn([x, x.view(2, 2), x.T, x[0], x.clone()])
     assert same is view
     assert len({id(same), id(transposed), id(row), id(equal)}) == 4
+
+
+def test_each_place_gets_its_own_zeros():
+    x = torch.ones(2)
+    first, second = tt.tree_zeros_like([x, x])
+    first += 1
+    assert second.tolist() == [0, 0]
 
 
 def test_a_detached_twin_passes_no_gradient():
@@ -74,7 +79,7 @@ def test_apply_updates():
 def test_apply_updates_refuses_what_would_be_wrong():
     x = torch.ones(2)
     for other in (2 * x, None):
-        with pytest.raises(tt.StructureError, match=r"\('a',\) and path \('b',\) are tied"):
+        with pytest.raises(tt.StructureError, match=r"\('a',\) and path \('b',\)"):
             tt.apply_updates({"a": x, "b": x}, {"a": x, "b": other})
     with pytest.raises(tt.StructureError, match=r"shape \(2, 1\), where \(2,\)"):
         tt.apply_updates([x], [torch.ones(2, 1)])

@@ -28,9 +28,9 @@ def test_an_update_is_rounded_once(dtype, leaf_dtype):
 
 def on(device):
     x = torch.ones(3, 2, device=device)
-    normal = torch.distributions.Normal(x, x + 1, validate_args=False)
+    normal = torch.distributions.Normal(x - 1, x + 1, validate_args=False)
     scalars = {"here": torch.ones((), device=device), "cpu": torch.tensor(2.0), "number": 2}
-    return {"x": x, "tied": x, "normal": normal, "plated": tt.tag(x.T + 1, "p"), **scalars}
+    return {"x": x, "normal": normal, "plated": tt.tag(x.T + 1, "p"), **scalars}
 
 
 def scanned(tree):
@@ -47,9 +47,9 @@ CALLS = {
     "detach": lambda a, b: tt.tree_detach(a),
     "zeros": lambda a, b: tt.tree_zeros_like(a),
     "update": lambda a, b: tt.apply_updates(a, tt.tree_map(lambda x: -x, b), torch.tensor(0.5)),
-    "sum": lambda a, b: tt.tree_sum(a),
-    "dot": tt.tree_dot,
-    "norm": lambda a, b: tt.tree_norm(a),
+    "sum": lambda a, b: tt.tree_sum(a, keep=()),
+    "dot": lambda a, b: tt.tree_dot(a, b, keep=()),
+    "norm": lambda a, b: tt.tree_norm(a, keep=()),
     "stack": lambda a, b: tt.stack([a, b]),
     "stack scalars": lambda a, b: tt.stack([a["cpu"], a["here"]]),
     "cat": lambda a, b: tt.cat([a, b]),
@@ -75,11 +75,3 @@ def test_the_meta_device_gives_the_shapes_of_the_cpu(call):
             assert (x.shape, x.dtype) == (y.shape, y.dtype)
             assert x.is_meta or not x.ndim or x.tolist() == [2, 2]
     assert any(x.is_meta for x in found if isinstance(x, torch.Tensor))
-
-
-def test_a_plated_factor_needs_whole_plated_leaves():
-    lr, tree = tt.tag(torch.tensor([1.0, 2.0]), "run"), {"w": tt.tag(torch.ones(2, 3), "run")}
-    with pytest.raises((tt.PlateError, tt.StructureError), match=r"is_leaf=tt\.is_plated"):
-        tt.tree_map(lambda p: p * lr, tree)
-    product = tt.tree_map(lambda p: p * lr, tree, is_leaf=tt.is_plated)
-    assert tt.untag(product["w"]).tolist() == [[1] * 3, [2] * 3]

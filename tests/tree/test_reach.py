@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import itertools
+import logging
 import types
 
 import numpy as np
@@ -42,6 +43,21 @@ def test_modules_are_refused(call):
         call({"net": NET})
 
 
+@pytest.mark.parametrize("call", [*ON_VALUES, lambda x: tt.tree_index([torch.ones(2), x], 0)])
+def test_tensors_are_found_at_any_depth(call):
+    held = torch.ones(2)
+    for level in range(30):
+        held = types.SimpleNamespace(inner=[held] if level % 2 else held)
+    with pytest.raises(tt.StructureError, match="SimpleNamespace"):
+        call({"held": held})
+
+
+def test_a_constant_may_refer_to_itself():
+    config = types.SimpleNamespace(log=logging.getLogger())
+    config.parents = [config] * 10
+    assert tt.tree_index([torch.ones(2), config], 0)[1] is config
+
+
 def test_what_holds_no_tensor_still_passes():
     tree = [torch.ones(1), torch.nn.Tanh(), io.StringIO(), types.SimpleNamespace(n=iter([1]))]
     assert tt.tree_norm(tree) == 1
@@ -72,7 +88,7 @@ def test_the_inner_product_is_wide(dtype):
 def test_zeros_for_numpy():
     array, text = np.ones(2, np.int16), np.array(["a"])
     a, b, scalar, kept = tt.tree_zeros_like([array, array, np.float32(2), text])
-    assert a is b and a.dtype == np.int16 and not a.any() and array.all()
+    assert a is not b and a.dtype == np.int16 and not a.any() and array.all()
     assert scalar == 0 and type(scalar) is np.float32 and kept is text
 
 

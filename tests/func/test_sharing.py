@@ -1,4 +1,4 @@
-"""Ties by storage, as in a state_dict(), hold inside every transform."""
+"""Each place of a tree is a value of its own: shared variables are refused, and none are made."""
 
 import pytest
 import torch
@@ -8,9 +8,10 @@ import treetensor as tt
 from treetensor import func
 
 ONE = torch.tensor(1.0)
+BOTH_PATHS = r"\('a',\) and path \('b',\).*clone"
 
 
-def tied(*shape):
+def shared(*shape):
     w = torch.rand(shape) + 1
     return {"a": w, "b": w.detach()}
 
@@ -20,7 +21,6 @@ def loss(p):
 
 
 def slope(x, p):
-    """3x if the tie holds, and x if not."""
     return x * func.grad(loss)(p)["a"].mean()
 
 
@@ -47,13 +47,43 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_the_total_derivative(way):
-    found = WAYS[way](tied(2, 3))
-    assert_close(found, torch.full_like(found, 3.0))
+def test_identical_views_are_refused_inside_every_transform(way):
+    p = shared(2, 3)
+    with pytest.raises(tt.StructureError, match=BOTH_PATHS):
+        WAYS[way](p)
+    found = WAYS[way](tt.tree_map(torch.clone, p))
+    assert_close(found, torch.ones_like(found))
 
 
-def test_other_axes_of_one_storage_are_no_tie():
-    found = func.vmap(slope, (None, {"a": 0, "b": 1}))(ONE, tied(2, 2))
+@pytest.mark.parametrize("second", [lambda z: z, torch.detach, lambda z: z.view(())])
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        *[func.grad, func.grad_and_value, func.jacrev, func.jacfwd, func.hessian],
+        lambda fn: lambda p: func.jvp(fn, (p,), (p,)),
+        lambda fn: lambda p: func.vjp(fn, p),
+    ],
+)
+def test_every_derivative_refuses(derivative, second):
+    z = torch.zeros(())
+    with pytest.raises(tt.StructureError, match=BOTH_PATHS):
+        derivative(loss)({"n": 3, "a": z, "b": second(z)})
+
+
+def test_what_is_no_shared_variable_is_allowed():
+    def surprise(p):
+        return -torch.distributions.Normal(p["loc"], p["log_scale"].exp()).log_prob(3 * ONE)
+
+    buffer, ids = torch.zeros(2), torch.arange(2)
+    found = func.grad(surprise)({"loc": buffer[0], "log_scale": buffer[1], "i": ids, "j": ids})
+    assert found == {"loc": -3, "log_scale": -8, "i": None, "j": None}
+    assert func.grad(lambda a, b: a + 2 * b, (0, 1))(ONE, ONE) == (1, 2)
+    assert func.grad(lambda x, p: x * loss(p))(ONE, {"a": ONE, "b": ONE}) == 3
+    assert func.jvp(loss, ({"a": 1 * ONE, "b": 2 * ONE},), ({"a": ONE, "b": ONE},))[1] == 3
+
+
+def test_other_axes_of_one_storage_are_two_variables():
+    found = func.vmap(slope, (None, {"a": 0, "b": 1}))(ONE, shared(2, 2))
     assert found.tolist() == [1, 1]
 
 
@@ -78,10 +108,11 @@ def test_a_detached_twin_passes_no_gradient_on():
     assert w.grad == 18
 
 
-def test_compiled_code_keeps_the_ties_of_one_object(compiled):
-    model = torch.nn.ParameterDict({"a": (w := torch.nn.Parameter(torch.ones(2))), "b": w})
-    state = dict(model.state_dict(keep_vars=True))
-    assert compiled(func.grad(loss))(state)["a"].tolist() == [3, 3]
+@pytest.mark.parametrize("second", [lambda w: w, torch.detach])
+def test_compiled_code_refuses(second, compiled):
+    w = torch.ones(2)
+    with pytest.raises(Exception, match="One tensor stands at both"):
+        compiled(func.grad(loss))({"a": w, "b": second(w)})
 
 
 def of_sum(p):
@@ -105,23 +136,26 @@ DERIVATIVES = {
 
 
 @pytest.mark.parametrize("way", DERIVATIVES)
-def test_unrelated_tensors_get_untied_derivatives(way):
+def test_unrelated_tensors_get_derivatives_of_their_own(way):
     found = DERIVATIVES[way]({"a": torch.rand(3), "b": torch.rand(3)})
     assert tt.flatten_params(found)[0].shape == (6,)
 
 
-def test_the_blocks_of_a_hessian_are_untied():
+def test_the_blocks_of_a_hessian_are_not_shared():
     found = func.hessian(of_sum)({"a": torch.rand(3), "b": torch.rand(3)})
     assert tt.flatten_params(found)[0].shape == (36,)
 
 
-def test_tied_tensors_keep_tied_derivatives():
-    assert tt.flatten_params(func.grad(of_sum)(tied(3)))[0].shape == (3,)
-    tangent = func.jvp(lambda x: [2 * x] * 2, (torch.ones(3),), (torch.ones(3),))[1]
-    assert tt.flatten_params(tangent)[0].shape == (3,)
+def test_gradients_do_not_overlap():
+    def fn(p):
+        return (p[0] + torch.cat([torch.ones(1), p[1]])).square().sum()
+
+    whole, tail = func.grad(fn)([torch.ones(3), torch.ones(2)])
+    whole.zero_()
+    assert tail.tolist() == [4, 4]
 
 
 @pytest.mark.parametrize("way", ["grad", "vjp", "jvp"])
-def test_compiled_derivatives_are_untied(way, compiled):
+def test_compiled_derivatives_are_not_shared(way, compiled):
     found = compiled(DERIVATIVES[way])({"a": torch.rand(3), "b": torch.rand(3)})
     assert tt.flatten_params(found)[0].shape == (6,)
