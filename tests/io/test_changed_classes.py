@@ -138,6 +138,16 @@ def test_defaults_go_to_the_device_of_the_load(define, tmp_path):
     assert [leaf.is_meta for leaf in leaves] == [True] * 3
 
 
+def test_a_namedtuple_loads_as_its_new_class_while_the_old_one_lives(monkeypatch):
+    old = collections.namedtuple("Again", "a")
+    text = tt.to_json(old(1))
+    new = collections.namedtuple("Again", "a b", defaults=[2])
+    monkeypatch.setitem(globals(), "Again", new)
+    assert type(tt.from_json(text)) is new and tt.from_json(text) == (1, 2)
+    monkeypatch.setitem(globals(), "Other", old)
+    assert type(tt.from_json(text)) is old
+
+
 def test_a_namedtuple_gains_fields():
     cls = collections.namedtuple("Grown", "a b c", defaults=[2, 3])
     text = tt.to_json([cls(7, 8, 9)] * 2)

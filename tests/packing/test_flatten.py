@@ -32,7 +32,7 @@ def test_the_corpus_round_trips(name, requires_grad):
     assert_same(unflatten(flat.requires_grad_(requires_grad)), tree)
 
 
-@pytest.mark.parametrize("name", CORPUS)
+@pytest.mark.parametrize("name", [name for name in CORPUS if "tied" not in name])
 def test_like_gives_the_gradient_by_the_vector(name):
     def loss(tree):
         leaves = [x for x in tt.tree_leaves(tree) if x.is_floating_point() or x.is_complex()]
@@ -168,7 +168,7 @@ def test_where_carries_the_rest_along():
 @pytest.mark.parametrize("shared", [torch.ones(2), [[torch.ones(2)]]])
 def test_where_must_agree_on_ties(shared):
     tree = {"a": shared, "b": shared}
-    with pytest.raises(tt.StructureError, match=r"\('a',.*\('b',.* are tied"):
+    with pytest.raises(tt.StructureError, match=r"\('a',.*\('b',.* picks only one"):
         tt.flatten_params(tree, where=lambda path, _: path[0] == "a")
     flat, unflatten = tt.flatten_params(tree, unique=False, where=lambda path, _: path[0] == "a")
     assert [x.tolist() for x in tt.tree_leaves(unflatten(0 * flat))] == [[0, 0], [1, 1]]
@@ -204,11 +204,19 @@ def test_like_pairs_by_key_and_fills_none():
         "in": None,
         "frozen": torch.ones(1),
         "a": 3 * w,
-        "tied": 3 * w,
+        "tied": None,
     }
     flat, unflatten = tt.flatten_params(grads, like=params, where=lambda p, _: p != ("frozen",))
     assert flat.tolist() == [3, 3, 0, 5]
     assert_same(unflatten(flat), grads)
+
+
+def test_like_counts_the_grad_of_a_shared_parameter_once():
+    w = torch.ones(2, requires_grad=True)
+    params = {"a": w, "b": w}
+    (params["a"] + params["b"]).sum().backward()
+    grads = tt.tree_map(lambda x: x.grad, params)
+    assert tt.flatten_params(grads, like=params)[0].tolist() == [2, 2]
 
 
 def test_like_keeps_apart_gradients_that_happen_to_be_tied():
@@ -223,8 +231,9 @@ W = torch.ones(2)
 @pytest.mark.parametrize(
     ("grads", "message"),
     [
-        ({"a": W, "b": 2 * W, "c": W}, r"\('a',\) and path \('b',\) are tied.*func.grad"),
-        ({"a": W, "b": W}, r"like= has a tensor at path \('c',\)"),
+        ({"a": W, "b": 2 * W, "c": W}, r"\('a',\) and path \('b',\) hold one tensor"),
+        ({"a": W, "b": W, "c": W}, "a part or the total"),
+        ({"a": W}, r"like= has a tensor at path \('c',\)"),
         ({"a": W, "c": W, "d": W}, r"tensor at path \('d',\)"),
         ({"a": W, "c": W[None]}, r"float32\[2\].*found float32\[1, 2\]"),
     ],

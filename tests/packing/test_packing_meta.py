@@ -23,7 +23,7 @@ def test_the_vector_is_on_the_device_of_the_data(scalar_first):
     tree = make(scalar_first)
     flat, unflatten = tt.flatten_params(tree)
     packer = tt.Packer(tree)
-    like = tt.flatten_params({**tree, "z": None, "tied": tree["w"].clone()}, like=tree)[0]
+    like = tt.flatten_params({**tree, "z": None, "tied": None}, like=tree)[0]
     assert outline([flat, like, packer.get_param_tensor()]) == [("meta", (11,), torch.float32)] * 3
     for new in (unflatten(flat), unflatten(np.ones(11)), packer.construct_from_tensor(flat)):
         assert new["tied"] is new["w"]

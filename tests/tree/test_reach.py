@@ -113,3 +113,42 @@ def test_a_dataclass_inherits_static():
         name: str
 
     assert tt.tree_leaves(Child("x")) == []
+
+
+def point_class(build):
+    class Point:
+        def __init__(self, x):
+            self.x = x
+            build(self)
+
+    return tt.register_node(Point, lambda p: ([p.x], None), lambda _, xs: Point(*xs))
+
+
+@pytest.mark.parametrize("grad", [func.grad, torch.func.grad])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda p: setattr(p, "square", (p.x * p.x).sum()),
+        lambda p: setattr(p, "x", p.x / p.x.norm()),
+        lambda p: setattr(p, "x", p.x.detach()),
+    ],
+)
+def test_an_unflatten_that_computes_is_refused(build, grad):
+    with pytest.raises(tt.StructureError, match=r"Point keeps a tensor.*property"):
+        grad(lambda p: p.x.sum())(point_class(build)(torch.ones(2)))
+
+
+def test_an_unflatten_that_makes_parameters_is_refused():
+    point = point_class(lambda p: setattr(p, "x", torch.nn.Parameter(p.x)))(torch.ones(2))
+    with pytest.raises(tt.StructureError, match="Point keeps a tensor"):
+        func.grad(lambda p: p.x.sum())(point)
+
+
+@pytest.mark.parametrize("grad", [func.grad, torch.func.grad])
+def test_an_unflatten_may_check_its_children_and_make_constants(grad):
+    def build(p):
+        assert (p.x + 1 > 0).all()
+        p.x, p.size, p.twos = torch.as_tensor(p.x), p.x.shape[0], 2 * torch.ones(2)
+
+    gradient = grad(lambda p: (p.x * p.twos).sum())(point_class(build)(torch.ones(2)))
+    assert gradient.x.tolist() == [2, 2]

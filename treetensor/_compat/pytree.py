@@ -12,6 +12,7 @@ from treetensor._compat.dynamo.compiler import TORCH_2_11
 
 # torch's public call would also register the class with optree, but without the keys.
 register_with_torch = _pytree._private_register_pytree_node
+tree_leaves = _pytree.tree_leaves
 REGISTERED = _pytree.SUPPORTED_NODES
 REGISTRY_LOCK = _pytree._NODE_REGISTRY_LOCK
 AttributeKey, SubscriptKey = _pytree.GetAttrKey, _pytree.MappingKey

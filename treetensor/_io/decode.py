@@ -179,9 +179,9 @@ class Decoder:
         return default if self._device is None else tree_to(default, self._device)
 
     def _namedtuple(self, name: str, fields: tuple[str, ...], *items: Any) -> Any:
-        if (name, fields) not in self._tuple_classes:
-            self._tuple_classes[name, fields] = self._grown_tuple_class(name, fields)
-        cls: Any = self._tuple_classes[name, fields]
+        cls: Any = self._tuple_classes.get((name, fields))
+        if cls is None or schema.is_replaced(cls):
+            cls = self._tuple_classes[name, fields] = self._grown_tuple_class(name, fields)
         if len(items) != len(fields):
             raise ValueError(f"{name} has {len(fields)} fields and {len(items)} values")
         if not optree.is_namedtuple_class(cls):
@@ -201,7 +201,7 @@ class Decoder:
                 f"No namedtuple {name[:200]!r} is defined, and files import nothing. First import "
                 "the module that defines it."
             )
-        for cls in reversed(found):
+        for cls in sorted(reversed(found), key=schema.is_replaced):
             declared = set(schema.tuple_fields(cls) or ())
             defaults = getattr(cls, "_field_defaults", {})
             if len(declared & {*fields}) == len(fields) and declared <= {*fields, *defaults}:

@@ -9,6 +9,7 @@ import contextlib
 import json
 import pathlib
 import reprlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -172,6 +173,12 @@ def subclasses(base: Any) -> Iterator[type]:
     for cls in base.__subclasses__():
         yield cls
         yield from subclasses(cls)
+
+
+def is_replaced(cls: type) -> bool:
+    """Whether the module of `cls` has defined its name again. The old class may live on."""
+    names = getattr(sys.modules.get(cls.__module__), "__dict__", {})
+    return names.get(cls.__qualname__, cls) is not cls and not any(x is cls for x in names.values())
 
 
 def tuple_fields(cls: type) -> tuple[str, ...] | None:

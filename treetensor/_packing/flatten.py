@@ -1,6 +1,6 @@
 """`flatten_params`: choose the tensors to pack, and number them.
 
-A tensor's *number* is its position among the packed ones. Tied tensors share one.
+A tensor's *number* is its position among the packed ones. A shared tensor has one.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,14 +27,14 @@ def flatten_params(
     """Pack the floating and complex tensors of a tree, object or module into one vector.
 
     All that is not packed is carried along. A module gives its parameters, and its copy is
-    callable. The copy has the training mode that the module has at this call and, inside a
-    transform, buffers of its own.
+    callable. The copy has the training mode that the module has at this call, and buffers of its
+    own.
 
     Args:
         tree: A tree, a plain object or a module.
-        unique: Whether tied tensors are packed once, and come back as one object.
+        unique: Whether a tensor at several places is packed once, and comes back as one object.
         where: Packs only the tensors for which `where(path, tensor)` holds.
-        like: The parameters that `tree` is the gradient of. Their order, ties and selection are
+        like: The parameters that `tree` is the gradient of. Their order, sharing and selection are
             used, and `None` in `tree` counts as zeros.
 
     Returns:
@@ -43,8 +43,8 @@ def flatten_params(
         transform.
 
     Raises:
-        StructureError: If a tensor to pack is sparse or nested, `where` picks only one of two tied
-            tensors, `tree` does not match `like`, or something that holds tensors cannot be copied.
+        StructureError: If a tensor to pack is sparse or nested, `where` picks one place of a
+            shared tensor, `tree` does not match `like`, or something with tensors cannot be copied.
 
     >>> w = torch.tensor([1.0, 2.0])
     >>> flat, unflatten = tt.flatten_params({"a": w, "b": w, "step": 7})
@@ -97,8 +97,8 @@ def _assign_numbers(
         if bool(wanted) != (number is not None):
             other = places[first[group]]
             raise StructureError(
-                f"The tensors at {show_path(other.path)} and {show_path(place.path)} are tied, but "
-                "`where` picks only one. Pick both or neither, or untie them with unique=False."
+                f"One tensor stands at {show_path(other.path)} and {show_path(place.path)}, but "
+                "`where` picks only one. Pick both or neither, or part them with unique=False."
             )
         numbers.append(number)
     return packed, numbers

@@ -9,7 +9,7 @@ from torch import Tensor
 from treetensor._errors import StructureError
 from treetensor._packing.object_graph import ObjectGraph, Place
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import is_inexact, same_values, show_path
+from treetensor._tree.leaves import is_inexact, show_path
 from treetensor._tree.walk import Path
 
 
@@ -67,7 +67,7 @@ def _dotted(path: Sequence[Any]) -> str:
 
 
 def _check_gradient(place: Place, first: Place, parameter: Tensor) -> None:
-    """Refuse a gradient that does not fit its parameter, or differs from that of a tied one."""
+    """Refuse a gradient that does not fit its parameter, or a second one for a shared parameter."""
     tensor = place.tensor
     same_kind = tensor.is_complex() == parameter.is_complex() and tensor.layout is torch.strided
     if tensor.shape != parameter.shape or not same_kind:
@@ -75,9 +75,9 @@ def _check_gradient(place: Place, first: Place, parameter: Tensor) -> None:
             f"At {show_path(place.path)}, expected a dense tensor like {describe(parameter)}, as "
             f"in like=, found {describe(tensor)}. For a batch of gradients, pack under func.vmap."
         )
-    if not same_values(first.tensor, tensor):
+    if place is not first and not (parameter.is_leaf and tensor is first.tensor is parameter.grad):
         raise StructureError(
-            f"In like=, {show_path(first.path)} and {show_path(place.path)} are tied, but they "
-            "hold different values here, as the partial derivatives from torch.func.grad do. Use "
-            "treetensor.func.grad, which gives the total, or put their sum at both."
+            f"In like=, {show_path(first.path)} and {show_path(place.path)} hold one tensor, so "
+            "each gradient there may be a part or the total. Put the total at one of them and None "
+            "at the other, or differentiate by the vector from flatten_params."
         )

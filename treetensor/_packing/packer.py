@@ -60,7 +60,7 @@ class Packer:
         """List the tensors of the object.
 
         Args:
-            unique: Whether tied tensors count once.
+            unique: Whether a shared tensor counts once.
 
         Returns:
             The tensors themselves, in the order in which they were put into the object.
@@ -71,7 +71,7 @@ class Packer:
         """Pack the floating and complex tensors into one vector.
 
         Args:
-            unique: Whether tied tensors count once.
+            unique: Whether a shared tensor counts once.
 
         Returns:
             The vector. A lone tensor is returned as it is, and no tensor gives None.
@@ -90,7 +90,7 @@ class Packer:
 
         Args:
             tensors: The new tensors, in the order and shapes of `get_param_tensor_list`.
-            unique: Whether tied tensors count once.
+            unique: Whether a shared tensor counts once.
 
         Returns:
             The copy.
@@ -118,7 +118,7 @@ class Packer:
 
         Args:
             a: The new values, laid out as `get_param_tensor` gives them.
-            unique: Whether tied tensors count once.
+            unique: Whether a shared tensor counts once.
 
         Returns:
             The copy.

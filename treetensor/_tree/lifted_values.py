@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treetensor._errors import PlateError
-from treetensor._tree.leaves import Lifted, is_lifted, same_values
+from treetensor._tree.leaves import Lifted, is_lifted
 from treetensor._tree.registry import NODES
 
 TENSORS: Any = (Tensor, Lifted)  # Any, since a type checker sees no tensor methods on `Lifted`
@@ -40,11 +40,6 @@ def unwrap_non_tensor(value: Any) -> Any:
 
 def plate_names(value: Any) -> tuple[str, ...]:
     return tuple([plate.name for plate in value.plates]) if is_lifted(value) else ()
-
-
-def same_plated_values(a: Any, b: Any) -> bool:
-    """`same_values`, where either may be a `Plated`."""
-    return a is b or (plate_names(a) == plate_names(b) and same_values(raw_of(a), raw_of(b)))
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:

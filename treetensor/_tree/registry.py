@@ -19,10 +19,12 @@ import torch
 
 from treetensor import _compat
 from treetensor._compat import pytree
+from treetensor._compat.memory import pinned
 from treetensor._compat.patches import allow_loading, patch
 from treetensor._compat.patches.stock_control_flow import admit_to_control_flow
 from treetensor._errors import StructureError
 from treetensor._tree.saved_dataclasses import SavedNames, complete_dataclass
+from treetensor._tree.unflatten_check import checked_unflatten
 
 T = TypeVar("T")
 
@@ -158,7 +160,7 @@ def register_with_optree(node: Node) -> None:
 def pin_memory(tree: Any) -> Any:
     """A copy of `tree` whose tensors are in pinned memory."""
     return optree.tree_map(
-        lambda x: x.pin_memory() if isinstance(x, torch.Tensor) else x, tree, namespace=NAMESPACE
+        lambda x: pinned(x) if isinstance(x, torch.Tensor) else x, tree, namespace=NAMESPACE
     )
 
 
@@ -182,7 +184,7 @@ def register_node(
         flatten: A function from an object to `(children, aux)`. `aux` is the static data. It must
             be hashable, and made of builtin values if the node is to be saved.
         unflatten: A function from `(aux, children)` to an object. It must only store the children,
-            because torch.func passes it placeholders and does not differentiate what it computes.
+            which may be placeholders or derivatives. One that computes from them raises when used.
 
     Returns:
         `cls`.
@@ -198,7 +200,7 @@ def register_node(
     1
     """
     nodes_in_use()
-    register(Node(cls, qualified_name(cls), flatten, lambda aux, xs: unflatten(aux, tuple(xs))))
+    register(Node(cls, qualified_name(cls), flatten, checked_unflatten(flatten, unflatten)))
     return _add_pin_memory(cls)
 
 

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from treetensor import _compat
+from treetensor._compat.dynamo.traced_views import traced_keys
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import is_inexact
 from treetensor._tree.lifted_values import raw_of
@@ -62,10 +63,12 @@ def refuse_shared(variables: Sequence[Any], where: Callable[[int], str]) -> None
     """
     if _all_differ(Tensor.data_ptr, variables):
         return
+    positions = [i for i, x in enumerate(variables) if is_inexact(raw_of(x))]
+    tensors = [raw_of(variables[i]) for i in positions]
+    keys = traced_keys(tensors) if is_dynamo_compiling() else [sharing_key(x) for x in tensors]
     firsts: dict[Hashable, int] = {}
-    for i, variable in enumerate(variables):
-        tensor = raw_of(variable)
-        first = firsts.setdefault(sharing_key(tensor), i) if is_inexact(tensor) else i
+    for i, tensor, key in zip(positions, tensors, keys):
+        first = firsts.setdefault(key, i)
         if first != i and tensor.numel() > 0:
             raise StructureError(
                 f"One tensor stands at both {where(first)} and {where(i)}, so it may be meant as "
