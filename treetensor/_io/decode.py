@@ -201,7 +201,7 @@ class Decoder:
                 f"No namedtuple {name[:200]!r} is defined, and files import nothing. First import "
                 "the module that defines it."
             )
-        for cls in sorted(reversed(found), key=schema.is_replaced):
+        for cls in sorted(found, key=lambda cls: not schema.is_replaced(cls))[::-1]:  # newest first
             declared = set(schema.tuple_fields(cls) or ())
             defaults = getattr(cls, "_field_defaults", {})
             if len(declared & {*fields}) == len(fields) and declared <= {*fields, *defaults}:

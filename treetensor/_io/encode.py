@@ -22,7 +22,7 @@ from treetensor._errors import FormatError
 from treetensor._io import schema
 from treetensor._tree.leaves import expand_keys, hides_tensors, show_path, unregistered_error
 from treetensor._tree.registry import NODES, Node, qualified_name
-from treetensor._tree.ties import tie_key
+from treetensor._tree.sharing import sharing_key
 from treetensor._tree.walk import Path
 
 HeadAndItems = tuple[list[Any], Iterable[tuple[Any, Any]]]
@@ -41,7 +41,7 @@ def array_key(array: Any) -> Hashable:
     """
     if not isinstance(array, Tensor) or array.is_nested:
         return id(array)
-    return tie_key(array), type(array), array.requires_grad
+    return sharing_key(array), type(array), array.requires_grad
 
 
 def encode(tree: Any) -> tuple[Any, list[tuple[Path, Any]]]:

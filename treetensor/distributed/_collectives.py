@@ -19,7 +19,7 @@ from treetensor._io.arrays import bytes_of, record_of
 from treetensor._io.encode import array_key
 from treetensor._io.unpacking import parse_record, unpack
 from treetensor._plates.core.plated import frame_of, is_plated
-from treetensor._tree.ties import same_values
+from treetensor._tree.leaves import same_values
 from treetensor._tree.walk import tree_leaves
 from treetensor.distributed._channel import CALL, Channel, Offer
 from treetensor.distributed._tree_parts import TreeParts, fingerprint

@@ -15,9 +15,8 @@ from treetensor._plates.core.plate import Plates, plate_list
 from treetensor._plates.core.plated import Plated, frame_of, is_plated
 from treetensor._plates.transforms import vmap
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import show_path
+from treetensor._tree.leaves import same_values, show_path
 from treetensor._tree.pairing import flatten_like
-from treetensor._tree.ties import same_values
 from treetensor._tree.walk import Path, paths_of
 
 
