@@ -24,8 +24,7 @@ from treetensor._compat.patches.broadcast_duals import is_broadcast
 from treetensor._compat.rules.function_mode import batchable
 from treetensor._distributions.batch_expansion import TransformExpander
 from treetensor._errors import StructureError
-from treetensor._tree.leaves import Lifted
-from treetensor._tree.ties import same_values
+from treetensor._tree.leaves import Lifted, same_values
 
 Arguments = dict[str, Any]
 
