@@ -61,7 +61,8 @@ def test_assign_adds_and_replaces():
 def test_rebinding_a_key_of_the_result_leaves_the_original(edit):
     s = make()
     before = ids(s)
-    edit(s)["obs"]["x"] = torch.ones(3, 2)
+    result = edit(s)
+    result["obs"]["x"] = torch.ones(3, 2)
     assert ids(s) == before
 
 

@@ -28,7 +28,7 @@ def row(length):
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=4), st.sampled_from(["left", "right"]))
 def test_rows_agree_with_pad_sequence(lengths, side):
     rows = [row(length) for length in lengths]
-    w = tt.pad(rows, -1, side)
+    w = tt.pad(rows, {"ids": -1, "x": -1}, side)
     assert w.ids.equal(pad_sequence([r.ids for r in rows], True, -1, side))
     assert w.x.equal(pad_sequence([r.x for r in rows], True, -1, side))
     assert w.mask.equal(w.ids > 0)
@@ -104,7 +104,7 @@ def test_values_by_field():
 
 
 def test_an_empty_list_is_padded_like_the_others():
-    assert tt.pad([Pair(torch.ones(n), [7] * n) for n in (0, 2)], -1).b == [[-1, -1], [7, 7]]
+    assert tt.pad([Pair(torch.ones(n), [7] * n) for n in (0, 2)], {"b": -1}).b == [[-1, -1], [7, 7]]
 
 
 def test_declared_axes():

@@ -34,6 +34,39 @@ def count(n):
     return torch.arange(n) + 1
 
 
+@pytest.mark.parametrize("kind", [dict, tt.TensorStruct, lambda row: Pair(*row.values())])
+def test_one_number_pads_one_key(kind):
+    def rows(mask):
+        return [kind({"a": count(n), "b": mask(count(n))}) for n in (2, 2)]
+
+    with pytest.raises(tt.StructureError, match=r"both.*'a'.*'b'.*value=\{'a': 1\}"):
+        tt.pad(rows(torch.ones_like), value=1)
+    for value, mask in [(1, torch.Tensor.bool), ({"a": 1}, torch.ones_like)]:
+        a, b = tt.tree_leaves(tt.pad(rows(mask), value, multiple_of=3))
+        assert (a[0].tolist(), b[0].tolist()) == ([1, 2, 1], [1, 1, 0])
+
+
+def test_lists_of_numbers_count_as_keys_and_single_numbers_do_not():
+    for row in ({"a": [5], "b": [1]}, Pair(count(1), [1])):
+        with pytest.raises(tt.StructureError, match="would pad both"):
+            tt.pad([row], value=1)
+    row = {"ids": [5], "words": ["a"], "label": 3, "score": torch.ones(())}
+    assert tt.pad([row], value=1, multiple_of=2)["ids"].tolist() == [[5, 1]]
+
+
+def test_one_multiple_needs_one_length():
+    rows = [{"ids": count(n), "image": torch.ones(3, 2)} for n in (3, 1)]
+    with pytest.raises(tt.StructureError, match=r"'ids'.*'image'.*multiple_of=\{'ids': 8\}"):
+        tt.pad(rows, multiple_of=8)
+    found = tt.pad(rows, multiple_of={"ids": 8})
+    assert (found["ids"].shape, found["image"].shape) == ((2, 8), (2, 3, 2))
+    with pytest.raises(tt.StructureError, match=r"multiple_of for.*'idz'"):
+        tt.pad(rows, multiple_of={"idz": 8})
+    with pytest.raises(ValueError, match="multiple_of"):
+        tt.pad(rows, multiple_of={"ids": None})
+    assert tt.pad([Pair(count(1), count(1))], multiple_of={"a": 4}).b.shape == (1, 4)
+
+
 @given(LENGTHS, SIDES, st.integers(1, 4), st.sampled_from([dict, tt.TensorStruct]))
 def test_each_leaf_has_its_own_length(lengths, side, multiple, kind):
     rows = [
@@ -42,7 +75,7 @@ def test_each_leaf_has_its_own_length(lengths, side, multiple, kind):
         )
         for n, m in lengths
     ]
-    found = tt.pad(rows, -1, side, multiple)
+    found = tt.pad(rows, {"ids": -1, "in": {"x": -1}}, side, {"ids": multiple, "in": multiple})
     assert type(found) is kind and found["y"].tolist() == [1] * len(rows)
     assert_close(found["ids"], by_hand([row["ids"] for row in rows], -1, side, multiple))
     for key, fill in [("x", -1), ("on", False)]:

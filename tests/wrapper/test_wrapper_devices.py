@@ -68,7 +68,7 @@ CALLS = {
     "vmap": func.vmap(lambda row: row[1:]),
     "pad": lambda w: tt.pad(uneven_rows(w)),
     "pad_left": lambda w: tt.pad([w[:1].slice_batch(0), tt.cat([w, w])], {"ids": 9}, "left"),
-    "pad_with_cpu_scalar": lambda w: tt.pad(uneven_rows(w), torch.tensor(7)),
+    "pad_with_cpu_scalar": lambda w: tt.pad(uneven_rows(w), {"ids": torch.tensor(7)}),
 }
 
 
@@ -103,4 +103,5 @@ def test_a_list_mask_ignores_the_default_device():
 
 def test_a_scalar_tensor_pads_as_its_number():
     rows = uneven_rows(batch_on("cpu"))
-    assert tt.pad(rows, torch.tensor(7)).ids.tolist() == [[0, 7, 7], [4, 5, 7], [8, 9, 10]]
+    padded = tt.pad(rows, {"ids": torch.tensor(7)})
+    assert padded.ids.tolist() == [[0, 7, 7], [4, 5, 7], [8, 9, 10]]

@@ -1,12 +1,17 @@
 """What a newcomer writes by mistake is refused, or does what was meant."""
 
+import contextlib
+import copy
 import dataclasses
+import gc
+import weakref
 
+import numpy as np
 import pytest
 import torch
 
 import treetensor as tt
-from tests.wrappers import Pair
+from tests.wrappers import Pair, batch
 
 IDS = torch.arange(6).view(2, 3)
 MASK = torch.tensor([False, True])
@@ -93,6 +98,77 @@ def test_a_field_named_like_a_method_of_a_base():
 
     with pytest.raises(TypeError, match=r"Base\.score"):
         type("Child", (Base,), {"__annotations__": {"score": float}})
+
+
+@pytest.mark.parametrize("tree_map", [tt.tree_map, torch.utils._pytree.tree_map])
+@pytest.mark.parametrize("fn", [lambda x: x[:1], lambda x: x[:, 1:], lambda x: x[0]])
+def test_a_map_cannot_leave_the_lists_behind(tree_map, fn):
+    with pytest.raises(tt.StructureError, match=r"list at path \('b',\) cannot follow"):
+        tree_map(fn, {"w": Pair(IDS, [list("abc"), list("def")])})
+    assert tree_map(fn, Pair(IDS, "constant")).a.equal(fn(IDS))
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: x[:, :1], lambda x: x.sum(1), lambda x: x[None], torch.sum, torch.flatten]
+)
+def test_a_map_may_change_other_sizes(fn):
+    assert tt.tree_map(fn, Pair(IDS, ["p", "q"])) == Pair(fn(IDS), ["p", "q"])
+
+
+@pytest.mark.parametrize("hold", [lambda x: {"a": IDS, "b": x}, lambda x: Pair(IDS, x)])
+@pytest.mark.parametrize("cut", [lambda t: tt.tree_index(t, [1]), lambda t: tt.cat([t, t])])
+def test_a_series_does_not_stay_behind(hold, cut):
+    series = pytest.importorskip("pandas").Series([3, 4])
+    with pytest.raises(tt.StructureError, match=r"Series at path \('b',\)"):
+        cut(hold(series))
+    ids, numbers = tt.tree_leaves(cut(hold(np.asarray(series))))
+    assert (ids[:, 0] // 3 + 3).tolist() == numbers.tolist()
+    assert cut({"a": IDS, "b": np.float32(2)})["b"] == 2
+
+
+@pytest.mark.parametrize("kind", [Pair, lambda x: tt.TensorStruct({"a": x})])
+def test_a_broadcast_parameter_can_be_pinned(kind, monkeypatch):
+    def pin_memory(x):  # torch's copy has the strides of the original
+        return torch.empty_strided(x.shape, x.stride()).copy_(x)
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    held = tt.tree_map(lambda x: x[0].expand(3), kind(torch.distributions.Normal(IDS[1] / 1, 1.0)))
+    assert [x.tolist() for x in tt.tree_leaves(held.pin_memory())] == [[3] * 3, [1] * 3]
+
+
+def write_rows(s):
+    s[:1] = s[1:2]
+    return s.at[0].set(s[1])
+
+
+def fail_halfway(s):
+    with contextlib.suppress(RuntimeError):
+        s.drop("w").normal_()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda s: s["w"][1:].select_active([1, 0, 1]).clone().numpy().torch(),
+        lambda s: tt.pad(tt.unstack(s["w"]), {"ids": 1}) == s["w"],
+        lambda s: tt.pad(list(s.drop("w"))),
+        lambda s: tt.tree_where(s["n"] > 0, s, tt.cat([s[:1], s[1:]])),
+        lambda s: (s.drop("w") + 1).mul_(s.drop("w")).half().assign(y=s["in"]).pick("y"),
+        lambda s: torch.utils.data.default_collate(s.drop("w").__getitems__([0, 1])),
+        lambda s: copy.deepcopy(s),
+        write_rows,
+        fail_halfway,
+    ],
+)
+def test_no_call_leaves_a_cycle(call):
+    gc.disable()
+    try:
+        s = tt.TensorStruct({"in": {"x": torch.ones(3)}, "n": torch.arange(3), "w": batch()})
+        tensors = [weakref.ref(x) for x in tt.tree_leaves((s, call(s))) if torch.is_tensor(x)]
+        del s
+        assert not any(ref() is not None for ref in tensors)
+    finally:
+        gc.enable()
 
 
 def test_two_indices():

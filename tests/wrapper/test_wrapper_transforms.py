@@ -7,6 +7,8 @@ import torch
 import treetensor as tt
 from tests.wrappers import Batch, Pair, Text, batch, spell, text
 from treetensor import func
+from treetensor._axes import rows
+from treetensor._wrapper import fields
 
 
 def doubled(w):
@@ -76,6 +78,87 @@ def test_a_later_write_to_the_index_does_not_reach_the_lists(compiled):
     w = compiled(Batch.slice_batch)(batch(), index)
     index.zero_()
     assert w.names == ["t2", "t0"]
+
+
+def edit(w):
+    w.tokens[0][0], w.names[0], w.extra["sources"], w.extra["version"] = "x", "y", list("pqr"), 3
+    return w
+
+
+def cut(w):
+    return w[:2].slice_batch(slice(2))
+
+
+def edit_between_cuts(w):
+    first = cut(w)
+    return first, cut(edit(w))
+
+
+def edit_a_cut(w):
+    first = w.slice_batch(slice(3))[:3]
+    return first[:1].slice_batch(slice(1)), edit(first)[:1], first.extra["version"]
+
+
+def test_edits_around_a_compiled_cut(compiled):
+    step, w = compiled(cut), batch()
+    before = step(w)
+    after = step(edit(w))
+    assert before == cut(batch()) and after == cut(edit(batch()))
+    once = step(batch())
+    twice = step(once)
+    once.tokens[0][0] = "x"
+    assert twice == cut(batch())
+
+
+@pytest.mark.parametrize("step", [edit_between_cuts, edit_a_cut])
+def test_edits_within_compiled_code(step, compiled):
+    given, expected = batch(), batch()
+    assert compiled(step)(given) == step(expected) and given == expected
+
+
+def test_compiled_code_cannot_read_a_cut_of_what_it_has_edited_since(compiled):
+    with pytest.raises(Exception, match="Read the cut first"):
+        compiled(lambda w: edit_between_cuts(w)[0].names)(batch())
+
+
+@pytest.mark.parametrize("start", [[], [None, None]])
+def test_a_list_that_is_filled_later(start, compiled):
+    w = Pair(text(2, 3).ids, list(start))
+    w.b[:] = spell(w.a)
+    assert w[1:].b == compiled(lambda w: w[1:])(w).b == spell(w.a[:, 1:])
+    w.b[:] = [torch.ones(1), torch.ones(1)]
+    assert w.to(torch.float64).b[1].dtype == torch.float64
+
+
+DEFERRED = {
+    **STEPS,
+    "longer": lambda w: tt.cat([w, w[1:]], dim=1),
+    "flatten": lambda w: tt.tree_unflatten(*tt.tree_flatten(w)[::-1]),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [x for x in DEFERRED if x != "pad" and "_replace" not in x and "construct" not in x]
+)
+def test_deferring_in_plain_python_opens_no_box(name, monkeypatch):
+    opened = []
+
+    def shut(value):
+        if type(value) is dict:
+            return {key: shut(part) for key, part in value.items()}
+        if type(value) is not rows.Rows or not value.depth:
+            return value
+        return rows.Rows(
+            None, True, (lambda _: opened.append(1) or value.value, [], ()), value.depth
+        )
+
+    with monkeypatch.context() as patched:
+        patched.setattr(rows.defers_rows, "__code__", (lambda: True).__code__)
+        w = fields.with_fields(batch(), shut(fields.boxed_fields(batch())))
+        result = DEFERRED[name](w)
+        assert not opened
+        assert w[1:].tokens == batch()[1:].tokens and opened
+    assert result == DEFERRED[name](batch())
 
 
 def test_compiled_code_that_reads_the_data_sees_the_new_values(compiled):

@@ -1,6 +1,5 @@
 """The slots of other libraries' objects, which follow each object's own rules or refuse."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,7 +43,7 @@ def along_dim(column: Sequence[Any], dim: int, change: str, path: Path) -> "slot
                 "rows, which are not those of its tensors. Cut it with `node[index]`, as in "
                 "`[node[i : i + 1] for i in range(rows)]`, and join it with its library's calls."
             )
-        warn_of_static_rows(first, path)
+        check_static_rows(first, path)
     found, paths, treedef = child_columns(column, path)
     parts = [slot_tools.slots_of_leaf(c, dim, change, p) for c, p in zip(found, paths)]
     return slot_tools.concat_slots(parts, treedef.unflatten)
@@ -154,11 +153,8 @@ def cuts_its_own_rows(node: Any) -> bool:
         return True
 
 
-def warn_of_static_rows(node: Any, path: Path) -> None:
-    """Warn if an unknown node seems to keep one string for each row in its static data.
-
-    This is no error, because the strings may be as many as the rows by chance.
-    """
+def check_static_rows(node: Any, path: Path) -> None:
+    """Refuse an unknown node that seems to keep one string for each row in its static data."""
     arrays = [] if is_compiling() else _arrays(node)
     if not arrays:
         return
@@ -173,9 +169,8 @@ def warn_of_static_rows(node: Any, path: Path) -> None:
         return all(type(x) is str and not hasattr(node, x) for x in value) and len(set(value)) > 1
 
     if any(one_for_each_row(x) for x in tree_leaves(static, one_for_each_row)):
-        warnings.warn(
+        raise StructureError(
             f"The {type(node).__name__} at {show_path(path)} has {rows} rows, and {rows} strings "
-            "in its static data, which stay as they are. If they belong to the rows, hold the "
-            "data in a tt.TensorWrapper.",
-            stacklevel=2,
+            "in its static data. If they belong to the rows, hold the data in a tt.TensorWrapper. "
+            "If not, cut or join its tensors with tt.tree_map."
         )

@@ -12,6 +12,7 @@ from treetensor._axes.slots import (
     DROP,
     KEEP,
     Slot,
+    check_constant,
     common_size,
     has_own_rules,
     is_foreign,
@@ -86,6 +87,7 @@ def _index_leaf(leaf: Any, parts: tuple[Any, ...], used: int, path: Path) -> Any
     if node is None and is_foreign(leaf):
         return _index_foreign(leaf, parts, used, path)
     if node is None or node.rank is None:
+        check_constant(leaf, path)
         return leaf
     rank = node.rank(leaf)
     if used and not rank:
@@ -101,7 +103,7 @@ def _index_leaf(leaf: Any, parts: tuple[Any, ...], used: int, path: Path) -> Any
             return value
         return index_array(value, spare_last_axes(parts, value.ndim - rank), path)
 
-    return tree_map(cut_parameter, leaf, is_leaf=is_lifted)
+    return tree_map(cut_parameter, leaf)
 
 
 def spare_last_axes(parts: tuple[Any, ...], count: int) -> tuple[Any, ...]:
@@ -128,7 +130,7 @@ def _index_foreign(node: Any, parts: tuple[Any, ...], used: int, path: Path) -> 
     if kind == UNKNOWN and picks_rows:
         if foreign_slots.cuts_its_own_rows(node):
             return node[parts[0] if len(parts) == 1 else parts]
-        foreign_slots.warn_of_static_rows(node, path)
+        foreign_slots.check_static_rows(node, path)
     if tensordicts.is_non_tensor(node):
         return node
     columns, paths, treedef = foreign_slots.child_columns([node], path)
@@ -150,7 +152,7 @@ def _index_collection(node: Any, parts: tuple[Any, ...], used: int, path: Path) 
             "rows, which cannot follow this index. Index "
             "`td.filter_non_tensor_data().contiguous()`, or its batch axes alone."
         )
-    return tree_map(lambda x: _index_leaf(x, parts, used, path), node, is_leaf=is_lifted)
+    return tree_map(lambda x: _index_leaf(x, parts, used, path), node)
 
 
 def index_array(array: Any, parts: tuple[Any, ...], path: Path, error: type = IndexError) -> Any:

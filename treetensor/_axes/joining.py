@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treetensor._axes.rows import Rows, derive_rows, python_values
+from treetensor._axes.rows import Rows, defers_rows, derive_rows, python_values
 from treetensor._axes.slots import ADD, JOIN, KEEP, Slot, sizes_by_owner, slots_along
 from treetensor._errors import PlateError, StructureError
 from treetensor._tree.leaves import ARRAYS, Lifted, has_roles, same_values, show_path
-from treetensor._tree.walk import Path, Tree, tree_flatten, tree_leaves
+from treetensor._tree.lifted_values import raw_of, with_raw
+from treetensor._tree.walk import Path, Tree, tree_leaves
 
 
 def stack(trees: Iterable[Tree], dim: int = 0) -> Tree:
@@ -85,7 +86,7 @@ def join_slot(slot: Slot, new_axis: bool) -> Any:
         if isinstance(values[0], np.ndarray):
             return np.stack(values, axis) if new_axis else np.concatenate(values, axis)
         if isinstance(values[0], Lifted):  # so that each element of the result has its own memory
-            values = [treedef.unflatten(raw) for raw, treedef in map(tree_flatten, values)]
+            values = [with_raw(value, raw_of(value)) for value in values]
         if new_axis and not values[0].ndim:
             values = _on_one_device(values)
         return (torch.stack if new_axis else torch.cat)(list(values), axis)
@@ -130,14 +131,21 @@ def _join_lists(parts: list[Any], axis: int, new_axis: bool, path: Path) -> list
 def agreed_value(slot: Slot) -> Any:
     """The one value that all trees have in a slot that is not being joined."""
     first = slot.values[0]
-    for other in slot.values[1:]:
-        if not same_values(first, other):
+    boxed = defers_rows() and all(type(x) is Rows and x.depth > 0 for x in slot.values)
+    if boxed and any(x is not first for x in slot.values):
+        return derive_rows(_agreed, slot.values, (slot.path, slot.hint), first.depth)
+    return _agreed(slot.values, slot.path, slot.hint)
+
+
+def _agreed(values: Sequence[Any], path: Path, hint: str) -> Any:
+    for other in values[1:]:
+        if not same_values(values[0], other):
             raise StructureError(
-                f"The value at {show_path(slot.path)} passes through, so it must agree in all "
-                f"trees, but found {reprlib.repr(first)} and {reprlib.repr(other)}. "
-                + (slot.hint or "To join it, make it a tensor with that axis.")
+                f"The value at {show_path(path)} passes through, so it must agree in all "
+                f"trees, but found {reprlib.repr(values[0])} and {reprlib.repr(other)}. "
+                + (hint or "To join it, make it a tensor with that axis.")
             )
-    return first
+    return values[0]
 
 
 def tree_where(mask: Tensor | Lifted | bool, a: Tree, b: Tree) -> Tree:

@@ -3,7 +3,7 @@
 The compiler specialises on the length of each list and on each string that it reads, so every new
 batch of text would cause a recompilation. Compiled code therefore only passes boxes on. A cut or a
 join there gives a box with a pending call: a function, its source boxes and its other arguments.
-The call runs when the value is first needed.
+The call runs when the value is first needed, on lists that no user can reach and edit meanwhile.
 """
 
 import reprlib
@@ -11,13 +11,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from treetensor import _compat
+from treetensor._compat.dynamo.python_data import AtReturn, is_edited, may_store, surely_one
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import show_path
 
 Call = tuple[Callable[..., Any], list["Rows"], tuple[Any, ...]]
+
+
+def defers_rows() -> bool:
+    """Whether work on boxes is put off, and wrappers keep them shut until an attribute is read."""
+    return is_compiling()
 
 
 class Rows:
@@ -25,15 +31,24 @@ class Rows:
 
     Attributes:
         sealed: Whether the value is known to hold no tensor. Only then can work on it be put off.
-        length: The length that a list had when it was boxed, to detect later changes in place.
+        length: The length that a list had when it was boxed, to detect later changes in place. It
+            is None for a list that must be looked at again anyway, as tensors may have come in.
+        _result: What the pending call gave, for other calls to read. Users get a copy, `_value`.
+        _opened: Whether `_value` is set.
     """
 
-    __slots__ = ("_depth", "_pending", "_value", "length", "sealed")
+    __slots__ = ("_depth", "_opened", "_pending", "_result", "_value", "length", "sealed")
 
-    def __init__(self, value: Any, sealed: bool = False, call: Call | None = None) -> None:
-        self._value, self._pending, self.sealed = value, call, sealed
-        self._depth = None if is_compiling() else _depth(value)
-        self.length = len(value) if not is_compiling() and type(value) is list else None
+    def __init__(
+        self, value: Any, sealed: bool = False, call: Call | None = None, depth: int | None = None
+    ) -> None:
+        self._value, self._pending, self.sealed, self._depth = value, call, sealed, depth
+        self._opened, self._result, self.length = call is None, None, None
+        if call is None and not is_compiling():
+            to_fill = type(value) is list and (not value or value[0] is None)
+            self._depth = None if to_fill else _depth(value)
+            if type(value) is list and not to_fill and isinstance(value[0], (str, list)):
+                self.length = len(value)
 
     @property
     def depth(self) -> int:
@@ -42,7 +57,18 @@ class Rows:
 
     @property
     def value(self) -> Any:
-        return self._value if self._pending is None else _run_pending(self)
+        if self._opened:
+            return self._value
+        value = _copy(_traced_result(self) if is_dynamo_compiling() else _result(self))
+        if may_store():
+            self._value, self._opened = value, True
+        return value
+
+    def holds(self, value: Any) -> bool:
+        """Whether this is still the box of `value`, which may have been changed in place."""
+        if is_compiling():
+            return surely_one(self._value, value)
+        return self._value is value and (type(value) is not list or self.length == len(value))
 
     def __eq__(self, other: object) -> bool:
         if self is other or not isinstance(other, Rows):
@@ -80,27 +106,42 @@ def derive_rows(
 ) -> Rows:
     """Box the result of `fn(values of the sources, *args)`, which has `depth` levels of lists.
 
-    In compiled code, the call is put off if all sources are sealed. Tensors among `args` are then
-    copied, because the caller may write to them before the call runs.
+    If `defers_rows`, the call is put off if all sources are sealed. Their lists and the tensors
+    among `args` are then copied, because the caller may write to them before the call runs.
     """
     sealed = all(source.sealed for source in sources)
-    if not (sealed and is_compiling()):
+    if not (sealed and defers_rows()):
         return Rows(fn([source.value for source in sources], *args), sealed)
     args = tuple([arg.clone() if isinstance(arg, Tensor) else arg for arg in args])
-    rows = Rows(None, True, (fn, list(sources), args))
-    rows._depth = depth
-    return rows
+    return Rows(None, True, (fn, [_as_source(source) for source in sources], args), depth)
 
 
-def _run_pending(rows: Rows) -> Any:
-    """Compute the value of a box, and first those of the boxes that it is made from.
+def _as_source(rows: Rows) -> Any:
+    """A box whose result is what `rows` holds now. Compiled code leaves the copy for its end."""
+    if is_dynamo_compiling() and not is_edited(rows._value):
+        return AtReturn([_frozen, rows, rows._opened, rows._value])
+    return _frozen(rows, rows._opened, rows._value)
 
-    Outside compiled code this uses a loop, because repeating a compiled step can chain more calls
-    than recursion could follow.
+
+def _frozen(rows: Rows, opened: bool, value: Any) -> Rows:
+    if not opened:
+        return rows
+    frozen = Rows(None, True)
+    frozen._result = _copy(value)
+    return frozen
+
+
+def _copy(value: Any) -> Any:
+    if type(value) is not list:
+        return value
+    return [list(row) if type(row) is list else row for row in value]
+
+
+def _result(rows: Rows) -> Any:
+    """Run the pending call of a box, and first those of the boxes that it is made from.
+
+    This uses a loop, because repeating a compiled step can chain more calls than recursion could.
     """
-    if is_compiling() and rows._pending is not None:
-        fn, sources, args = rows._pending
-        return fn([source.value for source in sources], *args)
     stack = [rows]
     while stack:
         top = stack.pop()
@@ -112,9 +153,25 @@ def _run_pending(rows: Rows) -> Any:
         if waiting:
             stack += [top, *waiting]
         else:
-            top._value = fn([source._value for source in sources], *args)
+            top._result = fn([source._result for source in sources], *args)
             top._pending = None
-    return rows._value
+    return rows._result
+
+
+def _traced_result(rows: Any) -> Any:
+    """`_result` for the compiler, which changes no box."""
+    if type(rows) is AtReturn:
+        _, box, opened, value = rows.call
+        if is_edited(value):
+            raise StructureError(
+                "Compiled code cut a wrapper, changed one of its lists in place, and then read "
+                "the cut. Read the cut first, or give the field a new list."
+            )
+        return value if opened else _traced_result(box)
+    if rows._pending is None:
+        return rows._result
+    fn, sources, args = rows._pending
+    return fn([_traced_result(source) for source in sources], *args)
 
 
 def lengths(entries: list[Any], axis: int) -> list[int]:
@@ -126,7 +183,7 @@ def lengths(entries: list[Any], axis: int) -> list[int]:
 
 def python_values(index: Any, path: Sequence[Any]) -> Any:
     """An index or a mask as Python numbers, to cut the list at `path`."""
-    if not is_compiling():
+    if not _compat.values_hidden():
         plain = _compat.physical(index) if isinstance(index, Tensor) else None
         if plain is None or plain.ndim != index.ndim:
             raise StructureError(

@@ -17,10 +17,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from treetensor._axes import foreign_slots
-from treetensor._axes.rows import Rows, derive_rows, lengths
+from treetensor._axes.rows import Rows, defers_rows, derive_rows, lengths
 from treetensor._compat.neighbours.transformers_objects import cache_parts
 from treetensor._errors import StructureError
 from treetensor._tree.foreign import KINDS
@@ -103,8 +102,19 @@ def slots_of_leaf(column: Sequence[Any], dim: int, change: str, path: Path) -> S
     if node is None and is_foreign(first):
         return foreign_slots.along_dim(column, dim, change, path)
     if node is None or node.rank is None:
+        check_constant(first, path)
         return fixed_slot(column, path)
     return slots_along_batch(column, resolve_axis(dim, node.rank(first), change, path), path)
+
+
+def check_constant(value: Any, path: Path) -> None:
+    """Refuse to let a cut or a join skip another library's array, such as a pandas `Series`."""
+    if hasattr(type(value), "__array__") and len(getattr(value, "shape", ())) > 0:
+        raise StructureError(
+            f"The rows of the {type(value).__name__} at {show_path(path)} would stay behind. To "
+            "have them follow, convert it with numpy.asarray. If it is a constant, leave it out of "
+            "the tree, or hold it in a wrapper's `tt.field(static=True)`."
+        )
 
 
 def slots_along_batch(column: Sequence[Any], axis: int | None, path: Path, hint: str = "") -> Slots:
@@ -159,13 +169,13 @@ def resolve_axis(dim: int, rank: int, change: str, path: Path) -> int | None:
 def common_size(slots: Sequence[Slot], tree: int = 0) -> int | None:
     """The length that all slots have along their axes, or None if none has an axis.
 
-    `tree` is the number of the tree to measure. Compiled code must not read lists, so there each
-    list is replaced with a box that checks its length when it is first used.
+    `tree` is the number of the tree to measure. Under `defers_rows` no list is read, so each
+    is replaced with a box that checks its length when it is first used.
     """
     active = [slot for slot in slots if slot.axis is not None]
     arrays = [slot for slot in active if type(slot.values[tree]) is not Rows]
     lists = [slot for slot in active if type(slot.values[tree]) is Rows]
-    defer = is_compiling() and len(arrays) > 0
+    defer = defers_rows() and len(arrays) > 0
     sizes = [size for slot in (arrays if defer else arrays + lists) for size in slot.sizes(tree)]
     if not sizes:
         return None

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 
-class _Probe:
+class _Temporary:
     """Counts the references that a temporary has within its `__setitem__`."""
 
     def __setitem__(self, key: Any, counts: list[int]) -> None:
@@ -16,7 +16,7 @@ class _Probe:
 
 
 _COUNTS: list[int] = []
-_Probe()[0] = _COUNTS
+_Temporary()[0] = _COUNTS
 
 
 def is_temporary(references: int, obj: Any) -> bool:

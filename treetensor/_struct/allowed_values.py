@@ -4,9 +4,11 @@ A distribution caches what it derives from its parameters, and a write to their 
 cache wrong. So a struct hands out a rebuilt copy of a distribution each time it is read.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import optree
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
@@ -15,6 +17,7 @@ from treetensor._compat.memory import is_expanded
 from treetensor._tree import leaves
 from treetensor._tree.leaves import has_own_axes, show_path
 from treetensor._tree.lifted_values import TENSORS
+from treetensor._tree.registry import NAMESPACE
 from treetensor._tree.walk import Path, is_node, tree_flatten, tree_leaves
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
@@ -55,12 +58,8 @@ def _rebuild_distributions(value: Any, fn: Any) -> Any:
     parts, treedef = tree_flatten(value, _is_distribution)
     if not any(_is_distribution(part) for part in parts):
         return value
-    return treedef.unflatten([_map_raw(fn, x) if _is_distribution(x) else x for x in parts])
-
-
-def _map_raw(fn: Any, tree: Any) -> Any:
-    raw, treedef = tree_flatten(tree)
-    return treedef.unflatten([fn(leaf) for leaf in raw])
+    rebuild = functools.partial(optree.tree_map, fn, namespace=NAMESPACE)
+    return treedef.unflatten([rebuild(x) if _is_distribution(x) else x for x in parts])
 
 
 def _unexpanded(leaf: Any) -> Any:

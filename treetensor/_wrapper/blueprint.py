@@ -32,10 +32,11 @@ class Blueprint:
         keys: The fields that have a child.
         ranks: The number of axes in each child when it was flattened. If there are fewer later,
             `torch.func.vmap` has taken one.
+        shapes: The shapes of the arrays at that time, if there is Python data beside them.
         batched: Whether a join made the wrapper. If not, `pad` takes it for one row.
     """
 
-    __slots__ = ("batched", "keys", "lost", "outlines", "ranks")
+    __slots__ = ("batched", "keys", "lost", "outlines", "ranks", "shapes")
     # Stored pickles hold `lost` under this name.
     frame = property(lambda self: self.lost, lambda self, lost: setattr(self, "lost", lost))
 
@@ -44,6 +45,7 @@ class Blueprint:
     ) -> None:
         self.outlines, self.lost = outlines, lost
         self.ranks: dict[str, int] | None = None if old is None else old.ranks
+        self.shapes: list[Any] = []
         self.batched: bool = False if old is None else old.batched
         self.keys = tuple([name for name in outlines if has_child(outlines[name])])
 

@@ -86,12 +86,8 @@ def _is_child(value: Any) -> bool:
 
 
 def is_current(known: Any, value: Any) -> bool:
-    """Whether `known` is still the box of `value`. Compiled code cannot check, and assumes so."""
-    if type(known) is not Rows:
-        return False
-    if is_compiling():
-        return True
-    return known.value is value and (type(value) is not list or known.length == len(value))
+    """Whether the outline `known` is still the box of `value`."""
+    return type(known) is Rows and known.holds(value)
 
 
 def box(value: Any, known: Any = UNKNOWN) -> Any:

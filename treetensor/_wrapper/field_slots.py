@@ -8,11 +8,9 @@ acts on. Other cuts and joins treat it as a field without a sequence.
 from collections.abc import Sequence
 from typing import Any
 
-from torch.compiler import is_compiling
-
 from treetensor._axes import slots as slot_tools
 from treetensor._axes.foreign_slots import check_all_leafwise
-from treetensor._axes.rows import Rows
+from treetensor._axes.rows import Rows, defers_rows
 from treetensor._axes.slots import ADD, DROP, HIDE, JOIN, KEEP, REVEAL, Slot, Slots, concat_slots
 from treetensor._errors import StructureError
 from treetensor._tree import leaves
@@ -20,6 +18,7 @@ from treetensor._tree.leaves import ARRAYS, expand_keys, show_path
 from treetensor._tree.pairing import check_keys
 from treetensor._tree.walk import Path, is_node
 from treetensor._wrapper import boxes, fields, roles, tuple_checks
+from treetensor._wrapper.blueprint import Blueprint
 from treetensor._wrapper.dataclass_setup import schema_of
 from treetensor._wrapper.ranks import are_flat, as_rows, has_one_role, rank_of
 from treetensor._wrapper.roles import BATCH, NAMES, SEQUENCE, UNDECLARED, Declared, LostAxes, Role
@@ -56,7 +55,7 @@ def along_axis(column: Sequence[Any], axis: int, change: str, path: Path = ()) -
     slots, rebuild = _wrapper_slots(column, axis, change, path, None, UNDECLARED)
     for slot in slots:
         slot.owner = path
-    if change == HIDE and not is_compiling():
+    if change == HIDE and not defers_rows():
         slot_tools.common_size(slots)  # check the lists' lengths before they lose their axis
     if change in (HIDE, REVEAL):
         for slot in slots:
@@ -69,6 +68,25 @@ def along_all_sequences(batch: Any, path: Path) -> Slots:
     """Return the slots of a batch along every sequence. Those of one sequence have one `owner`."""
     # With flat=False, a 1-D batch is not mistaken for a sequence.
     return _wrapper_slots([batch], SEQUENCE, KEEP, path, False, UNDECLARED, all_sequences=True)
+
+
+def unflatten(cls: type, blueprint: Blueprint, children: Sequence[Any]) -> Any:
+    """Rebuild a wrapper, but refuse one whose arrays have left its lists behind."""
+    wrapper = fields.unflatten(cls, blueprint, children)
+    if not fields.may_have_lost_rows(blueprint, children):
+        return wrapper
+    for axis in (BATCH, SEQUENCE) if blueprint.lost is None else blueprint.lost.live():
+        slots = [slot for slot in along_axis([wrapper], axis, KEEP)[0] if slot.axis is not None]
+        lists = [slot for slot in slots if type(slot.values[0]) is Rows]
+        sizes = {slot.sizes()[0] for slot in slots if type(slot.values[0]) is not Rows}
+        for slot in lists if sizes else ():
+            if slot.sizes() and sizes.isdisjoint(slot.sizes()):
+                raise StructureError(
+                    f"The tensors of a {cls.__name__} changed their {NAMES[axis]} to size "
+                    f"{min(sizes)}, which the list at {show_path(slot.path)} cannot follow. Cut "
+                    "and join with tt.tree_index and tt.cat, or set the list to None first."
+                )
+    return wrapper
 
 
 def _shared_lost_axes(column: Sequence[Any], path: Path) -> LostAxes | None:
@@ -285,6 +303,8 @@ class _FieldWalk:
         if depth == 0:
             named = [axis for axis in (BATCH, SEQUENCE) if type(declared[axis]) is int]
             per_row = len(named) > 0 and all(axis in gone for axis in named)
+            if not per_row and declared != roles.EXCLUDED and not defers_rows():
+                slot_tools.check_constant(rows[0].value, self.path + at)
             if not per_row or all(box.value is None for box in rows):
                 return self.unchanged_slots(rows, at)
         batch, sequence, rank = roles.infer(declared, depth, gone)

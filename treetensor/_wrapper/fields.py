@@ -1,7 +1,7 @@
 """Read a wrapper's fields in boxed form, and build a wrapper without running its __init__.
 
 Each wrapper keeps its last `Blueprint` in `_blueprint`. So lists are scanned only once, and
-compiled code finds their boxes without touching them. A wrapper that is built in compiled code
+compiled code finds their boxes without touching them. A wrapper that is built under `defers_rows`
 leaves the attributes with Python data unset, and keeps them boxed in `_held` until they are read.
 """
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treetensor import _compat
-from treetensor._axes.rows import Rows, sealed_rows
+from treetensor._axes.rows import Rows, defers_rows, sealed_rows
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import ARRAYS, is_lifted
 from treetensor._tree.lifted_values import raw_of
@@ -91,7 +91,7 @@ def boxed_fields(wrapper: Any) -> dict[str, Any]:
         outline = known.get(name, UNKNOWN)
         if is_compiling() and type(outline) is Rows:
             found[name] = outline
-        elif is_compiling() and boxes.is_branch(outline) and name in wrapper._held:
+        elif defers_rows() and outline is not CHILD and name in wrapper._held:
             found[name] = wrapper._held[name]
         else:
             found[name] = box_field(type(wrapper), name, getattr(wrapper, name), outline)
@@ -112,7 +112,7 @@ def build(cls: type, boxed: dict[str, Any], blueprint: Blueprint) -> Any:
     for name, value in boxed.items():
         if blueprint.outlines[name] is CHILD:
             object.__setattr__(wrapper, name, value)
-        elif is_compiling():
+        elif defers_rows():
             held[name] = value
         else:
             object.__setattr__(wrapper, name, boxes.unbox(value))
@@ -149,7 +149,10 @@ def flatten(wrapper: Any) -> tuple[list[Any], Blueprint]:
     children = [boxes.child_of(blueprint.outlines[name], boxed[name]) for name in blueprint.keys]
     if not under_stock_vmap(wrapper, boxed):
         named = zip(blueprint.keys, children)
-        blueprint.ranks = {name: _total_rank(_arrays(child)) for name, child in named}
+        arrays = {name: _arrays(child) for name, child in named}
+        blueprint.ranks = {name: _total_rank(arrays[name]) for name in arrays}
+        if not defers_rows() and any(x is not CHILD for x in blueprint.outlines.values()):
+            blueprint.shapes = [x.shape for found in arrays.values() for x in found]
     return children, blueprint
 
 
@@ -167,6 +170,17 @@ def unflatten(cls: type, blueprint: Blueprint, children: Sequence[Any]) -> Any:
     if mixed:
         blueprint = blueprint_of(boxed, blueprint.lost, blueprint)
     return build(cls, boxed, blueprint)
+
+
+def may_have_lost_rows(blueprint: Blueprint, children: Sequence[Any]) -> bool:
+    """Whether an array changed a size or lost its first axis since `flatten`, as by `tree_map`."""
+    if defers_rows() or not getattr(blueprint, "shapes", None):  # stored pickles have none
+        return False
+    shapes = [x.shape for child in children for x in _arrays(child)]
+    if shapes == blueprint.shapes or len(shapes) != len(blueprint.shapes) or not _compat.is_eager():
+        return False
+    pairs = zip(blueprint.shapes, shapes)
+    return any(new != old and (len(new) == len(old) or new == old[1:] != ()) for old, new in pairs)
 
 
 def complete(

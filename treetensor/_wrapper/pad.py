@@ -33,7 +33,12 @@ Row = TypeVar("Row")
 _NUMBERS = (*NUMBERS, np.number, np.bool_)
 
 
-def pad(wrappers: Iterable[Row], value: Any = 0, side: str = "right", multiple_of: int = 1) -> Row:
+def pad(
+    wrappers: Iterable[Row],
+    value: Any = 0,
+    side: str = "right",
+    multiple_of: int | dict[Any, Any] = 1,
+) -> Row:
     """Join rows of uneven length into one batch. This serves as a `collate_fn`.
 
     A dict or a struct is one row. Axis 0 of each tensor grows to the longest that this key has in
@@ -47,9 +52,11 @@ def pad(wrappers: Iterable[Row], value: Any = 0, side: str = "right", multiple_o
     Args:
         wrappers: Dicts, structs or wrappers of one structure. Wrappers may also be batches.
         value: What pads numbers, while bools get False and strings "". A dict gives a value of any
-            type by key or field, and those that it leaves out get 0, False or "".
+            type by key or field, and those that it leaves out get 0, False or "". One number other
+            than 0 needs rows with one sequence of numbers.
         side: Where the padding goes: "right" or "left".
-        multiple_of: Each padded length is rounded up to a multiple of this.
+        multiple_of: Each padded length is rounded up to a multiple of this. A dict gives it by key
+            or field. One number needs wrappers, or rows whose keys all have one length.
 
     Returns:
         One batch of the same class. A mapping that is no node, such as a tokenizer's output, gives
@@ -57,7 +64,7 @@ def pad(wrappers: Iterable[Row], value: Any = 0, side: str = "right", multiple_o
 
     Raises:
         StructureError: If there are no rows, they do not match, a wrapper has lost its sequence
-            axis, or `value` does not fit a field.
+            axis, `value` does not fit a field, or one number would reach keys that differ.
         TypeError: If a row is not a mapping, a struct or a wrapper.
         ValueError: If `side` is neither "left" nor "right", or `multiple_of` is no positive int.
 
@@ -87,7 +94,7 @@ def pad(wrappers: Iterable[Row], value: Any = 0, side: str = "right", multiple_o
         batch = _pad_wrappers(rows, padding, ())
     else:
         batch = _pad_trees(rows, padding, ())
-    padding.check_fields()
+    padding.check_reach(declared=isinstance(rows[0], TensorWrapper))
     return batch
 
 

@@ -1,5 +1,7 @@
 """What `pad` was asked for, and how one array or list grows by it."""
 
+import itertools
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -7,38 +9,46 @@ from typing import Any
 import numpy as np
 import torch
 
-from treetensor._axes.rows import Rows, derive_rows
+from treetensor._axes.rows import Rows, defers_rows, derive_rows
 from treetensor._axes.slots import Slot, Slots
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import expand_keys, show_path
-from treetensor._tree.walk import Path
+from treetensor._tree.walk import Path, tree_leaves
 
 
 class Padding:
     """The options of one call of `pad`.
 
     Attributes:
-        paths: The places padded so far. `check_fields` refuses a value that was given for another.
+        lengths: For each place padded so far, the length that it had in each row.
+        numeric: Those of the places that hold numbers.
     """
 
-    def __init__(self, value: Any, side: str, multiple_of: int) -> None:
+    def __init__(self, value: Any, side: str, multiple_of: Any) -> None:
         if side not in ("left", "right"):
             raise ValueError(f"side must be 'left' or 'right', not {side!r}.")
-        whole = isinstance(multiple_of, (int, np.integer)) and not isinstance(multiple_of, bool)
-        if not whole or multiple_of < 1:
-            raise ValueError(f"multiple_of must be an int of 1 or more, not {multiple_of!r}.")
-        self.value, self.left, self.multiple_of = value, side == "left", int(multiple_of)
-        self.paths: dict[Path, None] = {}
+        for step in tree_leaves(multiple_of, lambda x: not isinstance(x, dict)):
+            if not isinstance(step, (int, np.integer)) or isinstance(step, bool) or step < 1:
+                raise ValueError(f"multiple_of must be an int of 1 or more, not {step!r}.")
+        self.value, self.left, self.multiple_of = value, side == "left", multiple_of
+        self.lengths: dict[Path, list[int]] = {}
+        self.numeric: dict[Path, None] = {}
 
     def grow_all(self, views: Sequence[Slots], sizes: Sequence[dict[Any, Any]]) -> list[Any]:
         """Rebuild each row with its sequences grown to the longest that they are in any row.
 
         `views` has the slots of each row, and `sizes` their `sizes_by_owner`.
         """
-        lengths: dict[Any, int] = {}
-        for owner in dict.fromkeys([owner for found in sizes for owner in found]):
-            longest = max([found.get(owner) or 0 for found in sizes])
-            lengths[owner] = (longest + self.multiple_of - 1) // self.multiple_of * self.multiple_of
+        owners = dict.fromkeys([owner for found in sizes for owner in found])
+        by_row = {owner: [found.get(owner) or 0 for found in sizes] for owner in owners}
+        steps = dict.fromkeys(owners, 1)
+        for slot in views[0][0]:
+            if slot.axis is not None:  # the fields of one sequence must all keep their multiple
+                path = expand_keys(slot.path)
+                self.lengths[path] = by_row[slot.owner]
+                step = int(_option_at(self.multiple_of, path, 1)[0])
+                steps[slot.owner] = math.lcm(steps[slot.owner], step)
+        lengths = {key: (max(by_row[key]) + n - 1) // n * n for key, n in steps.items()}
         samples = _sample_entries([slot for slots, _ in views for slot in slots])
         grown = []
         for (slots, rebuild), found in zip(views, sizes):
@@ -52,44 +62,72 @@ class Padding:
         if axis is None:
             return array
         path = expand_keys(slot.path)
-        self.paths[path] = None
-        fill, exact = _padding_at(self.value, path)
+        fill, exact = _option_at(self.value, path, 0)
         if type(array) is Rows:
+            sample = None if defers_rows() else samples[slot.path].value
+            if isinstance(sample, numbers.Number) and not isinstance(sample, bool):
+                self.numeric[path] = None
             facts = (axis, count, fill, exact, self.left)
             return derive_rows(_grow_list, [array, samples[slot.path]], facts, array.depth)
         if isinstance(fill, torch.Tensor) and fill.ndim == 0 and not fill.requires_grad:
             fill = fill.item()
+        if _kind(array.dtype) not in "bUSO":
+            self.numeric[path] = None
         fill = _fill_for(array.dtype, fill, exact, path)
         return _grow_array(array, axis, (count, 0) if self.left else (0, count), fill)
 
-    def check_fields(self) -> None:
-        _check_fields(self.value, list(self.paths), ())
+    def check_reach(self, declared: bool) -> None:
+        """Refuse an option that names no sequence, or that may reach more than was meant.
 
-
-def _check_fields(value: Any, paths: list[Path], at: Path) -> None:
-    """Refuse a padding value for a field that is not among `paths`, which have a sequence."""
-    if not isinstance(value, dict):
-        return
-    keys = list(dict.fromkeys([path[0] for path in paths if path]))
-    for key in value:
-        if key not in keys:
+        `declared` says that the rows are wrappers, in which all that is padded is a sequence.
+        """
+        _check_keys("padding value", self.value, list(self.lengths), ())
+        _check_keys("multiple_of", self.multiple_of, list(self.lengths), ())
+        if not isinstance(self.value, dict) and len(self.numeric) > 1 and self.value != 0:
+            first, second, *_ = self.numeric
             raise StructureError(
-                f"There is a padding value for {show_path((*at, key))}, but no sequence to pad "
-                f"there. The fields with one are {keys}."
+                f"value={self.value!r} would pad both {show_path(first)} and {show_path(second)}, "
+                "but a mask must not get the padding of ids. Name each key that it is meant for, "
+                f"as in value={{{first[0]!r}: {self.value!r}}}. The others get 0."
             )
-        _check_fields(value[key], [path[1:] for path in paths if path[:1] == (key,)], (*at, key))
+        if declared or isinstance(self.multiple_of, dict) or self.multiple_of == 1:
+            return
+        for first, second in itertools.pairwise(self.lengths):
+            if self.lengths[first] != self.lengths[second]:
+                raise StructureError(
+                    f"The lengths at {show_path(first)} and {show_path(second)} differ, so one may "
+                    "be a fixed size, which multiple_of must not change. Name each key that it is "
+                    f"meant for, as in multiple_of={{{first[0]!r}: {self.multiple_of}}}."
+                )
 
 
-def _padding_at(value: Any, path: Path) -> tuple[Any, bool]:
-    """The padding for a path, and whether it was given for that very field."""
-    if not isinstance(value, dict):
-        return value, False
+def _check_keys(name: str, option: Any, paths: list[Path], at: Path) -> None:
+    """Refuse an option for a field that is not among `paths`, which have a sequence."""
+    if not isinstance(option, dict):
+        return
+    below: dict[Any, list[Path]] = {}
+    for path in paths:
+        if path:
+            below.setdefault(path[0], []).append(path[1:])
+    for key in option:
+        if key not in below:
+            raise StructureError(
+                f"There is a {name} for {show_path((*at, key))}, but no sequence to pad there. "
+                f"The fields with one are {list(below)}."
+            )
+        _check_keys(name, option[key], below[key], (*at, key))
+
+
+def _option_at(option: Any, path: Path, default: int) -> tuple[Any, bool]:
+    """What an option is for a path, and whether it was given for that very field."""
+    if not isinstance(option, dict):
+        return option, False
     for key in path:
-        if isinstance(value, dict):
-            if key not in value:
-                return 0, False
-            value = value[key]
-    return value, True
+        if isinstance(option, dict):
+            if key not in option:
+                return default, False
+            option = option[key]
+    return option, True
 
 
 def _grow_array(array: Any, axis: int, widths: tuple[int, int], fill: Any) -> Any:
@@ -103,13 +141,17 @@ def _grow_array(array: Any, axis: int, widths: tuple[int, int], fill: Any) -> An
     return torch.constant_pad_nd(array, (0, 0) * (array.ndim - axis - 1) + widths, fill)
 
 
+def _kind(dtype: Any) -> str:
+    """NumPy's letter for the kind of a dtype."""
+    if not isinstance(dtype, torch.dtype):
+        return str(dtype.kind)
+    inexact = dtype.is_floating_point or dtype.is_complex
+    return "b" if dtype == torch.bool else "f" if inexact else "i"
+
+
 def _fill_for(dtype: Any, fill: Any, exact: bool, path: Path) -> Any:
     """The padding for an array of `dtype`. `exact` says that `fill` was given for this field."""
-    if isinstance(dtype, torch.dtype):
-        inexact = dtype.is_floating_point or dtype.is_complex
-        kind = "b" if dtype == torch.bool else "f" if inexact else "i"
-    else:
-        kind = dtype.kind
+    kind = _kind(dtype)
     if kind in "bUSO":
         return fill if exact else {"b": False, "U": "", "S": b"", "O": None}[kind]
     fits = isinstance(fill, numbers.Number)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from treetensor import _compat
-from treetensor._axes.rows import Rows, sealed_rows
+from treetensor._axes.rows import Rows, defers_rows, sealed_rows
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import same_values
 from treetensor._wrapper import fields
@@ -36,7 +36,7 @@ def row_mask(given: Any) -> Tensor:
 
 def keep_plain_rows(wrapper: Any, mask: Tensor) -> Any:
     """Select rows from a whole batch of tensors, lists and constants. Else return None."""
-    if wrapper._blueprint.lost is not None or not _compat.is_eager():
+    if wrapper._blueprint.lost is not None or defers_rows() or not _compat.is_eager():
         return None
     schema, boxed, size = schema_of(type(wrapper)), fields.boxed_fields(wrapper), mask.shape[0]
     index = mask.nonzero().view(-1)

@@ -6,9 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, dataclass_transform
 
-from torch.compiler import is_compiling
-
 from treetensor._axes.indexing import change_by, cut_slots, one_axis_index
+from treetensor._compat.dynamo.python_data import may_store
 from treetensor._compat.memory import pinned
 from treetensor._compat.neighbours.sharded_checkpoints import refuse_pickled_shards
 from treetensor._compat.rules.callers import REBUILD_DATACLASS, called_from
@@ -58,7 +57,7 @@ class TensorWrapper(fields.WrapperBase):
             cls,
             qualified_name(cls),
             fields.flatten,
-            lambda aux, children: fields.unflatten(cls, aux, children),
+            lambda aux, children: field_slots.unflatten(cls, aux, children),
             keys=lambda aux: aux.keys,
             attributes=True,
             dump=blueprint.dump,
@@ -92,14 +91,14 @@ class TensorWrapper(fields.WrapperBase):
         fields.record_change(self, name, boxes.UNKNOWN)
 
     def __getattr__(self, name: str) -> Any:
-        """Unbox a field that compiled code left in `_held`.
+        """Unbox a field that was left in `_held`.
 
         Any other name raises the usual error, or the one that its property raised.
         """
         if name == "_held" or name not in self._held:
             return object.__getattribute__(self, name)
         value = boxes.unbox(self._held[name])
-        if not is_compiling():
+        if may_store():
             object.__setattr__(self, name, value)
             object.__setattr__(self, "_held", {k: v for k, v in self._held.items() if k != name})
         return value
