@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import distributions
 
 import treetensor as tt
-from tests.plates.oracle import arg, assert_agrees, assert_same
+from tests.plates.oracle import arg, assert_agrees, assert_same, sample_plate
 
 SIZES = {"a": 3, "b": 3, "u": 1}
 Pair = collections.namedtuple("Pair", ["left", "right"])
@@ -173,3 +173,52 @@ def test_refusals(text):
     with pytest.raises(tt.PlateError) as caught:
         REFUSALS[text]()
     assert text in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "lifted",
+    [
+        tt.deterministic(torch.mul),
+        tt.deterministic(lambda x, v: x[:, None] - v.exp()[:, None]),
+        tt.deterministic(lambda x, v: distributions.Normal(x, 1.0).log_prob(v)),
+        tt.make_left_broadcastable(lambda x, v: torch.where(v > 0, x, 0)),
+        lambda x, v: tt.reduce(lambda x, v: (x * v).sum(0), "b")(x + tt.tag(v, "b"), v),
+    ],
+)
+def test_a_plain_argument_may_not_line_up_with_a_plate(lifted):
+    with pytest.raises(tt.PlateError, match=r"plain argument.*tag it.*tt\.vmap"):
+        lifted(tt.tag(torch.ones(3), "a"), torch.arange(3.0))
+
+
+def test_plain_arguments_that_only_have_the_size_of_a_plate():
+    rows, v, w = torch.randn(3, 3), torch.randn(3), torch.randn(3, 3)
+
+    def fn(x, v, w):
+        return torch.nn.functional.linear(x * v, w * v, v) + v
+
+    found = tt.deterministic(fn)(tt.tag(rows, "a"), v, w)
+    assert torch.allclose(tt.untag(found), torch.stack([fn(x, v, w) for x in rows]), atol=1e-5)
+    # Along a plate that is named, the function is meant to see all elements.
+    x = tt.tag(rows[0], "a")
+    assert torch.allclose(tt.reduce(lambda x, v: (x * v).sum(0), "a")(x, v), rows[0] @ v)
+    weighted = tt.deterministic(lambda x, v, dim: (x * v).cumsum(dim), dim="a")(x, v)
+    assert torch.allclose(tt.untag(weighted), (rows[0] * v).cumsum(0))
+
+
+@pytest.mark.parametrize("lift", [tt.make_left_broadcastable, tt.deterministic])
+def test_a_training_batch_norm_may_not_mix_a_draw(lift):
+    norm, values = torch.nn.BatchNorm1d(2), torch.randn(4, 2)
+    outcomes = tt.tag(values, sample_plate("z", 4))
+    with pytest.raises(tt.PlateError, match=r"batch norm.*eval.*outcomes of the draw 'z'"):
+        lift(lambda x: norm(x).relu())(outcomes)
+    assert not norm.running_mean.any()
+    assert torch.equal(tt.untag(lift(norm)(tt.tag(values, "data"))), norm(values))
+    assert torch.equal(tt.untag(lift(norm.eval())(outcomes)), norm(values))
+
+
+def test_mixing_is_refused_in_compiled_code(compiled):
+    x, v = tt.tag(torch.ones(3, 3), sample_plate("z", 3)), torch.arange(3.0)
+    scale = compiled(lambda x, v: tt.deterministic(lambda x, v: (x * v).unflatten(1, (1, 3)))(x, v))
+    assert torch.equal(tt.untag(scale(x, v)), v.expand(3, 1, 3))
+    with pytest.raises(Exception, match="plain argument"):
+        compiled(lambda x, v: tt.deterministic(torch.mul)(x.sum(), v))(x, v)

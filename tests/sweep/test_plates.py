@@ -10,7 +10,7 @@ import warnings
 import pytest
 import torch
 
-from tests.sweep import plated_samples
+from tests.sweep import plated_samples, refused_samples
 from tests.sweep.plated_samples import AGREES, RAISES, WRONG
 
 # These raise on some sample, both as a lifted call and under tt.vmap.
@@ -56,6 +56,11 @@ MENDED = (
 # One of each way to run a lifted call, and of each reason to raise.
 OTHERS = """__getitem__ add as_strided_scatter cat column_stack equal matmul nn.Embedding
     nn.functional.dropout nonzero reshape softmax sum zero_""".split()
+# vmap alone would accept these at a rank that a loop refuses, and mix the elements.
+WOULD_MIX = """linalg.householder_product multinomial native_layer_norm nn.functional.layer_norm
+    searchsorted tril triu""".split()
+# These check too little to be given such operands: the first is private, and the rest crash.
+UNCHECKED = "_softmax_backward_data _batch_norm_with_update _chunk_cat linalg.ldl_solve lu_unpack"
 IS_PINNED = torch.__version__.startswith("2.13")  # other versions have other samples and rules
 
 
@@ -79,8 +84,13 @@ def catalogue():
 
 
 def pytest_generate_tests(metafunc):
+    everything = metafunc.config.getoption("sweep")
+    if "refusing" in metafunc.fixturenames:
+        checked = (
+            [x for x in catalogue() if x not in UNCHECKED.split()] if everything else WOULD_MIX
+        )
+        metafunc.parametrize("refusing", checked)
     if "name" in metafunc.fixturenames:
-        everything = metafunc.config.getoption("sweep")
         metafunc.parametrize("name", list(catalogue()) if everything else MENDED + OTHERS)
 
 
@@ -98,6 +108,23 @@ def test_a_call_agrees_with_a_loop_or_is_listed(name, record_property):
             assert found.get((way, RAISES)) is None and (way, AGREES) in found
         elif IS_PINNED:
             assert (way, RAISES) in found, f"{name} agrees as {way}: take it off the list"
+
+
+def test_a_call_that_a_loop_refuses_mixes_no_elements(refusing):
+    assert refused_samples.mixing_calls(catalogue()[refusing], "empty" in refusing) == []
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda x: x.cumsum("p"), lambda x: torch.ones_like(x).cumsum("p")]
+)
+def test_the_sweep_notices_mixing(spoil):
+    def fn(x):
+        return x[0] if isinstance(x, torch.Tensor) or x.ndim else spoil(x)
+
+    def cases(dtype):
+        yield plated_samples.Case(fn, [[torch.rand(2, dtype=dtype)] for _ in range(3)])
+
+    assert {line.split()[0] for line in refused_samples.mixing_calls(cases)} == {"lifted"}
 
 
 @pytest.mark.skipif(not IS_PINNED, reason="lists the calls of the pinned torch")

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
@@ -19,8 +20,10 @@ from treetensor._compat.nested_vmap import beneath_vmaps
 from treetensor._compat.rules import callers, samplers
 from treetensor._compat.rules.callers import called_from
 from treetensor._compat.rules.recurrent import RECURRENT
+from treetensor._compat.rules.refused_ranks import FITS, check_ranks
 from treetensor._compat.rules.shared_operands import SHARING_RULES, broadcast_cross_entropy
-from treetensor._compat.rules.vmap_rules import RULES, apply_rule
+from treetensor._compat.rules.vmap_rules import RULES, apply_rule, is_node
+from treetensor._errors import PlateError
 
 
 def _share(func: Any, args: Any, kwargs: Any) -> Any:
@@ -35,15 +38,50 @@ def _product(func: Any, args: Any, kwargs: Any) -> Any:
     return _share(func, args, kwargs)
 
 
-def _read_masked(func: Any, args: Any, kwargs: Any) -> Any:
+def _read(func: Any, args: Any, kwargs: Any) -> Any:
     """A mapped mask would give each element its own shape, so all entries are kept."""
     keep_all = levels.is_mapped_mask(args[1]) and called_from(callers.READ_THROUGH_MASK)
-    return args[0] if keep_all else NotImplemented
+    return args[0] if keep_all else select_mapped(*args)
 
 
-def _write_masked(func: Any, args: Any, kwargs: Any) -> Any:
+def _is_mapped_position(index: Any) -> bool:
+    is_position = isinstance(index, Tensor) and not index.ndim
+    return is_position and index.dtype in (torch.int32, torch.int64) and levels.is_mapped(index)
+
+
+def _axes_taken(index: Any) -> int:
+    if index is None or index is Ellipsis:
+        return 0
+    array = torch.as_tensor(index) if isinstance(index, (bool, list, np.ndarray)) else index
+    return array.ndim if getattr(array, "dtype", None) in (torch.bool, torch.uint8) else 1
+
+
+def select_mapped(table: Tensor, index: Any) -> Any:
+    """`table[index]`, where `index` may hold mapped 0-D tensors, which must act as ints do.
+
+    Under `grad`, torch would try to read their values. Under vmap alone it would take them for
+    arrays, and so give `table[i, :, array]` the axis of `array` first.
+    """
+    entries = index if type(index) is tuple else (index,)
+    places = [i for i, x in enumerate(entries) if _is_mapped_position(x)]
+    if not places or any([is_node(x) for x in (table, *entries)]):
+        return NotImplemented
+    if len(places) == len(entries) and not is_compiling() and all(map(levels.is_batched, entries)):
+        return NotImplemented  # torch gets this right, and is quicker
+    taken = [_axes_taken(x) for x in entries]
+    if sum(taken) > table.ndim:
+        raise IndexError(f"too many indices for tensor of dimension {table.ndim}")
+    dots = [i for i, x in enumerate(entries) if x is Ellipsis]
+    axes = [-sum(taken[i:]) if dots and dots[0] < i else sum(taken[:i]) for i in places]
+    rows = table.movedim(axes, list(range(len(axes))))[tuple([entries[i][None] for i in places])]
+    return rows[0][tuple([x for i, x in enumerate(entries) if i not in places])]
+
+
+def _write(func: Any, args: Any, kwargs: Any) -> Any:
     """vmap cannot write through a mapped mask, but it can fill or choose by one."""
     target, mask, value = args
+    if not is_compiling() and _is_mapped_position(mask):  # under `grad`, torch would read its value
+        return func(target, mask[None], value)
     if not levels.is_mapped_mask(mask) or mask.shape != target.shape[: mask.ndim]:
         return NotImplemented
     mask = mask.reshape(mask.shape + (1,) * (target.ndim - mask.ndim))
@@ -151,6 +189,22 @@ def _data(func: Any, args: Any, kwargs: Any) -> Any:
     return NotImplemented if is_compiling() or not levels.is_mapped(args[0]) else args[0].detach()
 
 
+def _requires_grad(func: Any, args: Any, kwargs: Any) -> Any:
+    """vmap says no for a mapped tensor, so users' code that hooks it if so would be skipped."""
+    if is_compiling() or not levels.is_batched(args[0]) or not callers.called_by_user():
+        return NotImplemented
+    return next(x for x in levels.unwrapping(args[0]) if not levels.is_batched(x)).requires_grad
+
+
+def _refuse_hook(func: Any, args: Any, kwargs: Any) -> Any:
+    if is_compiling() or not levels.is_batched(args[0]):
+        return NotImplemented
+    raise PlateError(
+        f"{func.__name__}() cannot act on a mapped tensor, which autograd does not see. Run this "
+        "code in tt.loop, or hook the whole tensor outside the vmap."
+    )
+
+
 def _format(func: Any, args: Any, kwargs: Any) -> Any:
     """Show the values of all elements, so that a failed validation can finish its message."""
     if values_hidden() or args[1] or not levels.is_mapped(args[0]):
@@ -164,9 +218,10 @@ REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
     **dict.fromkeys(SHARING_RULES, _share),
     **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__, F.linear], _product),
     **dict.fromkeys([Tensor.all, Tensor.any, Tensor.max, Tensor.min], _reduce),
+    **dict.fromkeys(FITS, check_ranks),
     **RECURRENT,
-    Tensor.__getitem__: _read_masked,
-    Tensor.__setitem__: _write_masked,
+    Tensor.__getitem__: _read,
+    Tensor.__setitem__: _write,
     Tensor.__bool__: _truth_value,
     Tensor.clamp_: _clamp,
     F.normalize: _normalize,
@@ -176,6 +231,8 @@ REWRITES: dict[Any, Callable[[Any, Any, Any], Any]] = {
     torch.isclose: _isclose,
     F.binary_cross_entropy_with_logits: _cross_entropy,
     Tensor.data.__get__: _data,  # type: ignore[attr-defined]
+    Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
+    **dict.fromkeys([Tensor.register_hook, Tensor.retain_grad], _refuse_hook),
     Tensor.__format__: _format,
     torch._nested_tensor_from_mask_left_aligned: _left_aligned,
 }

@@ -65,6 +65,10 @@ DROP_FULL_MASK: Table = {
 }
 # This turns Python numbers into tensors of the default dtype when it finds no tensor to copy.
 CONVERT_NUMBERS = _distributions(utils="broadcast_all")
+# This adds a distribution's own shapes to the shape that its sampler was given.
+EXTEND_SAMPLE_SHAPE = _distributions(distribution="Distribution._extended_shape")
+# This is smooth, but is written with `abs(logits)`, whose kink at 0 loses the second derivative.
+SMOOTH_THROUGH_ABS = _distributions(binomial="Binomial.log_prob")
 # FSDP knows no pytrees. These rebuild a node by `dataclasses.replace`, which calls its class.
 REBUILD_DATACLASS: Table = {
     "torch.distributed.utils": ["_apply_to_tensors.<locals>.apply"],
@@ -73,6 +77,7 @@ REBUILD_DATACLASS: Table = {
 
 # Functions that only pass a call on, whose stack frames are skipped.
 _DISPATCHERS = ("__torch_function__", "handle_torch_function")
+_LIBRARIES = ("torch.", "treetensor.")
 _RELAYS: Table = {"torch.functional": ["broadcast_tensors"], "dataclasses": ["replace", "_replace"]}
 
 
@@ -99,6 +104,24 @@ def called_from(table: Table, depth: int = 1) -> bool:
                 f"in {frame.f_globals['__name__']}. Upgrade treetensor, or use a tested torch."
             )
     return False
+
+
+def called_within(table: Table) -> bool:
+    """Whether a function in `table` is running, however many calls above."""
+    frame = None if is_compiling() else sys._getframe(1)
+    while frame is not None and not _is_in(table, frame):
+        frame = frame.f_back
+    return frame is not None
+
+
+def called_by_user(depth: int = 1) -> bool:
+    """Like `called_from`, for any function outside torch and treetensor."""
+    if is_compiling():
+        return False
+    frame = sys._getframe(depth).f_back
+    while frame is not None and frame.f_code.co_name in _DISPATCHERS:
+        frame = frame.f_back
+    return frame is not None and not frame.f_globals.get("__name__", "").startswith(_LIBRARIES)
 
 
 def _is_in(table: Table, frame: FrameType) -> bool:

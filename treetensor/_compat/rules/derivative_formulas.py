@@ -14,6 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from treetensor._compat.rules import callers
+from treetensor._compat.rules.vmap_rules import spelled_embedding
+
 Formula = Callable[..., Any]
 
 
@@ -186,8 +189,35 @@ def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor | None:
     return None if inplace else F.relu6(input + 3) / 6
 
 
+def _embedding(input: Tensor, weight: Tensor, **kwargs: Any) -> Tensor | None:
+    """Forward mode ignores the options that change the gradient."""
+    is_plain = kwargs.get("padding_idx") is None and not kwargs.get("scale_grad_by_freq")
+    return None if is_plain else spelled_embedding(input, weight, **kwargs)
+
+
+def _abs(input: Tensor) -> Tensor | None:
+    """A binomial's `log1p(exp(-abs(x)))` stands for `log(2 cosh(x / 2))` where `x` is 0."""
+    if not callers.called_within(callers.SMOOTH_THROUGH_ABS):
+        return None
+    smooth = -(2 * (torch.where(input == 0, input, 0) / 2).cosh() - 1).log()
+    return torch.where(input == 0, smooth, input.abs())
+
+
+def squared_norm(
+    func: Any, input: Tensor, p: Any = None, dim: Any = None, keepdim: bool = False, **kwargs: Any
+) -> Tensor | None:
+    """The square of what `func`, one of torch's norms, gives. None unless that is Euclidean."""
+    order, dim = kwargs.get("ord", p), kwargs.get("axis", dim)
+    count = input.ndim if dim is None else 1 if isinstance(dim, int) else len(dim)
+    is_spectral = func is torch.linalg.norm and order == 2 and count == 2
+    if order not in (None, 2, "fro") or is_spectral or not input.is_floating_point():
+        return None
+    return input.square().sum(dim, keepdim=kwargs.get("keepdims", keepdim))
+
+
 # Faulty from the first derivative on.
 FIRST_ORDER: dict[Any, Formula] = {
+    F.embedding: _embedding,
     F.softshrink: _shrink,
     F.hardshrink: _shrink,
     Tensor.hardshrink: _shrink,
@@ -210,6 +240,7 @@ SECOND_ORDER: dict[Any, Formula] = {
     Tensor.sinc: _sinc,
     torch.logaddexp: _logaddexp,
     Tensor.logaddexp: _logaddexp,
+    torch.abs: _abs,
     torch.polar: _polar,
     torch.renorm: _renorm,
     Tensor.renorm: _renorm,

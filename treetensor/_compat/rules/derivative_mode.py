@@ -20,11 +20,13 @@ from treetensor._compat import levels
 from treetensor._compat.fast_paths import current_function_mode
 from treetensor._compat.rules import derivative_formulas, matrix_formulas
 from treetensor._compat.rules.derivative_formulas import Formula
+from treetensor._compat.rules.recurrent import SPELLED
 from treetensor._compat.rules.vmap_autocast import replace_tensors
 
 _FIRST_ORDER = {**derivative_formulas.FIRST_ORDER, **matrix_formulas.FIRST_ORDER}
 _SECOND_ORDER = {**derivative_formulas.SECOND_ORDER, **matrix_formulas.SECOND_ORDER}
 _NOTHING = contextlib.nullcontext()
+_SQUARED = "_tt_squared"
 _UNFLATTEN, _POWER = Tensor.unflatten, Tensor.__pow__
 
 
@@ -112,21 +114,29 @@ def _attention(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _recurrent(func: Any, args: Any, kwargs: Any) -> Any:
-    """The recurrent kernels of oneDNN and cuDNN lack a forward mode or a second derivative."""
-    if is_compiling():
+    """The fused kernels of oneDNN, cuDNN and CUDA lack a forward mode or a second derivative."""
+    return NotImplemented if is_compiling() or kwargs else SPELLED[func](*args)
+
+
+def _norm(func: Any, args: Any, kwargs: Any) -> Any:
+    """Note on a Euclidean norm its sum of squares, which has no kink at 0, for `_square`."""
+    if is_compiling() or not 0 < len(args) < 5 or not _is_second_order(args, kwargs):
         return NotImplemented
-    before = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
-    try:
-        _enable_libraries(False, False)
-        return func(*args, **kwargs)
-    finally:
-        _enable_libraries(*before)
+    norm, total = func(*args, **kwargs), derivative_formulas.squared_norm(func, *args, **kwargs)
+    if total is not None:
+        vars(norm)[_SQUARED] = total, levels.write_count(norm)
+    return norm
 
 
-def _enable_libraries(onednn: bool, cudnn: bool) -> None:
-    """The public `flags` contexts would reset the libraries' other settings too."""
-    torch._C._set_mkldnn_enabled(onednn)
-    torch._C._set_cudnn_enabled(cudnn)
+def _square(func: Any, args: Any, kwargs: Any) -> Any:
+    """The square of a norm would have 0 or NaN as its second derivative at 0."""
+    noted = None if is_compiling() or not args else getattr(args[0], _SQUARED, None)
+    if noted is not None and noted[1] == levels.write_count(args[0]) and not kwargs:
+        other = args[-1]  # for `square`, the norm itself
+        is_two = type(other) in (int, float) and other == 2
+        if is_two if "pow" in func.__name__ else other is args[0]:
+            return _with_derivatives(args[0].detach().square(), noted[0])
+    return _by_formula(func, args, kwargs) if func in _SECOND_ORDER else NotImplemented
 
 
 def _unchunked(func: Any, args: Any, kwargs: Any) -> Any:
@@ -161,7 +171,10 @@ def _refusal(fix: str) -> Callable[..., Any]:
 _HANDLERS: dict[Any, Callable[[Any, Any, Any], Any]] = {
     **dict.fromkeys([*_FIRST_ORDER, *_SECOND_ORDER], _by_formula),
     **dict.fromkeys([F.scaled_dot_product_attention, F.multi_head_attention_forward], _attention),
-    **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], _recurrent),
+    **dict.fromkeys(SPELLED, _recurrent),
+    **dict.fromkeys([torch.norm, Tensor.norm, torch.linalg.norm, torch.linalg.vector_norm], _norm),
+    **dict.fromkeys([torch.pow, Tensor.pow, _POWER, torch.square, Tensor.square], _square),
+    **dict.fromkeys([torch.mul, Tensor.mul], _square),
     **dict.fromkeys(
         [torch.scatter_reduce, Tensor.scatter_reduce, Tensor.scatter_reduce_], _scatter_reduce
     ),

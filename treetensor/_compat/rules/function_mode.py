@@ -24,6 +24,7 @@ from treetensor._compat.names import RANDOM_CALLS, is_write
 from treetensor._compat.patches.traced_dropout import allow_dynamic_dropout
 from treetensor._compat.rules.call_rewrites import REWRITES
 from treetensor._compat.rules.recurrent import RECURRENT
+from treetensor._compat.rules.refused_ranks import FITS
 from treetensor._compat.rules.scalar_operands import device_for_scalars
 from treetensor._compat.rules.shared_operands import SHARING_RULES
 from treetensor._compat.rules.vmap_autocast import (
@@ -202,6 +203,6 @@ _ROUTES = (
 )
 # The functions that a lifted call must run under this mode.
 MENDED = frozenset(
-    [func.__name__ for func in (*RULES, *SHARING_RULES, *RECURRENT)]
+    [func.__name__ for func in (*RULES, *SHARING_RULES, *RECURRENT, *FITS)]
     + ["__matmul__", "linear_cross_entropy", "_nested_tensor_from_mask_left_aligned"]
 )

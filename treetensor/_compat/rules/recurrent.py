@@ -190,21 +190,20 @@ def _can_fuse(args: Any) -> bool:
     return not any([is_mapped(x) for x in params])
 
 
-def _rewrite(run: Callable[..., Any], step: Step) -> Callable[[Any, Any, Any], Any]:
-    def rewrite(func: Any, args: Any, kwargs: Any) -> Any:
-        tensors = tensors_in(args)
-        if kwargs or not all([isinstance(x, Tensor) for x in tensors]):
-            return NotImplemented  # a Plated comes back here once it has been mapped
-        if not any([is_mapped(x) for x in tensors]):
-            return NotImplemented
-        return _fused(func, *args) if run is _sequence and _can_fuse(args) else run(step, *args)
-
-    return rewrite
+def _rewrite(func: Any, args: Any, kwargs: Any) -> Any:
+    tensors = tensors_in(args)
+    if kwargs or not all([isinstance(x, Tensor) for x in tensors]):
+        return NotImplemented  # a Plated comes back here once it has been mapped
+    if not any([is_mapped(x) for x in tensors]):
+        return NotImplemented
+    spelled = SPELLED[func]
+    return _fused(func, *args) if spelled.func is _sequence and _can_fuse(args) else spelled(*args)
 
 
 _STEPS = {"gru": _gru_step, "lstm": _lstm_step, "rnn_relu": _relu_step, "rnn_tanh": _tanh_step}
-RECURRENT = {
-    getattr(torch, name + suffix): _rewrite(run, step)
+SPELLED = {
+    getattr(torch, name + suffix): functools.partial(run, step)
     for name, step in _STEPS.items()
     for suffix, run in (("", _sequence), ("_cell", _cell))
 }
+RECURRENT = dict.fromkeys(SPELLED, _rewrite)

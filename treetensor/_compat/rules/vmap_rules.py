@@ -30,13 +30,13 @@ _KEYWORDS = {"a": "input", "axis": "dim", "keepdims": "keepdim", "x": "input", "
 
 def apply_rule(func: Any, args: Any, kwargs: dict[str, Any], rule: Any = None) -> Any:
     """Apply the rule of `func`. A `Plated` operand comes back here once it has been mapped."""
-    if kwargs.get("out") is not None or any([_is_node(x) for x in (*args, *kwargs.values())]):
+    if kwargs.get("out") is not None or any([is_node(x) for x in (*args, *kwargs.values())]):
         return NotImplemented
     named = {_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "out"}
     return (rule or RULES[func])(func, *args, **named)
 
 
-def _is_node(value: Any) -> bool:
+def is_node(value: Any) -> bool:
     return not isinstance(value, Tensor) and hasattr(type(value), "__torch_function__")
 
 
@@ -175,7 +175,6 @@ def _embedding(func: Any, input: Tensor, weight: Tensor, **kwargs: Any) -> Any:
     by_frequency, padding = kwargs.get("scale_grad_by_freq"), kwargs.get("padding_idx")
     if not is_mapped(input) or not (by_frequency or is_mapped(weight)) or weight.ndim != 2:
         return NotImplemented
-    size, indices = weight.shape[0], input.flatten().long()
     if kwargs.get("max_norm") is not None or kwargs.get("sparse") or input.is_floating_point():
         if by_frequency or padding is not None:
             raise RuntimeError(
@@ -183,8 +182,16 @@ def _embedding(func: Any, input: Tensor, weight: Tensor, **kwargs: Any) -> Any:
                 "this embedding. Use tt.loop."
             )
         return NotImplemented
-    if padding is not None and not -size <= padding < size:
-        return NotImplemented
+    rows = spelled_embedding(input, weight, **kwargs)
+    return NotImplemented if rows is None else rows
+
+
+def spelled_embedding(input: Tensor, weight: Tensor, **kwargs: Any) -> Tensor | None:
+    """An embedding whose options for the gradient hold in forward mode too. None if invalid."""
+    by_frequency, padding = kwargs.get("scale_grad_by_freq"), kwargs.get("padding_idx")
+    size, indices = weight.shape[0], input.flatten().long()
+    if weight.ndim != 2 or (padding is not None and not -size <= padding < size):
+        return None
     rows = weight.index_select(0, indices)
     if by_frequency:
         counts = indices.new_zeros(size).scatter_add(0, indices, torch.ones_like(indices))
@@ -201,7 +208,8 @@ def _attention(
     """A mapped mask never `requires_grad`, so torch would pick a kernel with no gradient for it.
 
     Also, dropout would fail on weights that are not mapped, as where only `value` is. And the
-    fused kernel of the CPU has no batching rule, so vmap would loop and warn.
+    fused kernel of the CPU has no batching rule, so vmap would loop and warn. The rule of CUDA's
+    efficient kernel fails on a mask: https://github.com/pytorch/pytorch/pull/188764
     """
     masks = [kwargs.get("attn_mask"), kwargs.get("key_padding_mask")]
     if func is F.scaled_dot_product_attention:
@@ -211,8 +219,9 @@ def _attention(
     learned = [x for x in masks if x is not None and is_differentiated(x) and not x.requires_grad]
     # Multi-head attention also gets its weights, which alone are mapped in an ensemble.
     operands = tensors_in([query, key, value, *args, *kwargs.values()])
-    would_loop = query.is_cpu and any([isinstance(x, Tensor) and is_mapped(x) for x in operands])
-    with sdpa_kernel(SDPBackend.MATH) if learned or would_loop else contextlib.nullcontext():
+    lacks_rule = query.is_cpu or any([x is not None for x in masks])
+    would_fail = lacks_rule and any([isinstance(x, Tensor) and is_mapped(x) for x in operands])
+    with sdpa_kernel(SDPBackend.MATH) if learned or would_fail else contextlib.nullcontext():
         return func(query, key, value, *args, **kwargs)
 
 

@@ -19,8 +19,10 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution
 
 from treetensor import _compat
+from treetensor._compat.rules.callers import called_by_user
 from treetensor._compat.rules.scalar_operands import device_for_scalars
 from treetensor._errors import PlateError
+from treetensor._plates.core.element_shape import ElementShape
 from treetensor._plates.core.frame import EMPTY, Frame, dump_frame, load_frame
 from treetensor._plates.core.plate import Plate
 from treetensor._tree.describe import describe
@@ -63,11 +65,18 @@ class Plated(_UntypedLifted):
 
     @property
     def shape(self) -> torch.Size:
-        """The shape of one element."""
+        """The shape of one element. Random functions refuse it, as all would share their noise."""
         data, axes = self._data, self._axes
         if axes is None:
             data, axes = data_and_axes(self)
-        return data.shape[: -len(axes)] if axes else data.shape  # type: ignore[no-any-return]
+        shape = data.shape[: -len(axes)] if axes else data.shape
+        return ElementShape(shape, self._frame) if called_by_user() else shape  # type: ignore[return-value]
+
+    def size(self, dim: int | None = None) -> Any:
+        """`Tensor.size` of one element."""
+        if dim is not None:
+            return self.shape[dim]
+        return ElementShape(self.shape, self._frame) if called_by_user() else self.shape
 
     @property
     def ndim(self) -> int:

@@ -33,7 +33,7 @@ SCANS = {
     **dict.fromkeys(["normalize", "roll"], 2),
 }
 # With no dim, these reduce all the element's axes.
-_ALL_BY_DEFAULT = ("amax", "amin", "count_nonzero", "mean", "sum")
+_ALL_BY_DEFAULT = ("amax", "amin", "count_nonzero", "mean", "norm", "sum")
 DIM_KEYWORDS = ("dim", "dims", "axis")
 
 
@@ -56,8 +56,9 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
         args = (args[0], args[1:])  # x.flip(0, -1)
     keywords = [key for key in DIM_KEYWORDS if key in kwargs]
     dim = kwargs[keywords[0]] if keywords else args[position] if len(args) > position else None
-    if dim is None and name in _ALL_BY_DEFAULT and len(args) == 1 and not kwargs and args[0].ndim:
-        dim = tuple(range(args[0].ndim))
+    if name in _ALL_BY_DEFAULT and len(args) == 1 and not kwargs and args[0].ndim:
+        takes_all = name != "norm" or args[0].ndim <= 2  # its default order takes two axes at most
+        dim, keywords = (tuple(range(args[0].ndim)), ["dim"]) if takes_all else (None, [])
     more_tensors = any([isinstance(x, (Tensor, Plated)) for x in [*args[1:], *kwargs.values()]])
     if more_tensors or not (args and isinstance(args[0], Plated)):
         if names_plates(dim):

@@ -99,6 +99,7 @@ def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
     mapped = plates_to_map(leaves, None)
     leaves = move_scalars(name, leaves)
     is_mended = name in MENDED or (name in AUTOCAST_NAMES and any_autocast())
+    is_mended = is_mended or (name == "__getitem__" and _has_plated_index(args[1]))
     draws = may_draw(name, args, kwargs)
     randomness = "different" if draws or not mapped.axes else "error"  # one element needs no vmap
     try:
@@ -115,6 +116,10 @@ def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
     if draws or met_noise:
         return loop_leaves(call, leaves, mapped)
     return _loop_where_varying(call, leaves, mapped)
+
+
+def _has_plated_index(index: Any) -> bool:
+    return type(index) is tuple and any([isinstance(x, Plated) for x in index])
 
 
 def _loop_where_varying(call: LeafCall, leaves: list[Any], mapped: Frame) -> Any:

@@ -152,7 +152,7 @@ def _members() -> dict[str, Any]:
     """All that `Plated` takes from a tensor, by name."""
     members: dict[str, Any] = {}
     for name in dir(Tensor):
-        is_method = name[0] != "_" and callable(getattr(Tensor, name))
+        is_method = name[0] != "_" and name != "size" and callable(getattr(Tensor, name))
         if is_method or name in lifted_calls.NEEDS_PLAIN_TENSOR:
             has_pure_form = is_write(name) and hasattr(Tensor, name[:-1])
             members[name] = _in_place_method(name) if has_pure_form else _lifted_method(name)
@@ -176,7 +176,6 @@ def _members() -> dict[str, Any]:
         "__torch_function__": classmethod(lifted_calls.torch_function),
         "all": _all_or_any_method("all"),
         "any": _all_or_any_method("any"),
-        "size": lambda self, dim=None: self.shape if dim is None else self.shape[dim],
         "dim": lambda self: self.ndim,
         "ndimension": lambda self: self.ndim,
         "numel": lambda self: self.shape.numel(),

@@ -1,7 +1,7 @@
 """Call a function once on plain tensors whose leading axes are the plates.
 
 These are for code that handles batch axes itself. The ideas and the names come from Storchastic's
-wrappers. Unlike `vmap`, they cannot tell whether the function keeps the elements apart.
+wrappers. Unlike `vmap`, they cannot make sure that the function keeps the elements apart.
 """
 
 import functools
@@ -12,11 +12,13 @@ from typing import Any
 from torch import Tensor
 from torch.distributions import Distribution
 
+from treetensor._compat.interrupts import NO_MODE, run_under
 from treetensor._errors import PlateError
 from treetensor._plates.core import plated
 from treetensor._plates.core.frame import Frame, check_mixable, check_rank, show_plates
 from treetensor._plates.core.plate import Plate, Plates, name_of, plate_list
 from treetensor._plates.core.plated import Plated, is_plated, merged_frame
+from treetensor._plates.transforms.mixing_guard import mixing_guard
 from treetensor._plates.transforms.vmap import flatten_result, named_like
 from treetensor._tree.leaves import show_path
 from treetensor._tree.pairing import tree_map
@@ -69,7 +71,7 @@ class _Operand:
             element[at:at] = [1] * pad
             return data.reshape([math.prod(sizes), *element] if merge else [*sizes, *element])
 
-        return tree_map(convert, self.value, is_leaf=is_plated)
+        return tree_map(convert, self.value)
 
 
 def _flatten_operands(args: Any, kwargs: Any) -> tuple[list[_Operand], Frame, Any]:
@@ -146,7 +148,8 @@ def deterministic(
 
     Raises:
         PlateError: If `dim` is not one plate, or `flatten_plates` is combined with `dim` or `dims`.
-            The returned function raises it if a result does not begin with the plates' axes.
+            The returned function raises it if a result does not begin with the plates' axes, if a
+            plain argument lines up with them, or if a batch norm would mix a draw's outcomes.
 
     >>> @tt.deterministic(dim="data")
     ... def centre(x, dim):
@@ -194,7 +197,11 @@ def deterministic(
             args, kwargs = treedef.unflatten(values)
         frames = [frame] if shared else [x.frame for x in operands]
         numbers = {key: _axis_numbers(names, frame, frames) for key, names in named.items()}
-        result = fn(*args, **kwargs, **{k: v[0] if k == "dim" else v for k, v in numbers.items()})
+        sizes = [plate.size for plate in plates]
+        sizes = [math.prod(sizes)] if flatten_plates else sizes
+        guard = mixing_guard(frame, [x.value for x in operands], sizes, sum(numbers.values(), ()))
+        axes_named = {key: axes[0] if key == "dim" else axes for key, axes in numbers.items()}
+        result = run_under(guard if unwrap else NO_MODE, fn, *args, **kwargs, **axes_named)
         return (
             _tag_result(result, plates, flatten_plates, keep_plated=not unwrap) if wrap else result
         )
@@ -274,6 +281,8 @@ def reduce(fn: Callable[..., Any], plates: Plates) -> Callable[..., Any]:
             for x in operands
         ]
         args, kwargs = treedef.unflatten(values)
-        return _tag_result(fn(*args, **kwargs), kept, merged=False)
+        sizes = [plate.size for plate in order]
+        guard = mixing_guard(frame, [x.value for x in operands], sizes, range(len(given)))
+        return _tag_result(run_under(guard, fn, *args, **kwargs), kept, merged=False)
 
     return named_like(fn, lifted)

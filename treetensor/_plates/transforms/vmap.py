@@ -19,6 +19,7 @@ from treetensor._compat.nested_vmap import Labelled, vmap_levels
 from treetensor._compat.rules.function_mode import batchable
 from treetensor._errors import PlateError
 from treetensor._plates.core import plated
+from treetensor._plates.core.element_shape import ElementShape
 from treetensor._plates.core.frame import EMPTY, Frame
 from treetensor._plates.core.plate import Plate, Plates, plate_list, with_links
 from treetensor._plates.core.plated import Plated, Unmappable, expand_along, frame_of, is_plated
@@ -37,6 +38,9 @@ def flatten_call(
     if not kwargs and all([isinstance(arg, (Plated, Tensor)) for arg in args]):
         return list(args), lambda leaves: fn(*leaves)
     leaves, treedef = tree_flatten((args, kwargs), is_plated)
+    for i, leaf in enumerate(leaves):  # where its plates are mapped, a shape is safe to draw in
+        if type(leaf) is ElementShape and not leaf.frame.beyond(plated.merged_frame(leaves)):
+            leaves[i] = leaf.sizes
 
     def call(leaves: list[Any]) -> Any:
         new_args, new_kwargs = treedef.unflatten(leaves)
