@@ -89,7 +89,11 @@ class Frame:
             return self
         if self is EMPTY:
             return other
-        merged = (_merge_axes if is_compiling() else _merge_axes_cached)(self.axes, other.axes)
+        if is_compiling():
+            merged = _merge_axes(self.axes, other.axes)
+        else:  # equal plates may differ in origin. The cache keeps them alive, and so their ids.
+            ids = [plate._origin and id(plate) for plate in self.axes + other.axes]
+            merged = _merge_axes_cached(self.axes, other.axes, *ids)
         if not (self.units.mask or other.units.mask):
             return merged
         units = self.units.union(other.units)
@@ -114,7 +118,7 @@ class Frame:
 EMPTY = Frame((), NO_SIZE_ONE)
 
 
-def _merge_axes(first: tuple[Plate, ...], second: tuple[Plate, ...]) -> Frame:
+def _merge_axes(first: tuple[Plate, ...], second: tuple[Plate, ...], *key: Any) -> Frame:
     """The frame of two sets of plates, none of which has size 1."""
     plates = {plate.name: plate for plate in first}
     for plate in second:

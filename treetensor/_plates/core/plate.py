@@ -13,6 +13,9 @@ from treetensor._errors import PlateError
 from treetensor._plates.core.gradient_guards import install_guards
 from treetensor._tree.shared_static import shared
 
+# The origins of a plate: one draw, several draws that were given one name, or a rank's part.
+DRAW, SEVERAL_DRAWS, SHARD = "draw", "several draws", "shard"
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Plate:
@@ -44,6 +47,8 @@ class Plate:
     _links: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
     # Whether `take` has moved a draw's variables between the elements of a plate that it lives in.
     _taken: bool = dataclasses.field(default=False, kw_only=True)
+    # What made this very object. It is no field, so it is not compared, saved or replaced.
+    _origin = ""
 
     def __post_init__(self) -> None:
         install_guards()
@@ -107,7 +112,14 @@ def name_of(plate: str | Plate) -> str:
 
 def with_links(plate: Plate, links: Iterable[str]) -> Plate:
     """A copy of a data plate that lists `links` as the hidden draws that live in it."""
-    return Plate(plate.name, plate.size, plate.total, _links=tuple(sorted(set(links))))
+    copy = Plate(plate.name, plate.size, plate.total, _links=tuple(sorted(set(links))))
+    return from_origin(copy, plate._origin) if plate._origin else copy
+
+
+def from_origin(new: Plate, origin: str) -> Plate:
+    """Note the origin of a plate that was just made."""
+    object.__setattr__(new, "_origin", origin)
+    return new
 
 
 def unify(a: Plate, b: Plate) -> Plate:
@@ -123,14 +135,17 @@ def unify(a: Plate, b: Plate) -> Plate:
             f"The name {a.name!r} stands for two plates: {a!r} and {b!r}. Within one call a name "
             "has one size, kind and total: make them agree, or rename one."
         )
+    b_knows_more = (b._origin and not a._taken) or (a.total is None and b.total is not None)
     if a._links == b._links:
-        return b if b._taken or (a.total is None and b.total is not None) else a
+        if a._sample and a._origin and b._origin:  # harmless until the draws' weights are needed
+            return from_origin(Plate(a.name, a.size, _sample=True, _links=a._links), SEVERAL_DRAWS)
+        return b if b._taken or b_knows_more else a
     if a._sample:
         raise PlateError(
             f"Two draws are named {a.name!r}: one lives in the plates {list(a._links)} and one in "
             f"{list(b._links)}. Give each draw its own name."
         )
-    return with_links(b if a.total is None else a, a._links + b._links)
+    return with_links(b if b_knows_more else a, a._links + b._links)
 
 
 def dump_plate(plate: Plate) -> tuple[Any, ...]:

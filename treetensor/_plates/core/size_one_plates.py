@@ -107,7 +107,8 @@ class SizeOnePlates:
                 if plate.name not in self.log.positions:
                     self.log.append(plate)
                 position = self.log.positions[plate.name]
-                if self.log.plates[position] != plate:
+                known = self.log.plates[position]
+                if known is not plate and (known != plate or known._origin or plate._origin):
                     return None
                 mask |= 1 << position
         return SizeOnePlates(self.log, mask)
