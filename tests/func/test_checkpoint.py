@@ -1,16 +1,24 @@
 """`func.checkpoint` changes no value and no derivative, and lowers the peak memory."""
 
 import copy
+import gc
+import itertools
+import queue
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from torch.nn import functional as F
 from torch.testing import assert_close
 
 import treetensor as tt
 from benchmarks.checkpoint import ROUTES, ode_gradient
 from benchmarks.timing import peak_bytes
+from tests.plates.test_interrupts import interrupted
 from treetensor import func, random
 
 KEY = random.key(0)
@@ -86,7 +94,16 @@ def own_key(wrap, w, x):
     return wrap(lambda h: random.seeded(layer)(key, w, h))(x)
 
 
+def views(wrap, w, x):
+    def block(h):
+        new = layer(w, h)
+        return new, new[1:], h[0], *(new * 2).chunk(2, -1)
+
+    return sum([part.sin().sum() * i for i, part in enumerate(wrap(block)(x * w[0]), 1)])
+
+
 MODELS = [
+    views,
     by_argument,
     by_closure,
     trees,
@@ -263,22 +280,204 @@ def test_the_loop_variables_of_the_function_keep_their_values():
     assert_close(gradient(func.checkpoint, weights), gradient(plain, weights))
 
 
-def test_a_closure_that_was_rebound_in_another_function_is_refused():
+def test_a_variable_that_was_rebound_in_another_function_has_its_old_value():
     def weight():
         return w
 
-    h = torch.ones(())
-    for w in torch.tensor([2.0, 3.0], requires_grad=True):  # noqa: B007
+    h, weights = torch.ones(()), torch.tensor([2.0, 3.0], requires_grad=True)
+    for w in weights:  # noqa: B007
         h = func.checkpoint(lambda h: h * weight())(h)
-    with pytest.raises(RuntimeError, match="loop variable"):
-        h.backward()
+    assert torch.autograd.grad(h, weights)[0].tolist() == [3, 2] and w == 3
+
+
+def test_a_tensor_that_was_replaced_out_of_sight_is_refused():
+    box, w = queue.Queue(), torch.ones((), requires_grad=True)
+    box.weight = w
+    y = func.checkpoint(lambda x: x * box.weight)(w)
+    box.weight = w * 2
+    with pytest.raises(RuntimeError, match="did not meet a tensor again"):
+        y.backward()
+
+
+class Doubling(nn.Module):
+    def __init__(self, is_buffer):
+        super().__init__()
+        self.w, self.calls = nn.Parameter(torch.randn(4)), 0
+        (self.register_buffer if is_buffer else self.__setattr__)("m", torch.ones(4))
+
+    def forward(self, x):
+        self.m, self.calls = self.m * 2, self.calls + 1
+        self.shift = getattr(self, "shift", 0) + 1
+        return (x * self.w * self.m * self.calls + self.shift).sin()
+
+
+class Shrinking(nn.Linear):
+    def forward(self, x):
+        before = super().forward(x).detach()
+        self.weight.data.mul_(0.5)
+        with torch.no_grad():
+            self.bias[:2] += 1
+        return (before * super().forward(x)).sin()
+
+
+STATEFUL = {
+    "buffer": lambda: Doubling(True),
+    "attribute": lambda: Doubling(False),
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+    "spectral norm by hook": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+    "writes to its parameters": lambda: Shrinking(4, 4),
+    "modes": lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()),
+}
+WAYS_TO_CALL = {
+    "itself": lambda wrap, model, x: wrap(model)(x),
+    "method": lambda wrap, model, x: wrap(nn.Sequential(model).forward)(x),
+    "closure": lambda wrap, model, x: wrap(lambda x: model(x))(x),
+    "argument": lambda wrap, model, x: wrap(lambda x, parts: parts[0](x))(x, [model]),
+}
+
+
+@pytest.mark.parametrize("call", WAYS_TO_CALL.values(), ids=WAYS_TO_CALL)
+@pytest.mark.parametrize("kind", STATEFUL)
+def test_a_module_changes_once_and_runs_again_as_it_was(kind, call):
+    def result(wrap):
+        torch.manual_seed(0)
+        model, x = STATEFUL[kind](), torch.randn(8, 4, requires_grad=True)
+        y = call(wrap, model, x)
+        y = y if isinstance(model, Shrinking) else y * call(wrap, model, x + 1)
+        model.eval()
+        gradients = torch.autograd.grad(y.sum(), [x, *model.parameters()])
+        assert not model.training
+        counts = [getattr(model, name, None) for name in ("m", "calls", "shift")]
+        return gradients, model.state_dict(), counts
+
+    assert_close(result(func.checkpoint), result(plain))
+
+
+def test_settings_that_change_between_the_runs():
+    settings, x = types.SimpleNamespace(a=2, more={"b": [3]}), torch.ones((), requires_grad=True)
+    y = func.checkpoint(lambda x: x * settings.a * settings.more["b"][0])(x)
+    settings.a, settings.more["b"][0], settings.new = 5, 7, 1
+    assert torch.autograd.grad(y, x)[0] == 6
+    assert vars(settings) == {"a": 5, "more": {"b": [7]}, "new": 1}
+
+
+def test_a_refusal_leaves_the_module_as_it_was():
+    norm, doubling, x = nn.BatchNorm1d(4), Doubling(True), torch.randn(8, 4, requires_grad=True)
+    before, h = copy.deepcopy((norm.state_dict(), doubling.state_dict())), x * 1
+    with pytest.raises(RuntimeError, match="wrote in place"):
+        func.checkpoint(lambda h: doubling(norm(h)) + h.relu_())(h)
+    assert_close((norm.state_dict(), doubling.state_dict(), h), (*before, x))
+    with pytest.raises(RuntimeError, match="use copy_ under"):
+        func.checkpoint(lambda h: setattr(norm.weight, "data", torch.zeros(4)))(h)
+
+
+@pytest.mark.parametrize("grad", [func.grad, torch.func.grad])
+def test_a_write_to_an_output_reaches_those_that_share_its_memory(grad):
+    def loss(x, block):
+        whole, part = block(x * 2)
+        part.mul_(5)
+        return whole.square().sum()
+
+    def of_result(x):
+        return (h := x * 3), h[:2]
+
+    def of_input(x):
+        return x, x[:2]
+
+    x, mapped = torch.arange(3.0), func.vmap(grad(loss), (0, None))
+    for block in (of_result, of_input):
+        assert_close(grad(loss)(x, func.checkpoint(block)), grad(loss)(x, block))
+    assert_close(mapped(x[None], func.checkpoint(of_input))[0], grad(loss)(x, of_input))
+    with pytest.raises(RuntimeError, match="Write to a clone"):
+        mapped(x[None], func.checkpoint(of_result))
+
+
+@pytest.mark.parametrize("where", ["inside", "outside", "plated"])
+def test_a_policy_scores_the_draw_that_was_returned(where):
+    def score(wrap, loc):
+        loc = tt.tag(loc, "data") if where == "plated" else loc
+
+        def make():
+            return TransformedDistribution(Normal(loc * 2, 0.1), TanhTransform(cache_size=1))
+
+        if where == "outside":
+            policy = make()
+            action = wrap(lambda: policy.rsample())()
+        else:
+            policy, action = wrap(lambda: (p := make(), p.rsample()))()
+        total = policy.log_prob(action) + action
+        return (tt.untag(total) if where == "plated" else total).sum()
+
+    run, loc = func.grad_and_value(random.seeded(score), argnums=2), torch.tensor([6.0, 0.1])
+    assert_close(run(KEY, func.checkpoint, loc), run(KEY, plain, loc))
+
+
+def test_a_worker_thread_may_close_over_a_result_of_another():
+    w = torch.tensor(3.0, requires_grad=True)
+    scale = w * 1 * 1 * 2
+    with ThreadPoolExecutor(1) as pool:
+        y = pool.submit(func.checkpoint(lambda x: (x * scale).square()), torch.ones(())).result()
+    assert torch.autograd.grad(y, w)[0] == 24
+
+
+def test_nothing_outlives_its_step():
+    class Model(nn.Linear):
+        def forward(self, x):
+            self.last = {"out": func.checkpoint(lambda x: F.linear(x, self.weight).sin())(x)}
+            return self.last["out"]
+
+    model, alive = Model(2, 2), []
+    gc.disable()
+    try:
+        for _ in range(3):
+            x = torch.ones(2)
+            alive.append(weakref.ref(x))
+            x = model(x)
+        assert [ref() is None for ref in alive] == [True, True, False]
+        h = torch.ones(2, requires_grad=True) * 2
+        h = func.checkpoint(lambda: h.sin())()
+        alive, h = weakref.ref(h), None
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_leaves_no_mode_on():
+    x, block = torch.ones(2, requires_grad=True), func.checkpoint(lambda x: F.softmax(x, 0))
+    for moment in itertools.count(0, 3):
+        with torch.enable_grad():
+            if not interrupted(lambda: block(x).sum().backward(), moment):
+                break
+        assert torch._C._len_torch_function_stack() == 0, moment
+        assert torch._C._is_torch_function_enabled(), moment
+    assert moment > 100
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.filterwarnings("ignore:RNN module weights are not part")
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_drops_the_same_units_again(kind, device):
+    rnn, outputs = kind(4, 8, 3, dropout=0.5, batch_first=True).to(device), []
+    x = torch.randn(2, 5, 4, device=device, requires_grad=True)
+
+    def run(x):
+        outputs.append(rnn(x)[0])
+        return outputs[-1] * 1
+
+    found = torch.autograd.grad(func.checkpoint(run)(x).sum(), x)
+    assert_close(outputs[1], outputs[0])
+    assert_close(found, torch.autograd.grad(outputs[0].sum(), x))
 
 
 def test_writes_to_inputs_are_repeated_or_refused():
     x, count = torch.ones(2, requires_grad=True), torch.ones(2)
     func.checkpoint(lambda x: x * count.add_(1))(x).sum().backward()
     assert x.grad.tolist() == count.tolist() == [2, 2]
-    for write in (lambda h: h.relu_(), lambda h: h * count[:].add_(1)):
+    y = func.checkpoint(lambda x: x * count[:].add_(1))(x)
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == count.tolist() == [3, 3]
+    first = count[:1]
+    for write in (lambda h: h.relu_(), lambda h: h * first * count.add_(1)):
         with pytest.raises(RuntimeError, match="wrote in place"):
             func.checkpoint(write)(x * 1)
     y = func.checkpoint(lambda x: x + count)(x)
@@ -307,6 +506,29 @@ def test_compiled_code_has_the_values(compiled):
     assert_close(compiled(func.grad(loss))(w), func.grad(loss)(w, plain))
 
 
+def test_compiled_code_keeps_only_the_inputs(compiled):
+    model = nn.Sequential(
+        *[m for _ in range(3) for m in (nn.Linear(8, 8), nn.Tanh(), nn.Dropout())]
+    )
+    x, count = torch.randn(64, 8), torch.ones(())
+
+    def result(wrap):
+        def block(x):
+            return model(x * count.add_(1))
+
+        run, sizes = compiled(lambda x: wrap(block)(wrap(block)(x)).sum()), []
+        count.fill_(1), torch.manual_seed(0)
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: (sizes.append(x.shape), x)[1], plain
+        ):
+            y = run(x)
+        return torch.autograd.grad(y, [*model.parameters()]), sizes.count(x.shape)
+
+    (found, few), (expected, many) = result(func.checkpoint), result(plain)
+    assert_close(found, expected)
+    assert few <= 3 and many > 10 and count == 3
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_it_lowers_the_peak_memory(route):
@@ -316,15 +538,14 @@ def test_it_lowers_the_peak_memory(route):
 
 
 def test_a_cache_that_grows_is_refused():
-    class Cache:
-        rows = torch.ones(1)
+    cache = [torch.ones(1)]
 
-    def attend(w, cache):
-        cache.rows = torch.cat([cache.rows.detach(), w])
-        return cache.rows.softmax(0)[-1]
+    def attend(w):
+        cache.append(w.detach())
+        return torch.cat([*cache, w]).softmax(0)[-1]
 
     with pytest.raises(RuntimeError, match="appends to a cache"):
-        func.checkpoint(attend)(torch.ones(1, requires_grad=True), Cache()).backward()
+        func.checkpoint(attend)(torch.ones(1, requires_grad=True)).backward()
 
 
 @pytest.mark.parametrize("make", [dict, tt.TensorStruct])

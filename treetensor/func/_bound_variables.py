@@ -4,16 +4,18 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from treetensor._compat.replay.python_state import names_in
+
 
 def with_present_variables(fn: Callable[..., Any]) -> Callable[..., Any]:
     """A function that acts as `fn` does now, even after a loop variable that it reads has moved on.
 
-    This reaches the variables of `fn` itself, but not those of the functions that it calls.
+    It has copies of them, as `fn` may name the variable that will hold its own result.
     """
     if type(fn) is not types.FunctionType:
         return fn
     cells = [_copy_of(cell) for cell in fn.__closure__ or ()]
-    names = ["__builtins__", "__name__", "__package__", *_names_in(fn.__code__)]
+    names = ["__builtins__", "__name__", "__package__", *names_in(fn.__code__)]
     scope = {name: fn.__globals__[name] for name in names if name in fn.__globals__}
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -31,8 +33,3 @@ def _copy_of(cell: types.CellType) -> types.CellType:
         return types.CellType(cell.cell_contents)
     except ValueError:  # the variable has no value yet
         return types.CellType()
-
-
-def _names_in(code: types.CodeType) -> list[str]:
-    inner = [x for x in code.co_consts if isinstance(x, types.CodeType)]
-    return [*code.co_names, *[name for x in inner for name in _names_in(x)]]

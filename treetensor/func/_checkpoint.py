@@ -5,25 +5,34 @@ inputs. torch.func always builds the graph of a gradient, which would keep all t
 so the backward pass of that node is made a checkpoint in its turn.
 """
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.distributions import Distribution, Transform
 
 from treetensor import _compat
+from treetensor._compat.interrupts import NO_MODE, run_under
+from treetensor._compat.levels import running_vmaps
+from treetensor._compat.names import CACHE
+from treetensor._compat.replay import closures
 from treetensor._compat.replay.closures import (
     ClosureSearch,
+    NotRepeatable,
     Substitution,
-    closure_error,
     is_differentiated,
 )
+from treetensor._compat.replay.compiled import call_marked
 from treetensor._compat.replay.conditions import Conditions, without_function_modes
-from treetensor._distributions.last_draw import caching_transforms
+from treetensor._compat.replay.python_state import PythonState
+from treetensor._distributions.last_draw import caching_transforms, trace_back
 from treetensor._tree.describe import describe
-from treetensor._tree.leaves import has_own_axes
+from treetensor._tree.leaves import has_own_axes, is_lifted
 from treetensor._tree.split import Split, split_tree
 from treetensor._tree.walk import Tree, flatten_checked, tree_flatten, tree_leaves
 from treetensor.func._bound_variables import with_present_variables
@@ -35,8 +44,8 @@ FlatFunction = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 def checkpoint(fn: Callable[P, Tree]) -> Callable[P, Tree]:
     """Make a function that keeps only its inputs for the backward pass, and there runs again.
 
-    The second run has the same random numbers and the same autocast. In compiled code, in forward
-    mode and where gradients are off, `fn` is simply called.
+    The second run has the same random numbers, autocast and state of its modules. In forward mode
+    and where gradients are off, `fn` is simply called.
 
     Args:
         fn: A function or module from trees to a tree. It must compute the same when it runs again.
@@ -60,14 +69,35 @@ def checkpoint(fn: Callable[P, Tree]) -> Callable[P, Tree]:
         )
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        if _compat.values_hidden() or not torch.is_grad_enabled() or _compat.in_dual_level():
+        if not torch.is_grad_enabled() or _compat.in_dual_level():
             return fn(*args, **kwargs)
-        if caching_transforms(tree_leaves((args, kwargs), _may_cache)):
-            # A transform finds its cached draw by identity, so the arguments must not be rebuilt.
-            return _RepeatableCall(lambda: fn(*args, **kwargs)).first_run((), {})
-        return _RepeatableCall(fn).first_run(args, kwargs)
+        if _compat.values_hidden():
+            return call_marked(fn, args, kwargs) if is_dynamo_compiling() else fn(*args, **kwargs)
+        return run_under(NO_MODE, _call, fn, args, kwargs)
 
     return named_after(fn, checkpointed)
+
+
+def _call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    leaves = tree_leaves((args, kwargs), _may_cache)
+    if caching_transforms(leaves):
+        # A transform finds its cached draw by identity, so the arguments must not be rebuilt.
+        fn, args, kwargs = functools.partial(with_present_variables(fn), *args, **kwargs), (), {}
+        found = leaves
+    else:
+        found = [x for x in leaves if not (isinstance(x, Tensor) or _may_cache(x))]
+    with without_function_modes():
+        state = PythonState(fn, found)
+    if state.is_sharded():
+        bound = functools.partial(with_present_variables(fn), **kwargs)
+        return torch.utils.checkpoint.checkpoint(bound, *args, use_reentrant=False)
+    search = ClosureSearch()
+    try:
+        return _RepeatableCall(fn, state).first_run(args, kwargs, search)
+    except NotRepeatable:
+        state.undo()
+        search.undo_writes()
+        raise
 
 
 def _may_cache(value: Any) -> bool:
@@ -80,57 +110,97 @@ class _RepeatableCall:
     Those are the tensors of its arguments, those that it closes over, and the markers of vmaps.
     """
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn, self.conditions = fn, Conditions()
+    def __init__(self, fn: Callable[..., Any], state: PythonState) -> None:
+        self.fn, self.state, self.conditions = fn, state, Conditions()
+        self.transforms = [x for x in state.objects if isinstance(x, Transform)]
 
-    def first_run(self, args: Any, kwargs: Any) -> Any:
+    def first_run(self, args: Any, kwargs: Any, search: ClosureSearch) -> Any:
         """Call the function, and return its result with a graph that holds only the inputs."""
         self.arguments = split_tree((args, kwargs))
-        search = ClosureSearch()
         given = [search.enter(x) for x in self.arguments.tensors]
         self.arguments.tensors, self.count = [], len(given)
         later = with_present_variables(self.fn)
         result = self.conditions.first_run(functools.partial(self._run, given, search))
         self.fn = later
-        self.chosen = [i for i, x in enumerate(result.tensors) if is_differentiated(x)]
-        if not self.chosen:
-            return result.fill(result.tensors)
+        tensors = result.split.tensors
+        with without_function_modes():
+            # A view of an input has no intermediates, and a write to it must reach that input.
+            chosen = [i for i, x in enumerate(tensors) if is_differentiated(x)]
+            self.chosen = [i for i in chosen if not search.is_input_memory(tensors[i])]
+            if result.has_plated_cache:
+                return result.value
+            if self.chosen:
+                search.check_graph(tensors)
+                self._remember(search)
+                self._tie_outputs(tensors, search)
+        return result.fill(tensors)
 
-        search.check_graph(result.tensors)
+    def _remember(self, search: ClosureSearch) -> None:
         self.conditions.rewind_too(search.generators)
         self.joined = search.joined
         self.closed_over = search.closed_over  # kept alive, so that their ids stay theirs
         self.needed = {key for key, x in search.stand_ins.items() if is_differentiated(x)}
-        with without_function_modes():
-            inputs, self.written = _inputs_before_writes(search)
-            self.forms = [(x.shape, x.dtype) for x in result.tensors]
-            outputs = [result.tensors[i].detach() for i in self.chosen]
-            tied = _tie(self.run_again, [*inputs, *self.conditions.markers], outputs)
-        for i, tensor in zip(self.chosen, tied):
-            result.tensors[i] = tensor
-        return result.fill(result.tensors)
 
-    def _run(self, tensors: Sequence[Tensor], substitution: Substitution) -> Split:
+    def _tie_outputs(self, tensors: list[Tensor], search: ClosureSearch) -> None:
+        """Replace the chosen `tensors` by ones whose graph is one node.
+
+        Outputs that share memory are taken again from their base, so that autograd sees a write to
+        one in the others. vmap hides the base, so there the second run refuses such a write.
+        """
+        inputs, self.written = _inputs_before_writes(search)
+        self.state.end_first_run(search.stand_ins)
+        self.forms = [(x.shape, x.dtype) for x in tensors]
+        memories = {i: closures.memory_of(tensors[i]) for i in self.chosen}
+        counts = collections.Counter(memories.values())
+        shared = [i for i in self.chosen if counts[memories[i]] > 1]
+        firsts: dict[int, int] = {}
+        self.views = {  # for each, the first with the same base, which stands for that base
+            i: firsts.setdefault(id(closures.base_of(tensors[i])), i)
+            for i in (() if running_vmaps() else shared)
+        }
+        self.chosen = [i for i in self.chosen if self.views.get(i, i) == i]
+        outputs = [x.detach() for x in self._roots(tensors)]
+        watched = [] if self.views else [tensors[i].detach() for i in shared]
+        self.watched = [(x, _compat.write_count(x)) for x in watched]
+        tied = _tie(self.run_again, [*inputs, *self.conditions.markers], outputs)
+        new = dict(zip(self.chosen, tied))
+        new.update({i: closures.view_like(tensors[i], new[j]) for i, j in self.views.items()})
+        for i, tensor in new.items():
+            tensors[i] = tensor
+
+    def _roots(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [
+            closures.base_of(tensors[i]) if i in self.views else tensors[i] for i in self.chosen
+        ]
+
+    def _run(self, tensors: Sequence[Tensor], substitution: Substitution) -> "_Result":
         args, kwargs = self.arguments.fill(tensors)
         before = tree_flatten((args, kwargs), has_own_axes)
-        with substitution:
-            leaves, treedef = flatten_checked(self.fn(*args, **kwargs))
+        result = run_under(substitution, self._result, args, kwargs)
         _check_unchanged(before, tree_flatten((args, kwargs), has_own_axes))
-        result = Split(leaves, treedef.unflatten)
-        result.tensors = substitution.replace(result.tensors)
+        result.split.tensors = substitution.replace(result.split.tensors)
         return result
+
+    def _result(self, args: Any, kwargs: Any) -> "_Result":
+        return _Result(self.fn(*args, **kwargs), self.transforms)
 
     def run_again(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The differentiated outputs for these inputs. What the function writes to is copied."""
+        if any([_compat.write_count(x) != count for x, count in self.watched]):
+            raise RuntimeError(
+                "Under vmap, results of func.checkpoint that share memory cannot be written to in "
+                "place. Write to a clone."
+            )
         tensors = [x.clone() if i in self.written else x for i, x in enumerate(tensors)]
         end = self.count + len(self.closed_over)
         substitution = Substitution(dict(zip(map(id, self.closed_over), tensors[self.count : end])))
         run = functools.partial(self._run, tensors[: self.count], substitution)
-        outputs = self.conditions.replay(run, tensors[end:]).tensors
+        run = functools.partial(self.conditions.replay, run, tensors[end:])
+        outputs = run_under(NO_MODE, self.state.replay, run).split.tensors
         if not self.needed <= substitution.met:
-            raise closure_error(
-                "did not meet a tensor again that it closed over in its first run. A loop "
-                "variable or a module's parameter may have been replaced since"
+            raise closures.closure_error(
+                "did not meet a tensor again that it closed over in its first run. It may "
+                "have been replaced since"
             )
         forms = [(x.shape, x.dtype) for x in outputs]
         if forms != self.forms or not substitution.joined <= self.joined:
@@ -139,13 +209,46 @@ class _RepeatableCall:
                 "again, as it does if it appends to a cache. Pass all that it depends on as "
                 "tensors, and return what it changes."
             )
-        return [outputs[i] for i in self.chosen]
+        return self._roots(outputs)
+
+
+class _Result:
+    """What the function returned, and the caches by which transforms know the draws among that.
+
+    Attributes:
+        outside: The transforms that the function closes over.
+        cached: The positions in `_transforms` of those that know a draw.
+        has_plated_cache: Whether one may know a plated draw, which no rebuilt value can stand for.
+    """
+
+    def __init__(self, value: Any, outside: list[Transform]) -> None:
+        self.value, self.outside = value, outside
+        leaves, self.treedef = flatten_checked(value)
+        transforms = self._transforms(value)
+        steps = [step for x in leaves if transforms for step in trace_back(transforms, x)[1]]
+        self.cached = sorted({i for i, _ in steps})
+        self.has_plated_cache = bool(transforms) and any(
+            map(is_lifted, tree_leaves(value, is_lifted))
+        )
+        caches = [x for i in self.cached for x in getattr(transforms[i], CACHE)]
+        self.split = Split([*leaves, *caches], list)
+
+    def _transforms(self, value: Any) -> list[Any]:
+        return caching_transforms([*tree_leaves(value, _may_cache), *self.outside])
+
+    def fill(self, tensors: Sequence[Tensor]) -> Any:
+        leaves, count = self.split.fill(tensors), self.treedef.num_leaves
+        value = self.treedef.unflatten(leaves[:count])
+        transforms = self._transforms(value) if self.cached else []
+        for i, x, y in zip(self.cached, leaves[count::2], leaves[count + 1 :: 2]):
+            setattr(transforms[i], CACHE, (x, y))
+        return value
 
 
 def _check_unchanged(before: tuple[list[Any], Any], after: tuple[list[Any], Any]) -> None:
     """The function gets copies of its arguments' containers, so a change to them would be lost."""
     if before[1] != after[1] or any([x is not y for x, y in zip(before[0], after[0])]):
-        raise RuntimeError(
+        raise NotRepeatable(
             "The function of func.checkpoint changed a dict, list or other node among its "
             "arguments, so it cannot run again. Return the new value instead."
         )
@@ -162,10 +265,7 @@ def _inputs_before_writes(search: ClosureSearch) -> tuple[list[Tensor], set[int]
             inputs[i] = search.originals[id(seen)]
             written.add(i)
         elif _compat.write_count(seen) != search.versions[id(seen)]:
-            raise RuntimeError(
-                f"The function of func.checkpoint wrote in place to its input {describe(seen)}, "
-                "so it cannot run again. Write to a clone, or turn inplace=True off."
-            )
+            raise closures.write_error(seen)
     return inputs, written
 
 
@@ -189,6 +289,10 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        return run_under(NO_MODE, _Recomputed.gradients, ctx, cotangents)
+
+    @staticmethod
+    def gradients(ctx: Any, cotangents: Sequence[Tensor | None]) -> Any:
         inputs = ctx.saved_tensors
         wanted = [i for i in range(len(inputs)) if ctx.needs_input_grad[2 + i]]
         used = [i for i, x in enumerate(cotangents) if x is not None]

@@ -101,6 +101,8 @@ class Shield(TorchFunctionMode):
         anywhere: Whether any element does, of the plates or of a vmap.
     """
 
+    is_replayed = False  # the predicate is gone when a checkpoint runs again
+
     def __init__(self, pred: Any, start: int) -> None:
         self.pred, self.start = pred, start
         self.in_some_plate = raw_of(pred).any() if is_lifted(pred) else pred

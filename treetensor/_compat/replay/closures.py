@@ -11,14 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from treetensor._compat import levels
 from treetensor._compat.names import is_write
+from treetensor._compat.rules.recurrent import layer_by_layer
+from treetensor._compat.rules.vmap_autocast import tensors_in
 
 _NORMS = ("batch_norm", "instance_norm")  # these write to their running statistics
 _CONTAINERS = (list, tuple)
 _JOINS = {torch.cat, torch.concat, torch.concatenate, torch.stack, torch.hstack, torch.vstack}
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 # These read no values. We call them on unwrapped tensors, which must not count as closed over.
 _DESCRIPTIONS = {
     *[getattr(Tensor, name).__get__ for name in "_version device dtype grad_fn ndim shape".split()],
@@ -27,11 +32,40 @@ _DESCRIPTIONS = {
 }
 
 
+class NotRepeatable(RuntimeError):
+    """The function of a checkpoint did something that a second run cannot repeat."""
+
+
 def closure_error(problem: str) -> RuntimeError:
-    return RuntimeError(
+    return NotRepeatable(
         f"The function of func.checkpoint {problem}, so its gradient would be lost. Pass that "
         "tensor as an argument."
     )
+
+
+def write_error(tensor: Tensor) -> RuntimeError:
+    return NotRepeatable(
+        f"The function of func.checkpoint wrote in place to an input of shape {tuple(tensor.shape)}"
+        ", so it cannot run again. Write to a clone, or turn inplace=True off. To change a "
+        "parameter, use copy_ under torch.no_grad()."
+    )
+
+
+def memory_of(tensor: Tensor) -> int:
+    """A number that is equal for tensors that share memory, for as long as they are alive."""
+    with torch._C.DisableTorchFunction():
+        plain = levels.physical(tensor)
+        return plain.untyped_storage()._cdata if plain.layout is torch.strided else id(plain)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor of which autograd takes `tensor` to be a view, or else `tensor` itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def view_like(view: Tensor, new_base: Tensor) -> Tensor:
+    """Take from `new_base` what `view` takes from its own base."""
+    return new_base if view._base is None else view._view_func(new_base)  # type: ignore[attr-defined]
 
 
 def is_differentiated(tensor: Tensor) -> bool:
@@ -67,6 +101,8 @@ class Substitution(TorchFunctionMode):
         return result
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _RECURRENT and not kwargs and _drops_in_kernel(args):
+            return layer_by_layer(func, F.dropout, *args)
         return func(*args, **kwargs)
 
     def replace(self, value: Any) -> Any:
@@ -105,6 +141,13 @@ class Substitution(TorchFunctionMode):
         return tensor
 
 
+def _drops_in_kernel(args: Any) -> bool:
+    """cuDNN draws the dropout of a recurrent layer from a state that cannot be rewound."""
+    is_packed = isinstance(args[3], _CONTAINERS)
+    p, is_training = args[5 + is_packed], args[6 + is_packed]
+    return bool(p > 0 and is_training and not args[0].is_cpu)
+
+
 class ClosureSearch(Substitution):
     """Notes each tensor that comes from outside, and what the function does to its inputs.
 
@@ -113,7 +156,7 @@ class ClosureSearch(Substitution):
         inputs: What was given to `enter`, which ends with the present value of each of those.
         seen: For each input, what the function sees. If it is differentiated, that is an alias.
         versions: For each of `seen`, by id, its version at the start.
-        originals: For each constant of `seen` that a call wrote to, by id, a copy from before.
+        originals: For each of `seen` that a call wrote to, by id, a copy from before.
         generators: The state of each generator that a call was given, from before the first.
     """
 
@@ -127,6 +170,8 @@ class ClosureSearch(Substitution):
         self.generators: dict[torch.Generator, Tensor] = {}
         # Ids are enough: a tensor from outside is older than these, so it cannot reuse one.
         self._made: set[int] = set()
+        self._in_memory: dict[int, list[Tensor]] = {}  # `seen`, by `memory_of`
+        self._entrances: set[Any] = set()  # the graph nodes of `seen`
         self._first_node = torch.autograd._get_sequence_nr()
         modes = torch.overrides._get_current_function_mode_stack()
         self._outer = [mode for mode in reversed(modes) if isinstance(mode, Substitution)]
@@ -146,29 +191,57 @@ class ClosureSearch(Substitution):
         self.inputs.append(tensor)
         self.seen.append(seen)
         self._made.add(id(seen))
+        self._in_memory.setdefault(memory_of(seen), []).append(seen)
+        self._entrances.update(_graph_nodes([seen]))
         return seen
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
         if name in _NORMS:
-            self._keep_originals([*args[1:], *kwargs.values()])
-        elif is_write(name) or kwargs.get("inplace"):
-            self._keep_originals(args[:1])
+            statistics = [x for x in (*args[1:], *kwargs.values()) if id(x) in self.versions]
+            self._keep_originals([x for x in statistics if not is_differentiated(x)])
+        elif func == _SET_DATA or kwargs.get("inplace") or is_write(name):
+            self._prepare_write(args[:1], name)
+        elif kwargs.get("out") is not None:
+            self._prepare_write([kwargs["out"]], name)
         generator = kwargs.get("generator")
         if generator is not None and generator not in self.generators:
             with levels.without_transforms():
                 self.generators[generator] = generator.get_state()
-        result = func(*args, **kwargs)
+        result = super().call(func, args, kwargs)
         for tensor in result if isinstance(result, _CONTAINERS) else [result]:
             while isinstance(tensor, Tensor) and id(tensor) not in self.versions:
                 self._made.add(id(tensor))
                 tensor = _functorch.get_unwrapped(tensor) if levels.is_wrapped(tensor) else None
         return result
 
-    def _keep_originals(self, values: Iterable[Any]) -> None:
-        for x in values:
-            if id(x) in self.versions and id(x) not in self.originals and not is_differentiated(x):
-                self.originals[id(x)] = x.clone()
+    def _prepare_write(self, targets: Sequence[Any], name: str) -> None:
+        """Copy the input that a call is about to change, or refuse the call."""
+        for target in tensors_in(targets):
+            inputs = self._in_memory.get(memory_of(target), [])
+            if name == "__set__":  # `x.data = y` changes one object, and no memory
+                inputs = [x for x in inputs if x is target]
+            is_tracked = len(inputs) > 0 and is_differentiated(target)
+            if is_tracked and name == "requires_grad_":
+                continue
+            if len(inputs) > 1 or (is_tracked and (torch.is_grad_enabled() or name == "__set__")):
+                raise write_error(target)
+            self._keep_originals(inputs)
+
+    def _keep_originals(self, inputs: Iterable[Tensor]) -> None:
+        for x in inputs:
+            if id(x) not in self.originals:
+                with torch.enable_grad():
+                    self.originals[id(x)] = x.clone()
+
+    def undo_writes(self) -> None:
+        with torch.no_grad():
+            for x in self.seen:
+                if id(x) in self.originals and x.shape == self.originals[id(x)].shape:
+                    x.copy_(self.originals[id(x)])
+
+    def is_input_memory(self, tensor: Tensor) -> bool:
+        return memory_of(tensor) in self._in_memory
 
     def is_outside(self, tensor: Tensor) -> bool:
         return any([id(tensor) in outer.stand_ins for outer in self._outer])
@@ -181,17 +254,23 @@ class ClosureSearch(Substitution):
         return self.seen[-1]
 
     def _is_new(self, node: Any) -> bool:
-        if hasattr(node, "variable"):  # the end of the graph, at a leaf
-            return id(node.variable) in self._made
-        return bool(node._sequence_nr() >= self._first_node)
+        """Each thread numbers its own nodes, so a new one must also lead back to an input."""
+        while node is not None and node not in self._entrances:
+            if hasattr(node, "variable"):  # the end of the graph, at a leaf
+                return id(node.variable) in self._made
+            if node._sequence_nr() < self._first_node:
+                return False
+            node = next((parent for parent, _ in node.next_functions if parent is not None), None)
+        return True
 
     def check_graph(self, outputs: Sequence[Tensor]) -> None:
         """Raise if a derivative of `outputs` would flow anywhere but to the inputs."""
-        visited, pending = {None, *_graph_nodes(self.seen)}, _graph_nodes(outputs)
+        visited = {None, *self._entrances, *_graph_nodes(self.seen)}  # a write makes a new node
+        pending = _graph_nodes(outputs)
         while pending:
             node = pending.pop()
             if node not in visited:
-                if not self._is_new(node):
+                if hasattr(node, "variable") and id(node.variable) not in self._made:
                     raise closure_error(
                         "hands a tensor that it closes over to an autograd.Function or to "
                         "compiled code"

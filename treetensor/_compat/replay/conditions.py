@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from treetensor._compat import levels
+from treetensor._compat.interrupts import function_modes, set_function_modes
 from treetensor._compat.keyed.stream import current_stream, run_without_stream
 from treetensor._compat.replay.autocast import current_autocasts, with_autocasts
 from treetensor._compat.replay.closures import Substitution
@@ -32,7 +34,7 @@ class Conditions:
     def __init__(self) -> None:
         stream = current_stream()
         self._stream = stream and stream.copy()
-        self._modes = [x for x in _function_modes() if not isinstance(x, Substitution)]
+        self._modes = [x for x in _replayed_modes() if not isinstance(x, Substitution)]
         self._autocasts, self._vmaps = current_autocasts(), levels.running_vmaps()
         with _plainly():
             self._rewinds = [] if stream else _global_streams()
@@ -40,7 +42,8 @@ class Conditions:
 
     def first_run(self, fn: Callable[[], Any]) -> Any:
         """Call `fn`, and forget the generators that it did not use."""
-        result = fn()
+        with _with_function_modes(_replayed_modes()):
+            result = fn()
         with _plainly():
             self._rewinds = [x for x in self._rewinds if not torch.equal(x[0](), x[2])]
         return result
@@ -64,10 +67,14 @@ class Conditions:
             return self._stream.renumbered(new_levels).run(fn)
 
 
+def _replayed_modes() -> list[Any]:
+    return [x for x in function_modes() if getattr(x, "is_replayed", True)]
+
+
 @contextlib.contextmanager
 def _plainly() -> Iterator[None]:
     """A generator's state must be a plain tensor, which no transform or mode has touched."""
-    with levels.without_transforms(), torch._C.DisableTorchFunction():
+    with levels.without_transforms(), torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
 
 
@@ -130,24 +137,14 @@ def _pop_layers(depth: int) -> list[Any]:
     return [_functorch.pop_dynamic_layer_stack() for _ in range(count)][::-1]
 
 
-_function_modes = torch.overrides._get_current_function_mode_stack
-
-
 @contextlib.contextmanager
 def _with_function_modes(modes: list[Any]) -> Iterator[None]:
-    present = _function_modes()
+    present = function_modes()
     try:
-        _set_function_modes(modes)
+        set_function_modes(modes)
         yield
     finally:
-        _set_function_modes(present)
-
-
-def _set_function_modes(modes: list[Any]) -> None:
-    while torch._C._len_torch_function_stack():
-        torch._C._pop_torch_function_stack()
-    for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
+        set_function_modes(present)
 
 
 def without_function_modes() -> contextlib.AbstractContextManager[None]:

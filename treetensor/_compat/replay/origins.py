@@ -22,7 +22,8 @@ def next_node_number() -> int:
 def origin_of(tensor: Tensor) -> tuple[int | None, tuple[int, ...]]:
     """The number of the node that made `tensor`, and the levels of the vmaps that map it.
 
-    The number is -1 for a leaf, and None if no gradient is taken through `tensor`.
+    The number is -1 for a leaf, or where it shows that another thread made the node. It is None if
+    no gradient is taken through `tensor`.
     """
     return _origin_of_traced() if is_dynamo_compiling() else _origin(tensor)
 
@@ -43,4 +44,6 @@ def _origin(tensor: Tensor) -> tuple[int | None, tuple[int, ...]]:
         layers = list(levels.unwrapping(tensor))
         nodes = [x.grad_fn for x in layers if x.requires_grad]
     number = min([node._sequence_nr() if node else -1 for node in nodes], default=None)
+    if number is not None and number >= next_node_number():
+        number = -1
     return number, tuple([_functorch.maybe_get_level(x) for x in layers if levels.is_batched(x)])

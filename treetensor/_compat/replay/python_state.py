@@ -1,0 +1,206 @@
+"""Show a function's second run the Python state of its first, and undo what it assigns.
+
+The search starts at the function and its arguments. It enters modules, distributions, the user's
+own objects and functions, and small dicts and lists. Other libraries' objects, such as a queue or
+a progress bar, are left alone.
+"""
+
+import argparse
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable, Container
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributions import Distribution, Transform
+from torch.utils import _pytree
+
+from treetensor._compat.names import BUFFERS, PARAMETERS, SUBMODULES
+
+MAX_DEPTH, MAX_ITEMS = 6, 256  # neither limits submodules
+_ABSENT: Any = object()
+_ATOMS = {type(None), bool, int, float, str, type, types.ModuleType}
+_OPEN_CLASSES = (Distribution, Transform, types.SimpleNamespace, argparse.Namespace)
+_OWN_KEYS = vars(nn.Module()).keys()
+
+
+class _Place:
+    """A dict, a list or a variable's cell, with what it held before the first run.
+
+    Attributes:
+        written: The keys that the first run changed.
+        dropped: The keys whose old values were let go.
+        histories: For a key, the ids of the tensors beneath it that have an autograd history.
+    """
+
+    def __init__(self, holder: Any, names: list[str] | None = None) -> None:
+        self.holder, self.names = holder, names
+        self.saved = self.read()
+        self.written: list[Any] = []
+        self.dropped: list[Any] = []
+        self.histories: dict[Any, list[int]] = {}
+
+    def read(self) -> dict[Any, Any]:
+        if isinstance(self.holder, dict):
+            if self.names is None:
+                return dict(self.holder)
+            return {name: self.holder[name] for name in self.names if name in self.holder}
+        if isinstance(self.holder, list):
+            return dict(enumerate(self.holder))
+        return {} if self.holder == types.CellType() else {0: self.holder.cell_contents}
+
+    def changes(self) -> dict[Any, Any]:
+        """The present values that differ from the saved ones. A list that has grown is a log."""
+        now, saved = self.read(), self.saved
+        if len(now) == len(saved) and all(map(operator.is_, now.values(), saved.values())):
+            return {}
+        if isinstance(self.holder, list) and len(now) != len(saved):
+            return {}
+        present = {key: now.get(key, _ABSENT) for key in {**saved, **now}}
+        return {key: x for key, x in present.items() if x is not saved.get(key, _ABSENT)}
+
+    def write(self, values: dict[Any, Any]) -> None:
+        for key, value in values.items():
+            if isinstance(self.holder, types.CellType):
+                if value is not _ABSENT:
+                    self.holder.cell_contents = value
+            elif value is _ABSENT:
+                self.holder.pop(key, None)
+            else:
+                self.holder[key] = value
+
+
+class PythonState:
+    """What `fn` and its arguments can reach, noted before the first run.
+
+    Attributes:
+        objects: The modules and other objects that were found.
+    """
+
+    def __init__(self, fn: Any, arguments: list[Any]) -> None:
+        self.objects: list[Any] = []
+        self._places: list[tuple[_Place, bool]] = []  # each with whether it lives long
+        self._seen: dict[int, list[int]] = {}
+        self._own = fn  # `with_present_variables` keeps its variables
+        self._search([fn, *arguments], 0)
+        self._own, self._seen = None, {}
+
+    def is_sharded(self) -> bool:
+        """Whether a module is under FSDP, whose hooks need the graph of the first run."""
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
+        return any([isinstance(x, kinds) for x in self.objects])
+
+    def undo(self) -> None:
+        for place, _ in self._places:
+            place.write({key: place.saved.get(key, _ABSENT) for key in place.changes()})
+
+    def end_first_run(self, used: Container[int]) -> None:
+        """Note what the run assigned, and let go of histories in which it `used` no tensor.
+
+        Such a history may hold the last step's checkpoint, and so all those before it.
+        """
+        places, self._places, self.objects = self._places, [], []
+        for place, lives_long in places:
+            place.written = list(place.changes())
+            unused = [k for k, ids in place.histories.items() if not any([i in used for i in ids])]
+            if lives_long or not unused or len(unused) < len(place.histories):
+                place.saved.update(dict.fromkeys(unused, _ABSENT))
+                self._places.append((place, lives_long))
+                place.dropped = unused
+
+    def replay(self, fn: Callable[[], Any]) -> Any:
+        """Call `fn` with the old state, and put the present one back. New keys stay as they are."""
+        swaps = []
+        for place, _ in self._places:
+            keys = [key for key in place.changes() if key in place.saved] + place.written
+            if keys:
+                now = place.read()
+                present = {key: now.get(key, _ABSENT) for key in keys}
+                old = {k: place.saved.get(k, _ABSENT) for k in keys if k not in place.dropped}
+                swaps.append((place, old, present))
+        try:
+            for place, old, _ in swaps:
+                place.write(old)
+            return fn()
+        finally:
+            for place, _, present in swaps:
+                place.write(present)
+
+    def _visit(self, value: Any, depth: int) -> list[int]:
+        """Note the places beneath `value`. Gives the ids of its tensors that have a history."""
+        if isinstance(value, Tensor):
+            return [] if value.grad_fn is None else [id(value)]
+        if type(value) in _ATOMS or (depth > MAX_DEPTH and not isinstance(value, nn.Module)):
+            return []
+        if id(value) not in self._seen:
+            self._seen[id(value)] = []
+            self._seen[id(value)] = self._enter(value, depth + 1)
+        return self._seen[id(value)]
+
+    def _enter(self, value: Any, depth: int) -> list[int]:
+        if isinstance(value, nn.Module):
+            self.objects.append(value)
+            self._note(_Place(vars(value)), 2, True, skip=_OWN_KEYS)
+            for name in (PARAMETERS, BUFFERS, SUBMODULES):
+                if isinstance(vars(value)[name], dict):  # a scripted module has views
+                    self._note(_Place(vars(value)[name]), 2, True)
+            return []
+        if isinstance(value, types.FunctionType):
+            return self._enter_function(value, depth)
+        if isinstance(value, types.MethodType):
+            return self._search([value.__self__, value.__func__], depth)
+        if isinstance(value, functools.partial):
+            return self._search([value.func, *value.args, *value.keywords.values()], depth)
+        if isinstance(value, (dict, list, tuple)):
+            if len(value) > MAX_ITEMS:
+                return []
+            if isinstance(value, tuple):
+                return self._search(value, depth)
+            return self._note(_Place(value), depth, depth < 3)
+        is_open = isinstance(value, _OPEN_CLASSES) or _is_users(type(value).__module__)
+        if is_open and type(getattr(value, "__dict__", None)) is dict:
+            self.objects.append(value)
+            return self._note(_Place(vars(value)), depth, depth < 3)
+        leaves = [x for x in _pytree.tree_leaves(value) if isinstance(x, Tensor)]
+        return self._search(leaves, depth)
+
+    def _enter_function(self, fn: types.FunctionType, depth: int) -> list[int]:
+        places = [_Place(cell) for cell in fn.__closure__ or ()]
+        is_users = _is_users(fn.__module__)
+        if is_users:
+            places.append(_Place(fn.__globals__, names_in(fn.__code__)))
+        self._search([*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()], depth)
+        for place in places:
+            if is_users and fn is not self._own:
+                self._note(place, depth, True)
+            else:
+                self._search(place.saved.values(), depth)
+        return []
+
+    def _search(self, values: Any, depth: int) -> list[int]:
+        return [i for value in values for i in self._visit(value, depth)]
+
+    def _note(self, place: _Place, depth: int, lives_long: bool, skip: Any = ()) -> list[int]:
+        self._places.append((place, lives_long))
+        for key in place.saved.keys() - skip if skip else place.saved:
+            if ids := self._visit(place.saved[key], depth):
+                place.histories[key] = ids
+        return [i for ids in place.histories.values() for i in ids]
+
+
+def names_in(code: types.CodeType) -> list[str]:
+    """The global names and the attributes that `code` may use."""
+    inner = [x for x in code.co_consts if isinstance(x, types.CodeType)]
+    return [*code.co_names, *[name for x in inner for name in names_in(x)]]
+
+
+@functools.cache
+def _is_users(module: str | None) -> bool:
+    """Whether a module is part of the user's program, and not of Python or of a library."""
+    path = getattr(sys.modules.get(module or ""), "__file__", None) or ""
+    package = (module or "").partition(".")[0]
+    is_installed = "site-packages" in path or "dist-packages" in path
+    return not (is_installed or package in (*sys.stdlib_module_names, "treetensor", "torch"))
