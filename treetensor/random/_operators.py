@@ -1,6 +1,6 @@
 """Two torch operators around the generator, so that every transform and the compiler can call it.
 
-Both take keys with any leading axes, which is how their vmap rules pass on a mapped axis.
+Both take keys with any leading axes, which is how vmap passes on a mapped axis.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treetensor._compat.opaque_operators import define_operator
+from treetensor._compat.keyed.drawing_operators import define_drawing_operator
 from treetensor.random import _device, _host, _laws, _philox
 
 _CPU = torch.device("cpu")
@@ -75,10 +75,6 @@ def _draw_shape(
     return key.new_empty([*key.shape[:-1], *shape], dtype=dtype, device=device)
 
 
-def _draw_mapped(info: Any, dims: Any, key: Tensor, *rest: Any) -> tuple[Tensor, int]:
-    return _DRAW(key.movedim(dims[0], 0), *rest), 0
-
-
 def _draw_given(
     key: Tensor, law: str, first: Tensor, second: Tensor | None, device: Any = None
 ) -> Tensor:
@@ -108,15 +104,6 @@ def _draw_given_shape(
     return key.new_empty(shape, dtype=dtype, device="meta" if is_meta else device)
 
 
-def _draw_given_mapped(info: Any, dims: Any, *args: Any) -> tuple[Tensor, int]:
-    def leading(x: Any, dim: int | None) -> Any:
-        if not isinstance(x, Tensor):
-            return x
-        return x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
-
-    return _DRAW_GIVEN(*map(leading, args, dims)), 0
-
-
 _SCHEMA = (
     "draw(Tensor key, str law, SymInt[] shape, ScalarType dtype, Device? device=None, "
     "int? run=None, int span=0, float[]? mask=None) -> Tensor"
@@ -124,5 +111,5 @@ _SCHEMA = (
 _SCHEMA_GIVEN = (
     "draw_given(Tensor key, str law, Tensor first, Tensor? second, Device? device=None) -> Tensor"
 )
-_DRAW = define_operator(_SCHEMA, _draw, _draw_shape, _draw_mapped)
-_DRAW_GIVEN = define_operator(_SCHEMA_GIVEN, _draw_given, _draw_given_shape, _draw_given_mapped)
+_DRAW = define_drawing_operator(_SCHEMA, _draw, _draw_shape)
+_DRAW_GIVEN = define_drawing_operator(_SCHEMA_GIVEN, _draw_given, _draw_given_shape)
