@@ -4,7 +4,6 @@ Pointwise functions, those with a `dim`, and a few that torch.distributions uses
 once on the stored tensors. The rest are mapped with vmap.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from treetensor._compat import is_write
 from treetensor._compat.names import ARITHMETIC
 from treetensor._compat.patches.tensor_checks import ALIASES_ESCAPE
 from treetensor._compat.patches.traced_operators import in_written_order, traced_assignment
+from treetensor._compat.replay.origins import count_function_modes
 from treetensor._compat.rules.callers import CONVERT_NUMBERS, called_from
 from treetensor._compat.rules.function_mode import MENDED
 from treetensor._compat.rules.vmap_autocast import AUTOCAST_NAMES, any_autocast
@@ -43,6 +43,7 @@ from treetensor._plates.transforms.vmap import (
     with_mended_rules,
 )
 from treetensor._tree.walk import tree_flatten
+from treetensor.func._shield import call_through, plated_shields
 
 POINTWISE_OPERATORS = [
     *[f"__{side}{name}__" for name in ARITHMETIC for side in ("", "r")],
@@ -67,7 +68,7 @@ _GRADIENT_HOOKS = ("register_hook", "register_post_accumulate_grad_hook", "retai
 _TRAINING_FLAGS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 
 
-def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def lifted_call(fn: Any, name: str, args: Any, kwargs: Any, is_shielded: bool = False) -> Any:
     """Call `fn`, torch's function `name`, on each element of its plated arguments.
 
     It tries a fast path, then vmap, then a Python loop. The loop can run what vmap cannot, and
@@ -75,6 +76,10 @@ def lifted_call(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, 
     ran out, if `fn` writes in place (each turn would write to the same tensor), or for `as_strided`
     (which would reach the memory of other elements).
     """
+    if count_function_modes() and not is_shielded and (shields := plated_shields(name)):
+        return call_through(
+            shields, lambda *a, **k: lifted_call(fn, name, a, k, True), name, args, kwargs
+        )
     if ALIASES_ESCAPE:
         check_operands(args)
     if kwargs:

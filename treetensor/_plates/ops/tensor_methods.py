@@ -15,6 +15,7 @@ from torch import Tensor
 from treetensor._compat import is_write
 from treetensor._compat.names import ARITHMETIC
 from treetensor._compat.patches.tensor_checks import ALIASES_ESCAPE
+from treetensor._compat.replay.origins import count_function_modes
 from treetensor._compat.rules import callers
 from treetensor._compat.rules.callers import called_from
 from treetensor._plates.core.gradient_guards import check_operands
@@ -25,6 +26,7 @@ from treetensor._plates.ops.fast_paths import binary
 from treetensor._plates.ops.lifted_calls import lifted_call
 from treetensor._plates.ops.random_calls import call_without_expanding
 from treetensor._plates.transforms.vmap import stochastic
+from treetensor.func._shield import plated_shields
 
 _STORED_PROPERTIES = "dtype device layout requires_grad is_cpu is_cuda is_meta is_sparse is_nested"
 
@@ -49,7 +51,8 @@ def _lifted_operator(name: str) -> Callable[..., Any]:
     def operator(self: Plated, other: Any) -> Any:
         if ALIASES_ESCAPE:
             check_operands((self, other))
-        result = binary(name, self, other) if is_pointwise else None
+        is_shielded = count_function_modes() and plated_shields(name)  # in a branch of func.cond
+        result = binary(name, self, other) if is_pointwise and not is_shielded else None
         if result is not None:
             return result
         if isinstance(other, (Plated, Tensor, int, float, complex)):
