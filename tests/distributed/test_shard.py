@@ -1,13 +1,13 @@
 import pytest
 import torch
-from torch.distributions import Bernoulli
+from torch.distributions import Bernoulli, Normal
 
 import treetensor as tt
 from tests.distributed.test_collectives import batch_of
 from tests.distributed.world import on_each_rank
 from tests.io.support import assert_same
-from treetensor.distributed import all_gather, all_reduce, shard
-from treetensor.estimators import Enumerate
+from treetensor.distributed import all_gather, all_reduce, once, shard
+from treetensor.estimators import Enumerate, Pathwise
 
 
 @on_each_rank
@@ -53,10 +53,10 @@ def test_refusals(rank, size):
         shard(tt.tag(batch_of([1, 2]), "data", "time"), "data")
 
 
-def loss(params, x, ranks):
+def loss(params, x):
     z = tt.sample("z", tt.vmap(lambda x: Bernoulli(logits=params["w"] @ x))(x), Enumerate())
     cost = (z.value * params["b"] - x.sum()) ** 2
-    return tt.expectation([cost, params["w"].square().sum() / ranks], z)
+    return tt.expectation([cost, once(params["w"].square().sum())], z)
 
 
 def loss_by_hand(params, x, total):
@@ -73,7 +73,7 @@ def test_data_parallel_gradient_is_that_of_one_process(rank, size, rows, total):
     params = {"w": torch.randn(3).double(), "b": torch.randn(()).double()}
     x = torch.randn(rows, 3).double()
     part = shard(tt.tag(x, tt.Plate("data", rows, total)), "data")
-    found = all_reduce(tt.func.grad_and_value(loss)(params, part, size))
+    found = all_reduce(tt.func.grad_and_value(loss)(params, part))
     torch.testing.assert_close(found, torch.func.grad_and_value(loss_by_hand)(params, x, total))
 
 
@@ -92,3 +92,39 @@ def test_derivatives_pass_through_shard(rank, size):
 
     x = torch.randn(5)
     torch.testing.assert_close(all_reduce(tt.func.grad(total)(x)), 2 * x)
+
+
+@on_each_rank
+def test_a_term_outside_the_plate_counts_once_or_is_refused(rank, size):
+    whole, prior = tt.tag(torch.arange(5.0), "data"), torch.tensor(2.0)
+    rows = shard(whole, "data")
+    assert tt.expectation([whole, prior]) == 12
+    for reduce in (tt.expectation, tt.marginalize):
+        for term in (rows, whole.mean("data") * 0 + rows, tt.vmap(torch.abs)(rows)):
+            with pytest.raises(tt.PlateError, match=r"sharded plate 'data'.*once\(term\)"):
+                reduce([term, prior])
+        found = all_reduce(reduce([rows, 2 * once(prior), once({"a": 3})]))
+        torch.testing.assert_close(found, torch.tensor(17.0))
+    torch.testing.assert_close(
+        all_reduce(tt.expectation([rows.sum("data"), once(prior)])), prior + 10
+    )
+    assert tt.expectation([whole, prior]) == 12
+
+
+@on_each_rank
+def test_a_marginal_likelihood_of_a_shard_is_a_share(rank, size):
+    shift = tt.sample("shift", Normal(0.0, 1.0), Pathwise(2))  # the same on all ranks
+
+    def likelihood(x, plates):
+        z = tt.sample("z", Bernoulli(0.25), Enumerate(), plates=plates)
+        return tt.marginalize(Normal(z.value + shift.value, 1.0).log_prob(x), z)
+
+    whole = tt.tag(torch.randn(5), "data")
+    rows = shard(whole, "data")
+    found = tt.expectation([likelihood(rows, rows.plates), once(-shift.log_prob)], shift)
+    expected = tt.expectation([likelihood(whole, whole.plates), -shift.log_prob], shift)
+    torch.testing.assert_close(all_reduce(found), expected)
+    with pytest.raises(tt.PlateError, match="once"):
+        tt.expectation([likelihood(rows, rows.plates), -shift.log_prob], shift)
+    with pytest.raises(tt.PlateError, match="share the draw 'z'"):
+        likelihood(rows, ())

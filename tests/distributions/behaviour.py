@@ -77,10 +77,9 @@ def main():
         classes = [D.Categorical]
         if "pyro" in sys.modules:
             classes.append(tt.register_distribution(sys.modules["pyro"].distributions.Categorical))
-        else:
-            half, value = D.HalfCauchy(1.0), torch.rand(3)
-            found = tt.untag(half.log_prob(tt.tag(value, "k")), "k")
-            torch.testing.assert_close(found, half.log_prob(value))
+        half, value = D.HalfCauchy(1.0), torch.rand(3)
+        found = tt.untag(half.log_prob(tt.tag(value, "k")), "k")
+        torch.testing.assert_close(found, half.log_prob(value))
         for cls in classes:
             logits = torch.randn(4, 3)
             cut = tt.tree_index(cls(logits=logits), slice(2))

@@ -128,10 +128,48 @@ def test_a_structure_and_a_copy_keep_no_other_tensor_alive(flatten):
     assert kept and [reference() for reference in references] == [None] * 4
 
 
+def test_added_attributes_are_saved_or_refused():
+    dist = D.Independent(D.Normal(torch.zeros(2), 1.0), 1)
+    dist.note, dist.base_dist.has_rsample = {"by": ["me"]}, False
+    text = tt.to_json(dist)
+    loaded = tt.from_json(text)
+    assert loaded.note == {"by": ["me"]} and not loaded.has_rsample and tt.to_json(loaded) == text
+    for name in ("log_prob", "base_dist", "__class__", "_tt_stage"):
+        with pytest.raises(tt.FormatError, match="no attribute"):
+            tt.from_json(text.replace('"note"', f'"{name}"'))
+    for value in (torch.ones(2), print):
+        dist.extra = value
+        with pytest.raises(tt.FormatError, match="'extra' that was added to this Independent"):
+            tt.to_json(dist)
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        torch.func.grad,
+        torch.func.jacrev,
+        torch.func.jacfwd,
+        lambda fn: lambda d: torch.func.vjp(fn, d)[1](torch.ones(()))[0],
+    ],
+)
+def test_a_stock_gradient_shows_its_leaves_as_they_are(derivative):
+    def score(dist):
+        return _pytree.tree_map(torch.clone, dist).log_prob(torch.tensor(0))
+
+    assert derivative(score)(D.Categorical(logits=torch.zeros(2))).logits.tolist() == [0.5, -0.5]
+
+
+@pytest.mark.parametrize("derivative", [torch.func.grad, torch.func.jacrev, torch.func.jacfwd])
+def test_a_distribution_beside_a_stock_gradient_stays_one(derivative):
+    found = derivative(lambda x: (x.sum(), D.Categorical(logits=x)), has_aux=True)(torch.ones(2))
+    assert found[1].probs.tolist() == [0.5, 0.5]
+
+
 def test_what_is_remembered_is_not_saved():
     dist = scaled_policy()
-    dist.extra, dist.note, value = torch.ones(2), "mine", dist.sample()
+    value = dist.sample()
     assert tt.to_json(dist) == tt.to_json(scaled_policy())
+    dist.extra, dist.note = torch.ones(2), "mine"
     assert pickle.loads(pickle.dumps(tt.tree_structure(dist))) == tt.tree_structure(scaled_policy())
     assert pickle.loads(pickle.dumps(tt.tree_map(same, dist))).sample().shape == value.shape
 

@@ -117,7 +117,8 @@ class Model:
 
         for name, kind, homes, parents, method in self.variables.values():
             x = plated(name, homes, parents)
-            draws[name] = tt.sample(name, distribution(kind, x), estimator(method, tape, theta, x))
+            chosen = estimator(method, tape, theta, x)
+            draws[name] = tt.sample(name, distribution(kind, x), chosen, plates=())
             features[name] = feature(kind, draws[name].value)
         return [plated(i, t.plates, t.draws) for i, t in enumerate(self.terms)], draws
 

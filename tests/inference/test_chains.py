@@ -219,7 +219,7 @@ def test_a_sampled_parameter(estimator):
 
 def test_a_chain_within_each_step_of_another():
     words, emit = tt.Plate("word", 2), torch.randn(3, 2, 2)
-    outer = simple()
+    outer = simple(plates=())
     first = Categorical(MOVES[outer.value])
     inner = tt.chain("w", first, lambda i: Categorical(MOVES[i]), along=words)
     term = tt.tag(emit, TIME, words)[inner.value]

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import treetensor as tt
 from treetensor import estimators as E
 from treetensor._compat.widest_float import widest_float
+from treetensor._inference.chain_kernels import methods
 
 
 @pytest.fixture(autouse=True)
@@ -107,3 +108,14 @@ def test_an_unordered_set_without_float64(monkeypatch, k, spread):
     monkeypatch.setattr("treetensor.estimators._unordered_set.widest_float", lambda _: on_mps)
     with RefuseFloat64():
         torch.testing.assert_close(estimate(), expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("steps", "size", "masked"), [(5, 12, False), (61, 3, True)])
+def test_the_kernels_of_a_chain_never_read_from_a_device(steps, size, masked):
+    with torch.device("meta"):  # where each read raises
+        states, moves = torch.ones(steps, 2, size), torch.ones(1, 1, size, size)
+        chains = states, moves, torch.ones(steps, 2, dtype=torch.bool) if masked else None
+        weights, noise = torch.ones(2), torch.ones(steps, 1, 2)
+    assert methods.totals(*chains, True, [])[1].shape == states.shape
+    assert methods.gradients(*chains, weights, None, None, [states, moves])[1].shape == moves.shape
+    assert methods.decode(*chains, noise, False)[0].shape == noise.shape

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import distributions as D
@@ -134,6 +136,9 @@ def test_a_draw_is_not_returned_from_vmap():
 def test_a_name_that_is_used_twice_cannot_form_a_circle():
     y = coin("y", 0.1 + coin("z").value / 2)
     z = coin("z", 0.1 + y.value / 2)
+    with pytest.raises(tt.PlateError, match="Two draws are named 'z'"):
+        tt.expectation(z.value, y, z)
+    y, z = copy.deepcopy([y, z])  # copies do not know which draw they came from
     with pytest.raises(tt.PlateError, match="in a circle"):
         tt.expectation(z.value, y, z)
 

@@ -19,20 +19,20 @@ from treetensor._compat.patches import patch
 _LIBRARY = torch.library.Library("treetensor", "FRAGMENT")
 
 
-def define_operator(
-    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], mapped: Callable[..., Any]
-) -> Any:
+def define_operator(schema: str, kernel: Any, fake: Any, mapped: Any, waits: bool = False) -> Any:
     """Define an operator whose `kernel` sees plain tensors and may branch on their values.
 
-    `fake` gives empty results of the right shapes, and `mapped` is the rule for vmap.
+    `fake` gives empty results of the right shapes, and `mapped` is the rule for vmap. `waits` says
+    that the kernel may read values from a device, so that a CUDA graph must leave it out.
     """
-    _register(schema, kernel, fake, mapped)
+    _register(schema, kernel, fake, mapped, waits)
     return getattr(torch.ops.treetensor, schema.partition("(")[0]).default
 
 
 @patch("our operators")
-def _register(schema: str, kernel: Any, fake: Any, mapped: Any) -> None:
-    name = f"treetensor::{_LIBRARY.define(schema)}"
+def _register(schema: str, kernel: Any, fake: Any, mapped: Any, waits: bool) -> None:
+    tags = (torch.Tag.cudagraph_unsafe,) if waits else ()
+    name = f"treetensor::{_LIBRARY.define(schema, tags=tags)}"
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(name, fake, lib=_LIBRARY)
     torch.library.register_vmap(name, mapped, lib=_LIBRARY)
@@ -51,7 +51,7 @@ def define_derivatives(
 
     def call(args: Sequence[Any]) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return operator(*args[:fixed], list(args[fixed:]))
+            return tuple(operator(*args[:fixed], list(args[fixed:])))
 
     def forward(ctx: Any, modes: tuple[bool, bool], *args: Any) -> Any:
         # `apply` has turned both modes off, but the transforms further out still need them.

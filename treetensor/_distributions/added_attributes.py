@@ -51,7 +51,7 @@ def note_constructed(obj: Any) -> None:
 
 
 @_compat.run_while_tracing
-def _is_unknown(cls: type, name: str) -> bool:
+def is_unknown(cls: type, name: str) -> bool:
     return name not in _own_names(cls)[0] and not name.startswith("_tt_")
 
 
@@ -70,12 +70,22 @@ def added_attributes(obj: Any, state: dict[str, Any]) -> dict[str, Any]:
         unknown = state.keys() - _own_names(cls)[0]
         if not unknown or (TWIN in unknown and unknown <= _SET_FOR_PLATES):
             return {}
-    added = {name: state[name] for name in state if _is_unknown(cls, name)}
+    added = {name: state[name] for name in state if is_unknown(cls, name)}
     return {
         name: x
         for name, x in added.items()
         if isinstance(x, bool) or not (_may_be_cached(cls, name) or isinstance(x, PerElement))
     }
+
+
+def keep_flags(old: Any, new: Any) -> Any:
+    """Give `new`, the result of `old.expand`, the flags that were set on `old` or on its bases."""
+    for name in FLAGS:
+        if name in old.__dict__:
+            new.__dict__[name] = old.__dict__[name]
+    if "base_dist" in old.__dict__ and "base_dist" in new.__dict__:
+        keep_flags(old.base_dist, new.base_dist)
+    return new
 
 
 def suits_any_leaves(value: Any) -> bool:

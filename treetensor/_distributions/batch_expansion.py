@@ -19,7 +19,7 @@ from treetensor import _compat
 from treetensor._compat.names import CACHE, InverseTransform
 from treetensor._distributions.round_trips import InheritedCache, LeafSnapshot
 from treetensor._distributions.transforms import as_leaf, beside, cached_pair, flatten, unflatten
-from treetensor._tree.leaves import Lifted, is_lifted
+from treetensor._tree.leaves import Lifted
 from treetensor._tree.pairing import tree_map
 from treetensor._tree.registry import NODES
 from treetensor._tree.walk import tree_leaves
@@ -43,7 +43,7 @@ def expand_to_batch(value: Any, batch: tuple[int, ...], trailing: int) -> Any:
         return as_leaf(leaf.expand((*target, *leaf.shape[len(own) :])))  # type: ignore[union-attr]
 
     # Distribution.expand would forget which of probs and logits was given.
-    return tree_map(expand, value, is_leaf=is_lifted)
+    return tree_map(expand, value)
 
 
 def device_of(parts: Sequence[Any]) -> torch.device:

@@ -71,8 +71,18 @@ def _setattr(self: Any, name: str, value: Any) -> None:
     super(Distribution, self).__setattr__(name, value)
     if TWIN in state:
         setattr(state[TWIN], name, value)
-    elif name == names.EVENT_SHAPE and plated.holds_lifted(_compat.attributes(self).values()):
-        plated.override_methods(self)
+    elif name == names.EVENT_SHAPE:
+        if isinstance(self, D.HalfCauchy):
+            _restore_half_cauchy_hook()
+        if plated.holds_lifted(_compat.attributes(self).values()):
+            plated.override_methods(self)
+
+
+@_compat.run_while_tracing
+def _restore_half_cauchy_hook() -> None:
+    """Importing Pyro replaces `HalfCauchy.log_prob`, hook and all. Hook its version likewise."""
+    if getattr(D.HalfCauchy.log_prob, "__globals__", {}).get("__name__", "").startswith("pyro."):
+        wrap(D.HalfCauchy, "log_prob", _per_element)
 
 
 def _changes_parameters(obj: Any, name: str, value: Any) -> bool:

@@ -15,7 +15,11 @@ from torch.distributions import Distribution, Independent, MixtureSameFamily, Tr
 from treetensor import _compat
 from treetensor._compat.names import VALIDATE
 from treetensor._distributions import rebuilt, transforms
-from treetensor._distributions.added_attributes import added_attributes, suits_any_leaves
+from treetensor._distributions.added_attributes import (
+    added_attributes,
+    is_unknown,
+    suits_any_leaves,
+)
 from treetensor._distributions.batch_expansion import TransformExpander, device_of, expand_to_batch
 from treetensor._distributions.families import FAMILIES, STORED, Family
 from treetensor._distributions.hooks import hook_lazy_parameters
@@ -25,7 +29,7 @@ from treetensor._distributions.rebuilt import RAW, STAGE, UNBUILT, UNCUTTABLE, F
 from treetensor._distributions.round_trips import LeafSnapshot, Remembering
 from treetensor._distributions.transforms import as_leaf, beside, hashable, is_constant
 from treetensor._distributions.unsplittable import WHOLE, Unsplittable
-from treetensor._errors import StructureError
+from treetensor._errors import FormatError, StructureError
 from treetensor._tree.leaves import Lifted
 from treetensor._tree.registry import Node, register
 from treetensor._tree.walk import flatten_checked
@@ -219,16 +223,31 @@ def batch_rank(obj: Any) -> int:
 
 def _dump(aux: DistributionAux) -> dict[str, Any]:
     (names, constants, depth), flags = aux
-    return {
+    data = {
         "children": list(names),
         "constants": transforms.dump_constants(constants),
         "depth": depth,
         "validate": "derivative" if flags.derivative else flags.validate,
     }
+    if not isinstance(aux, Remembering):
+        return data
+    origin = aux.origin and aux.origin()
+    for name, value in added_attributes(origin, vars(origin)).items() if origin else ():
+        if not suits_any_leaves(value):
+            raise FormatError(
+                f"The attribute {name!r} that was added to this {type(origin).__name__} holds a "
+                "tensor or a function, so it would be lost. Keep it beside the distribution."
+            )
+    return {**data, "attributes": aux.attributes} if aux.attributes else data
 
 
-def _load(family: Family, data: Any) -> DistributionAux:
+def _load(cls: type, data: Any) -> DistributionAux:
     """Check and convert what `_dump` wrote, which comes from a file and is not to be trusted."""
+    family, data = FAMILIES[cls], {**data}
+    added = {**data.pop("attributes", {})}
+    for name in added:
+        if callable(getattr(cls, name, None)) or name.startswith("__") or not is_unknown(cls, name):
+            raise ValueError(f"{name!r} is no attribute that a {cls.__name__} can be given")
     names, constants = transforms.load_fields(data, {"children", "constants", "depth", "validate"})
     given = {*names, *dict(constants)}
     chosen = given & set(family.options)
@@ -239,7 +258,11 @@ def _load(family: Family, data: Any) -> DistributionAux:
         raise ValueError(f"expected a number of axes, found {depth!r}")
     if not isinstance(validate, (bool, type(None))) and validate != "derivative":
         raise ValueError(f"expected a bool, None or 'derivative' for validate, found {validate!r}")
-    return (names, constants, depth), flags_of(validate, validate == "derivative")
+    aux: Any = (names, constants, depth), flags_of(validate, validate == "derivative")
+    if added:
+        aux = Remembering(aux)
+        aux.attributes = added
+    return aux  # type: ignore[no-any-return]
 
 
 def register_family(cls: type, name: str, family: Family) -> None:
@@ -253,7 +276,7 @@ def register_family(cls: type, name: str, family: Family) -> None:
             keys=lambda aux: aux[0][0],
             attributes=True,
             dump=_dump,
-            load=lambda data: _load(family, data),
+            load=lambda data: _load(cls, data),
             rank=batch_rank,
             derivative=rebuilt.mark_derivative,
         )

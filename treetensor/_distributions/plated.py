@@ -18,6 +18,7 @@ from torch import distributions as D
 from torch.distributions import Distribution, Transform
 
 from treetensor import _compat
+from treetensor._compat.rules.samplers import safe_log
 from treetensor._distributions import last_draw
 from treetensor._distributions.families import FAMILIES, STORED
 from treetensor._errors import StructureError
@@ -77,6 +78,8 @@ class PerElement:
         """Call a method that draws nothing. If it is given the last draw, fill the caches first."""
         leaves = _leaves_to_map([self.twin])
         known = _never_draws(self.twin)
+        if method is D.Categorical.log_prob and _has_drawn_probs(self.twin, leaves):
+            method = _unclamped_log_prob
         if not _inner_parts(self.twin):
             return call_without_expanding(leaves, method, known, self.twin, *args, **kwargs)
         value, start, route, with_gradients = self.twin.__dict__.get(_LAST_DRAW, (None,) * 4)
@@ -93,6 +96,21 @@ class PerElement:
 
         start = start if is_last_draw else None
         return call_without_expanding(leaves, score, known, self.twin, start, args, kwargs)
+
+
+def _has_drawn_probs(dist: Any, leaves: list[Any]) -> bool:
+    """Whether `dist` is a `Categorical` that was given `probs` which depend on a draw."""
+    if type(dist) is not D.Categorical or not isinstance(leaves[0], Lifted):
+        return False
+    state, plates = dist.__dict__, leaves[0].plates  # type: ignore[attr-defined]
+    given = state[STORED][0][0] if STORED in state else FAMILIES[type(dist)].given(dist)
+    return "probs" in given and any([plate.kind == "sample" for plate in plates])
+
+
+def _unclamped_log_prob(dist: Any, value: Any) -> Any:
+    """torch clamps `probs`, so a long sequence could prefer a state that cannot have emitted it."""
+    dist.logits = safe_log(dist.probs)
+    return D.Categorical.log_prob(dist, value)
 
 
 def _inner_parts(dist: Any) -> list[Any]:

@@ -1,6 +1,6 @@
 """What flattening remembers beside the structure, so that a round trip loses nothing.
 
-None of it counts when structures are compared, is saved or pickled, or keeps a tensor alive.
+None of it counts when structures are compared, is pickled, or keeps a tensor alive.
 """
 
 import weakref

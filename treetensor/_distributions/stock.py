@@ -17,9 +17,11 @@ from treetensor import _compat
 from treetensor._compat.patches import patch
 from treetensor._compat.patches.broadcast_duals import allow_broadcast_duals
 from treetensor._compat.pytree import replace_functions
+from treetensor._compat.rules.stock_gradients import unflattens_derivatives
 from treetensor._distributions.added_attributes import added_attributes
 from treetensor._distributions.nodes import flags_of
 from treetensor._distributions.plated import TWIN
+from treetensor._distributions.rebuilt import mark_derivative
 from treetensor._distributions.round_trips import LeafSnapshot, Remembering, leaves_of
 from treetensor._distributions.unsplittable import WHOLE, Unsplittable
 from treetensor._tree.registry import NODES, flatten_with_keys
@@ -85,6 +87,8 @@ def _unflatten(cls: type, children: Any, aux: Any) -> Any:
             if origin is not None and aux.snapshot.matches(children):
                 return origin
     obj = NODES[cls].unflatten(aux, children)
+    if isinstance(obj, Distribution) and unflattens_derivatives():
+        mark_derivative(obj)
     if same_shapes and isinstance(origin, Distribution):  # as when DDP clones a module's outputs
         for name, value in added_attributes(origin, _compat.attributes(origin)).items():
             for holder in (obj, obj.__dict__.get(TWIN, obj)):

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from treetensor._errors import PlateError
-from treetensor._inference.draw import Draw, DrawInfo, make_draw
+from treetensor._inference.draw import FROM_PROBS, NO_PLATES, Draw, DrawInfo, load_notes, make_draw
 from treetensor._inference.observations import checked_mask
-from treetensor._inference.sampling import add_plates, sample
+from treetensor._inference.sampling import add_plates, sample, sample_plate
 from treetensor._plates.core.frame import Frame
 from treetensor._plates.core.plate import Plate, Plates, dump_plate, load_plate, plate_list
 from treetensor._plates.core.plated import Plated, data_and_axes, frame_of, from_labels, labelled
@@ -25,7 +25,7 @@ from treetensor._tree.registry import Node, register
 from treetensor.estimators import Enumerate
 from treetensor.estimators._kinds import ENUMERATED
 
-_CHILDREN = ("value", "previous", "_first", "_moves", "_mask")
+_CHILDREN = ("value", "previous", "_first", "_moves", "_mask", "_first_probs", "_moves_probs")
 _ENUMERATE = Enumerate()
 
 
@@ -37,15 +37,19 @@ class Chain(Draw):
         _first: The log-probability of each state at the start.
         _moves: The log-probability of each state, given each previous one.
         _mask: Which steps are real, or None if all are.
+        _first_probs, _moves_probs: Both tables as probabilities, only with the note `FROM_PROBS`.
     """
 
     __slots__ = ("_along",)
     _along: str
+    _tables = ((2, 5), (3, 6))
 
     previous = property(lambda self: self._children[1], doc="The state one step earlier.")
     _first = property(lambda self: self._children[2])
     _moves = property(lambda self: self._children[3])
     _mask = property(lambda self: self._children[4])
+    _first_probs = property(lambda self: self._children[5])
+    _moves_probs = property(lambda self: self._children[6])
     _dtype = property(lambda self: self._moves.dtype)
 
     @property
@@ -66,15 +70,18 @@ class Chain(Draw):
         return real, Plated(data & (count > 1), real._frame, axes)
 
     def _parent_frames(self) -> list[Frame]:
-        return [frame_of(child) for child in self._children]
+        return [frame_of(child) for child in self._children[:5]]
 
     def _previous_draw(self) -> Draw:
         """A stand-in that gives the previous state a place among the draws of a call."""
         info = DrawInfo(_previous_plate(self.plate), ENUMERATED, "chain", None, False)
         return make_draw(info, [self.previous, self.previous, None])
 
+    def _with_children(self, children: list[Any]) -> "Chain":
+        return _fill(object.__new__(Chain), _static(self), children)
+
     def __getstate__(self) -> tuple[Any, Any]:
-        return _dump((self.plate, self._along)), self._children
+        return _dump(_static(self)), self._children
 
     def __setstate__(self, state: tuple[Any, Any]) -> None:
         _fill(self, _load(state[0]), state[1])
@@ -86,7 +93,7 @@ def chain(
     transition: Callable[[Plated], Distribution],
     *,
     along: Plate,
-    plates: Plates = (),
+    plates: Plates | None = None,
     mask: Tensor | Plated | None = None,
 ) -> Chain:
     """Draw a Markov chain with enumerable states: one variable for each element of `along`.
@@ -102,7 +109,8 @@ def chain(
             `Plated` of all previous states. It may close over other draws, and over values that are
             plated along time, whose entry t governs the move into step t.
         along: The time plate.
-        plates: Further plates, with an independent chain for each of their elements.
+        plates: Further plates, with an independent chain for each of their elements. Give `()` to
+            say that all sequences share one path.
         mask: Which steps are real. Where it is false the state stays as it is, so that padding
             changes no result. The chain starts at the first real step.
 
@@ -137,7 +145,7 @@ def chain(
             "it holds for one step only. Build it from values without that plate."
         )
     known = _data_frame(start.log_prob).merge(frame_of(mask)).merge(Frame.of_one(along))
-    for plate in plate_list(plates):
+    for plate in plate_list(() if plates is None else plates):
         if isinstance(plate, str) and known.get(plate) is None:
             raise PlateError(
                 f"The chain {name!r} cannot know the size of the plate {plate!r}. Pass the plate "
@@ -162,10 +170,13 @@ def chain(
     earlier = _previous_plate(state)
     values = [_relabel(start.value, {name: plate}, keep_data=False) for plate in (state, earlier)]
     values = [Plated(x._data, x._frame.merge(known), x._axes) for x in values]
-    tables = [
-        _relabel(draw.log_prob, {name: state, draft.name: earlier}) for draw in (start, moves)
-    ]
-    return _fill(object.__new__(Chain), (state, along.name), [*values, *tables, mask])
+    labels = {name: state, draft.name: earlier}
+    children = [*values, *[_relabel(draw.log_prob, labels) for draw in (start, moves)], mask]
+    notes = [NO_PLATES] if plates is None and len(state._links) == 1 else []
+    if FROM_PROBS in start._aux.notes + moves._aux.notes:
+        notes.append(FROM_PROBS)
+        children += [_relabel(draw._weight, labels) for draw in (start, moves)]
+    return _fill(object.__new__(Chain), (state, along.name, *notes), children)
 
 
 def check_time(plate: Plate, name: str) -> None:
@@ -213,7 +224,7 @@ def _state_plate(name: str, size: int, lives_in: Frame) -> Plate:
     for plate in lives_in.plates:
         if plate._sample:
             raise PlateError(f"The chain {name!r} lives in data plates, but {plate!r} is a draw's.")
-    return Plate(name, size, _sample=True, _links=tuple([p.name for p in lives_in.plates]))
+    return sample_plate(name, size, lives_in.plates)
 
 
 def _previous_plate(state: Plate) -> Plate:
@@ -227,32 +238,41 @@ def _relabel(value: Plated, new: dict[str, Plate], keep_data: bool = True) -> Pl
     return from_labels(data, [new[x].name if x in new else x for x in labels], Frame.of(plates))
 
 
-def _fill(made: Chain, aux: tuple[Plate, str], children: Iterable[Any]) -> Chain:
-    made._aux, made._along = DrawInfo(aux[0], ENUMERATED, "chain", None, False), aux[1]
+def _static(made: Chain) -> tuple[Any, ...]:
+    """The static data of a chain: its sample plate, the name of its time plate, and any notes."""
+    return made.plate, made._along, *made._aux.notes
+
+
+def _keys(aux: tuple[Any, ...]) -> tuple[str, ...]:
+    return _CHILDREN if FROM_PROBS in aux[2:] else _CHILDREN[:5]
+
+
+def _fill(made: Chain, aux: tuple[Any, ...], children: Iterable[Any]) -> Chain:
+    made._aux, made._along = DrawInfo(aux[0], ENUMERATED, "chain", None, False, aux[2:]), aux[1]
     made._children = tuple(children)
-    if len(made._children) != len(_CHILDREN):
-        raise ValueError(f"A chain has the children {_CHILDREN}, not {len(made._children)}.")
+    if len(made._children) != len(_keys(aux)):
+        raise ValueError(f"A chain has the children {_keys(aux)}, not {len(made._children)}.")
     return made
 
 
-def _dump(aux: tuple[Plate, str]) -> tuple[Any, str]:
-    return dump_plate(aux[0]), aux[1]
+def _dump(aux: tuple[Any, ...]) -> tuple[Any, ...]:
+    return dump_plate(aux[0]), *aux[1:]
 
 
-def _load(state: Any) -> tuple[Plate, str]:
+def _load(state: Any) -> tuple[Any, ...]:
     plate, along = load_plate(state[0]), state[1]
     if along not in plate._links:
         raise ValueError(f"The chain {plate.name!r} does not live in its time plate {along!r}.")
-    return plate, along
+    return plate, along, *load_notes(state[2:])
 
 
 register(
     Node(
         Chain,
         "treetensor.Chain",
-        lambda made: (made._children, (made.plate, made._along)),
+        lambda made: (made._children, _static(made)),
         lambda aux, children: _fill(object.__new__(Chain), aux, children),
-        keys=lambda aux: _CHILDREN,
+        keys=_keys,
         attributes=True,
         dump=_dump,
         load=_load,

@@ -21,6 +21,7 @@ from torch import Tensor
 from treetensor._compat import differentiating
 from treetensor._compat.replay.recomputation import without_saved_tensor_hooks
 from treetensor._errors import PlateError
+from treetensor._inference.ambiguities import check_plates_given, is_share
 from treetensor._inference.chain_factors import JointChain, chain_priors, connected
 from treetensor._inference.chains import Chain
 from treetensor._inference.draw_graph import DrawGraph, Factor
@@ -29,6 +30,7 @@ from treetensor._inference.semirings import SUM, Semiring
 from treetensor._plates.core.plate import Plate
 from treetensor._plates.core.plated import Names, merge_names
 from treetensor._plates.core.size_one_plates import set_bits
+from treetensor.estimators._first_order import biased_beyond_first, first_order
 from treetensor.estimators._kinds import ENUMERATED, IMPORTANCE, PATH_ONLY, PATHWISE
 from treetensor.estimators._vimco import learning_signals
 
@@ -36,10 +38,10 @@ from treetensor.estimators._vimco import learning_signals
 Record = list[Any] | None
 
 
-def priors(graph: DrawGraph, best: bool = False) -> list[Factor]:
-    """The log-weight of each draw's outcomes: their log-probability, or -log n for n samples."""
+def with_priors(graph: DrawGraph, terms: list[Factor], best: bool = False) -> list[Factor]:
+    """`terms`, and each draw's log-weights: its log-probabilities, or -log n for n samples."""
     graph.check_taken()
-    factors = []
+    factors = list(terms)
     for i, draw in enumerate(graph.draws):
         if graph.chain_bits >> i & 1:
             factors += chain_priors(graph, draw, best) if isinstance(draw, Chain) else []
@@ -63,6 +65,7 @@ def priors(graph: DrawGraph, best: bool = False) -> list[Factor]:
                 "is by its outcome_kind."
             )
         factors.append(prior)
+    check_plates_given(graph, factors)
     return factors
 
 
@@ -142,6 +145,7 @@ def _eliminate_scored(graph: DrawGraph, factors: list[Factor], index: int) -> li
     if name in joint.axes:
         signals = joint.like(learning_signals(joint.data, joint.axes.index(name)))
         log_prob = graph.factor(graph.draws[index].log_prob, "A draw")
+        log_prob = log_prob.like(first_order(log_prob.data, biased_beyond_first("Vimco")))
         score = graph.combine(lambda a, b: a * (b - b.detach()), signals, log_prob)
         bound = graph.combine(torch.add, bound, graph.sum(score, name))
     return [*[factor for factor in factors if not factor.draws >> index & 1], bound]
@@ -176,11 +180,11 @@ def _multiply_out(graph: DrawGraph, factor: Factor, outer: int, kept: Names) -> 
                 f"elements share the draw {graph.last(outer)!r} and have no separate marginals. "
                 f"Draw {graph.last(outer)!r} with plates=[...], or leave it to tt.expectation."
             )
-        if outer and plate.total is not None and plate.total != plate.size:
+        if outer and (is_share(plate) or (plate.total is not None and plate.total != plate.size)):
             raise PlateError(
-                f"The plate {name!r} is subsampled, but its elements share the draw "
-                f"{graph.last(outer)!r}, so scaling their sum would bias the result. Use the whole "
-                f"plate, or leave {graph.last(outer)!r} to tt.expectation."
+                f"The plate {name!r} is subsampled or sharded, but its elements share the draw "
+                f"{graph.last(outer)!r}, so a part of their sum would bias the result. Use the "
+                f"whole plate, or leave {graph.last(outer)!r} to tt.expectation."
             )
         if name not in kept:
             factor = graph.scaled_sum(factor, name)
@@ -201,8 +205,8 @@ def _share_among_rows(graph: DrawGraph, factor: Factor, keep: Names, kept: Names
                 "it. Pass that term to tt.expectation beside the result."
             )
         count = plate.size if plate.total is None else plate.total
-        # Record the total that we divide by, so that a later term with another is refused.
-        graph.plates[name] = Plate(name, plate.size, count, _links=plate._links)
+        if plate.total is None:  # record it, so that a later term with another is refused
+            graph.plates[name] = Plate(name, plate.size, count, _links=plate._links)
         plates = merge_names(factor.plates, (name,))
         factor = Factor(factor.data / count, factor.axes, factor.draws, plates)
     return factor

@@ -16,7 +16,7 @@ from treetensor._compat.keyed.generator_mode import DrawFrom
 from treetensor._errors import PlateError
 from treetensor._inference import chain_kernels
 from treetensor._inference.chain_factors import JointChain, Moves, arranged, previous_of
-from treetensor._inference.contraction import contract, priors
+from treetensor._inference.contraction import contract, with_priors
 from treetensor._inference.draw import Draw
 from treetensor._inference.draw_graph import DrawGraph, Factor
 from treetensor._inference.sampling import check_generator
@@ -107,7 +107,7 @@ class _Backtracking:
                     "its outcomes. Use Enumerate, or leave it out to condition on it."
                 )
         self.best, self.given = plates is None, (1 << len(graph.draws)) - 1
-        factors = graph.terms(log_weight) + priors(graph, self.best)
+        factors = with_priors(graph, graph.terms(log_weight), self.best)
         for factor in factors:  # each was made for this call
             factor.data = factor.data.detach()
         self.extra = self._new_plates(plates or [])

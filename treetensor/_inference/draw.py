@@ -12,6 +12,11 @@ from treetensor.estimators._kinds import KINDS
 
 _CHILDREN = ("value", "log_prob", "_weight", "_offset")
 
+# What `sample` notes about its call. Saved draws hold these strings, so they must stay.
+NO_PLATES = "no plates"  # an enumerated draw got no `plates=`, and lives in no data plate
+NO_ESTIMATOR = "no estimator"  # `Pathwise` was chosen as the default
+FROM_PROBS = "from probs"  # an enumerated draw was given probabilities, of which some may be 0
+
 
 class DrawInfo(NamedTuple):
     """The static data of a `Draw`.
@@ -22,6 +27,7 @@ class DrawInfo(NamedTuple):
         estimator: The name of the estimator's class, for messages.
         over: The data plate that a leave-one-out baseline averages over, if any.
         has_offset: Whether there is a fourth child: the estimator's control variate.
+        notes: Any of `NO_PLATES`, `NO_ESTIMATOR` and `FROM_PROBS`.
     """
 
     plate: Plate
@@ -29,6 +35,7 @@ class DrawInfo(NamedTuple):
     estimator: str
     over: str | None
     has_offset: bool
+    notes: tuple[str, ...] = ()
 
 
 class Draw(Unmappable):
@@ -43,6 +50,8 @@ class Draw(Unmappable):
     __slots__ = ("_aux", "_children")
     _aux: DrawInfo
     _children: tuple[Any, ...]
+    # The positions among the children of each table of log-probabilities, and of its probabilities.
+    _tables: tuple[tuple[int, int], ...] = ((1, 2),)
 
     @property
     def value(self) -> Plated:
@@ -76,6 +85,9 @@ class Draw(Unmappable):
         """Frames that together have the plates of this draw and of its parents."""
         return [self.log_prob._frame]
 
+    def _with_children(self, children: list[Any]) -> "Draw":
+        return make_draw(self._aux, children)
+
     def __repr__(self) -> str:
         return f"Draw({self.plate.name!r}, {self._aux.estimator}, value={describe(self.value)})"
 
@@ -101,15 +113,24 @@ def _keys(aux: DrawInfo) -> tuple[str, ...]:
 
 def _dump(aux: DrawInfo) -> tuple[Any, ...]:
     """The static data as plain values that a file or a pickle can hold."""
-    return dump_plate(aux.plate), *aux[1:]
+    return dump_plate(aux.plate), *aux[1:5], *aux.notes
 
 
 def _load(state: Any) -> DrawInfo:
     """The inverse of `_dump`. It checks its input, which may come from a file."""
-    plate, method, estimator, over, has_offset = state
+    plate, method, estimator, over, has_offset, *notes = state
     if method not in KINDS or not (over is None or isinstance(over, str)):
         raise ValueError(f"The record of a Draw is malformed: {method!r}, {over!r}.")
-    return DrawInfo(load_plate(plate), method, str(estimator), over, bool(has_offset))
+    return DrawInfo(
+        load_plate(plate), method, str(estimator), over, bool(has_offset), load_notes(notes)
+    )
+
+
+def load_notes(notes: list[Any]) -> tuple[str, ...]:
+    """The notes of a saved draw, after a check."""
+    if not all([note in (NO_PLATES, NO_ESTIMATOR, FROM_PROBS) for note in notes]):
+        raise ValueError(f"The record of a Draw is malformed: {notes!r}.")
+    return tuple(notes)
 
 
 register(

@@ -17,7 +17,7 @@ from treetensor._inference.chains import Chain
 from treetensor._inference.draw import Draw
 from treetensor._plates.core import plated
 from treetensor._plates.core.frame import EMPTY, Frame, check_size
-from treetensor._plates.core.plate import Plate, unify
+from treetensor._plates.core.plate import SEVERAL_DRAWS, Plate, unify
 from treetensor._plates.core.plated import Names, Plated
 from treetensor._plates.core.size_one_plates import SizeOnePlates, set_bits
 from treetensor._tree.describe import describe
@@ -59,6 +59,7 @@ class DrawGraph:
         bits: The bit of each sample plate.
         residents: For each data plate, the draws that live in it.
         single: The draws that have only one outcome.
+        in_whole_numbers: The last draw of each term that holds bools or integers.
     """
 
     def __init__(self, draws: Sequence[Draw]) -> None:
@@ -123,7 +124,7 @@ class DrawGraph:
         self.names: list[str] = []
         self.bits: dict[str, int] = {}
         self.residents: dict[str, int] = {}
-        self.single = self.taken = 0
+        self.single = self.taken = self.in_whole_numbers = 0
         self._recent: tuple[SizeOnePlates, int, Names] | None = None
         for draw in draws:
             self._add_draw(self.plates[draw.plate.name])
@@ -150,6 +151,11 @@ class DrawGraph:
             if not plate._sample:
                 data = plated.merge_names(data, (name,))
                 continue
+            if self.plates[name]._origin == SEVERAL_DRAWS:
+                raise PlateError(
+                    f"Two draws are named {name!r}. If they are two variables, give each its own "
+                    "name, as in f'z{step}'. If they are one, compute all terms from the same draw."
+                )
             if name not in self.bits:
                 self._add_draw(plate)
             elif plate._taken:
@@ -252,6 +258,7 @@ class DrawGraph:
             if not (factor.data.is_floating_point() or factor.data.is_complex()):
                 dtype = dtype or self._float_type(leaves)
                 factor = factor.like(factor.data.to(dtype))
+                self.in_whole_numbers |= 1 << factor.draws.bit_length() >> 1
             factors.append(factor)
         return factors
 

@@ -1,15 +1,27 @@
 """Marginal likelihoods and posterior probabilities, which `contraction` computes."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treetensor._errors import PlateError
-from treetensor._inference.contraction import contract, gradient_of, priors
+from treetensor._inference.ambiguities import check_estimators_given, check_shares, is_share
+from treetensor._inference.contraction import contract, gradient_of, with_priors
 from treetensor._inference.draw import Draw
 from treetensor._inference.draw_graph import DrawGraph, Factor, common_device
-from treetensor._plates.core.plate import Plate, Plates, name_of, plate_list, unify
+from treetensor._inference.zero_probabilities import with_zero_probabilities
+from treetensor._plates.core.plate import (
+    SHARD,
+    Plate,
+    Plates,
+    from_origin,
+    name_of,
+    plate_list,
+    unify,
+)
 from treetensor._plates.core.plated import Names, merge_names
 from treetensor._plates.core.size_one_plates import set_bits
 from treetensor.estimators._kinds import ENUMERATED
@@ -35,7 +47,8 @@ def marginalize(log_weight: Any, *draws: Draw, keep: Plates = ()) -> Any:
         TypeError: If one of `draws` is not a `Draw`.
         PlateError: If a term is not a scalar, a draw uses another estimator, the plates do not
             nest, the elements of a kept or subsampled plate share a draw, a `Vimco` draw lies
-            beneath another of `draws`, or a table would be too large.
+            beneath another of `draws`, or a table would be too large; or if rows share an
+            enumerated draw that was given no `plates=`.
 
     >>> from treetensor.estimators import Enumerate
     >>> x = tt.tag(torch.tensor([-1.0, 1.0]), "data")
@@ -44,9 +57,24 @@ def marginalize(log_weight: Any, *draws: Draw, keep: Plates = ()) -> Any:
     >>> tt.untag(tt.marginalize(log_p, z, keep="data"))
     tensor([-1.4852, -1.4852])
     """
+    keep = plate_list(keep)
+    return with_zero_probabilities(lambda *args: _marginalize(*args, keep), log_weight, draws)
+
+
+def _marginalize(log_weight: Any, draws: Sequence[Draw], keep: Plates) -> Any:
     graph = DrawGraph(draws)
-    factors = graph.terms(log_weight) + priors(graph)
-    return graph.value(contract(graph, factors, kept_plates(graph, keep)))
+    terms = graph.terms(log_weight)
+    factors = with_priors(graph, terms)
+    check_estimators_given(graph, terms)
+    check_shares(graph, terms)
+    result = contract(graph, factors, kept_plates(graph, keep))
+    sharded = [name for name, plate in graph.plates.items() if plate._origin == SHARD]
+    if sharded and result.draws and not any([is_share(graph.plates[x]) for x in result.plates]):
+        # The result goes on to `expectation`, which must know that it is one rank's share.
+        name = f"{sharded[0]}.summed"
+        graph.plates[name] = from_origin(Plate(name, 1), SHARD)
+        result.plates = merge_names(result.plates, (name,))
+    return graph.value(result)
 
 
 def marginals(log_weight: Any, *draws: Draw) -> dict[str, Any]:
@@ -69,8 +97,13 @@ def marginals(log_weight: Any, *draws: Draw) -> dict[str, Any]:
     >>> tt.untag(tt.marginals((1 + 2 * z.value).log(), z)["z"])
     tensor([0.2500, 0.7500])
     """
+    found: dict[str, Any] = with_zero_probabilities(_marginals, log_weight, draws)
+    return found
+
+
+def _marginals(log_weight: Any, draws: Sequence[Draw]) -> dict[str, Any]:
     graph = DrawGraph(draws)
-    factors = graph.terms(log_weight) + priors(graph)
+    factors = with_priors(graph, graph.terms(log_weight))
     names = [draw.plate.name for draw in draws]
     device = common_device(factors)
     probes = [_zero_factor(graph, draw, device) for draw in draws]
@@ -82,6 +115,8 @@ def marginals(log_weight: Any, *draws: Draw) -> dict[str, Any]:
         return contract(graph, factors + extra, ()).data.sum()
 
     found = {}
+    for name in names:  # a copy has no origin, so the result may weight a later draw of this name
+        graph.plates[name] = dataclasses.replace(graph.plates[name])
     for name, probe, mass in zip(names, probes, gradient_of(log_total, [x.data for x in probes])):
         total = mass.sum(probe.axes.index(name), keepdim=True) if name in probe.axes else mass
         if probe.draws & (graph.bits[name] - 1):  # an outcome of a parent may have no mass

@@ -5,17 +5,20 @@ just the draws that it depends on. Terms are added up only once they have the sa
 """
 
 import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treetensor._errors import PlateError
+from treetensor._inference.ambiguities import check_estimators_given, check_shares
 from treetensor._inference.chain_weights import ChainWeights
 from treetensor._inference.contraction import outside_kept_plate
 from treetensor._inference.draw import Draw
 from treetensor._inference.draw_graph import DrawGraph, Factor, common_device
 from treetensor._inference.elimination import kept_plates
+from treetensor._inference.zero_probabilities import with_zero_probabilities
 from treetensor._plates.core.frame import Frame
 from treetensor._plates.core.plate import Plate, Plates, plate_list
 from treetensor._plates.core.plated import Names, make_plated
@@ -39,7 +42,8 @@ def expectation(cost: Any, *draws: Draw, keep: Plates = ()) -> Any:
     Raises:
         TypeError: If one of `draws` is not a `Draw`.
         PlateError: If a term is not a scalar, or lacks a plate that one of its draws lives in or
-            that is kept; or if a draw is missing, given twice, or unused by the cost.
+            that is kept or sharded; if a draw is missing, given twice, or unused by the cost; or
+            if the cost is a step function of a continuous draw that was given no estimator.
 
     >>> from treetensor.estimators import Enumerate
     >>> row = tt.Plate("data", 1, total=10)
@@ -49,6 +53,11 @@ def expectation(cost: Any, *draws: Draw, keep: Plates = ()) -> Any:
     >>> func.grad(loss)(torch.tensor(0.25))
     tensor(30.)
     """
+    keep = plate_list(keep)
+    return with_zero_probabilities(lambda *args: _expected(*args, keep), cost, draws, linear=True)
+
+
+def _expected(cost: Any, draws: Sequence[Draw], keep: Plates) -> Any:
     graph = DrawGraph(draws)
     terms = graph.terms(cost)
     weights = [_weight(graph, i) for i in range(len(graph.draws))]
@@ -58,6 +67,8 @@ def expectation(cost: Any, *draws: Draw, keep: Plates = ()) -> Any:
     ]
     graph.check_given()
     graph.check_taken(allowed=(kinds.PATHWISE, kinds.PATH_ONLY))
+    check_estimators_given(graph, terms)
+    check_shares(graph, terms)
     kept = kept_plates(graph, keep)
     for name in kept:
         if any([name not in term.plates for term in terms]):

@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import Bernoulli, Binomial, Distribution, constraints
 
+from treetensor._compat.names import VALIDATE, VALIDATE_SAMPLE
+from treetensor._compat.rules.samplers import safe_log
 from treetensor._errors import PlateError
 from treetensor._plates.core.plated import Plated
 from treetensor._tree.describe import describe
 from treetensor.estimators._support import coordinate_constraint, stated_support
+from treetensor.estimators._variables import coordinates, given_probs, log_prob_of, sum_last
 
 _NO_BOUNDS = (("lower_bound", -math.inf), ("upper_bound", math.inf))
 
@@ -19,7 +22,7 @@ def observe(dist: Distribution, value: Any, mask: Tensor | Plated | None = None)
     """Compute `dist.log_prob(value)`, and 0 where `mask` is false.
 
     What stands at masked places, such as NaN or a value outside the support, raises no error and
-    reaches no gradient.
+    reaches no gradient. A value whose entry in `probs` is 0 gets -inf, where torch clamps it.
 
     Args:
         dist: The distribution. Its parameters may be plated.
@@ -41,14 +44,33 @@ def observe(dist: Distribution, value: Any, mask: Tensor | Plated | None = None)
     if not isinstance(dist, Distribution):
         raise TypeError(f"observe takes a distribution and then a value, not {describe(dist)}.")
     if mask is None:
-        return dist.log_prob(value)
+        return _log_prob(dist, value)
     observed = checked_mask(mask)
     value = value if isinstance(value, (Tensor, Plated)) else torch.as_tensor(value)
     events = len(dist.event_shape)
     _check_shape(observed, dist.batch_shape, value.shape[: value.ndim - events])
     spread = observed.reshape([*observed.shape, *[1] * events]) if events else observed
-    log_prob = dist.log_prob(torch.where(spread, value, _stand_in(dist, value)))
+    log_prob = _log_prob(dist, torch.where(spread, value, _stand_in(dist, value)))
     return torch.where(observed, log_prob, 0.0)
+
+
+def _log_prob(dist: Distribution, value: Any) -> Any:
+    """`dist.log_prob(value)`, without the clamp that torch's finite families put on `probs`."""
+    base, joint = coordinates(dist)
+    probs = given_probs(base)
+    if probs is None:
+        return dist.log_prob(value)
+    validate = getattr(base, VALIDATE)
+    if type(base) not in (Bernoulli, Binomial):
+        exact = type(base)(logits=safe_log(probs), validate_args=validate)
+        return sum_last(exact.log_prob(value), joint)
+    if validate:
+        getattr(base, VALIDATE_SAMPLE[1])(value)
+    if type(base) is Binomial:
+        return log_prob_of(dist, value)
+    hit = torch.where((value == 0) & (probs == 0), 0, safe_log(probs))
+    miss = torch.where((value == 1) & (probs == 1), 0, safe_log(1 - probs))
+    return sum_last(value * hit + (1 - value) * miss, joint)
 
 
 def checked_mask(mask: Any) -> Any:

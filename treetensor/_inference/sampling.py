@@ -16,14 +16,22 @@ from treetensor import _compat
 from treetensor._compat.keyed.generator_mode import DrawFrom
 from treetensor._compat.rules.function_mode import batchable
 from treetensor._compat.rules.samplers import redraws_in_place
+from treetensor._distributions.added_attributes import keep_flags
 from treetensor._distributions.nodes import batch_rank, independent
 from treetensor._distributions.plated import holds_lifted
 from treetensor._errors import PlateError, StructureError
-from treetensor._inference.draw import Draw, DrawInfo, make_draw
+from treetensor._inference.draw import (
+    FROM_PROBS,
+    NO_ESTIMATOR,
+    NO_PLATES,
+    Draw,
+    DrawInfo,
+    make_draw,
+)
 from treetensor._inference.precision import in_model_dtype, outside_autocast, wide_leaves
 from treetensor._plates.core import plated
 from treetensor._plates.core.frame import MAX_ELEMENTS, Frame, check_size
-from treetensor._plates.core.plate import Plate, Plates, plate_list
+from treetensor._plates.core.plate import DRAW, Plate, Plates, from_origin, plate_list
 from treetensor._plates.core.plated import Plated, axes_to_plates, is_narrow, widened
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import unregistered_error
@@ -31,11 +39,11 @@ from treetensor._tree.pairing import tree_map
 from treetensor._tree.walk import tree_flatten
 from treetensor.estimators._baselines import check_averaged_plate
 from treetensor.estimators._enumerate import Enumerate
-from treetensor.estimators._kinds import ENUMERATED, KINDS, SUBSET, WEIGHTED
+from treetensor.estimators._kinds import ENUMERATED, KINDS, PATHWISE, SUBSET, WEIGHTED
 from treetensor.estimators._pathwise import Pathwise, is_reparameterised
 from treetensor.estimators._protocol import Estimator, Outcomes
 from treetensor.estimators._score_function import ScoreFunction
-from treetensor.estimators._variables import given_parameters
+from treetensor.estimators._variables import coordinates, given_parameters, given_probs
 
 _NO_CONTEXT = contextlib.nullcontext()
 _ARRAYS = (Tensor, Plated)
@@ -46,7 +54,7 @@ def sample(
     dist: Distribution,
     estimator: Estimator | None = None,
     *,
-    plates: Plates = (),
+    plates: Plates | None = None,
     generator: torch.Generator | None = None,
 ) -> Draw:
     """Draw from `dist`, and lay the outcomes along a new sample plate called `name`.
@@ -59,7 +67,8 @@ def sample(
         dist: The distribution. Its parameters may be plated.
         estimator: How to choose and weight the outcomes. The default is `Pathwise()` where the
             distribution allows it, and `ScoreFunction()` elsewhere.
-        plates: Further plates, with an independent variable for each of their elements.
+        plates: Further plates, with an independent variable for each of their elements. Give `()`
+            to say that all rows share an enumerated draw.
         generator: The source of randomness. With one, torch's global random stream is left
             untouched.
 
@@ -82,7 +91,7 @@ def sample(
     _check_arguments(name, dist, estimator, generator)
     logits = _plated_logits(dist, estimator) if generator is None else None
     if logits is not None:
-        return _list_categories(name, logits, add_plates(logits._frame, plates))
+        return _list_categories(name, logits, add_plates(logits._frame, plates), plates is None)
     leaves, rebuild = plated.flatten_parameters(dist) or _flatten(dist)
     frame = add_plates(plated.merged_frame(leaves), plates)
     lives_in = _data_plates_of_draw(name, frame)
@@ -90,11 +99,16 @@ def sample(
     enumerated = kind == ENUMERATED
     axes = _varying_plates(frame, leaves) if enumerated else list(frame.axes)
     wide = wide_leaves(leaves)
+    notes = [NO_PLATES] if enumerated and plates is None and not lives_in else []
     with outside_autocast(leaves):
         plain = _plain_distribution(rebuild(wide) if wide else dist, wide or leaves, rebuild, axes)
         if estimator is None:
             estimator = Pathwise() if is_reparameterised(plain) else ScoreFunction()
             kind = _kind_of(estimator)
+            notes += [NO_ESTIMATOR] if kind == PATHWISE else []
+    if enumerated and given_probs(coordinates(plain)[0]) is not None:
+        # The derivative by a zero could overflow float16, and turn a fixed zero's into NaN.
+        notes += [] if wide and torch.float16 in [x.dtype for x in leaves] else [FROM_PROBS]
 
     if any([plate._sample for plate in axes]) and hasattr(estimator, "sample_count"):
         check_size([*axes, Plate(name, estimator.sample_count)])  # before they are allocated
@@ -117,7 +131,7 @@ def sample(
     if wide:
         value = in_model_dtype(value, dist, plain, kind in (ENUMERATED, SUBSET))
 
-    plate = Plate(name, log_prob.shape[0], _sample=True, _links=tuple([p.name for p in lives_in]))
+    plate = sample_plate(name, log_prob.shape[0], lives_in)
     full, leading = frame.merge(Frame.of_one(plate)), [plate, *axes]
     children = [
         axes_to_plates(value, leading, Frame.of([plate, *lives_in]) if enumerated else full),
@@ -138,8 +152,14 @@ def sample(
             check_averaged_plate(over, outcomes)
         if hasattr(estimator, "control_variate"):
             children += _checked_variate(estimator, estimator.control_variate(outcomes), name)
-    info = DrawInfo(plate, kind, type(estimator).__name__, over, len(children) == 4)
+    info = DrawInfo(plate, kind, type(estimator).__name__, over, len(children) == 4, tuple(notes))
     return make_draw(info, children)
+
+
+def sample_plate(name: str, size: int, lives_in: Sequence[Plate]) -> Plate:
+    """The plate of a new draw."""
+    links = tuple([plate.name for plate in lives_in])
+    return from_origin(Plate(name, size, _sample=True, _links=links), DRAW)
 
 
 def _plated_logits(dist: Any, estimator: Any) -> Plated | None:
@@ -154,19 +174,20 @@ def _plated_logits(dist: Any, estimator: Any) -> Plated | None:
     return logits if is_single and data.numel() <= MAX_ELEMENTS and not is_narrow(data) else None
 
 
-def _list_categories(name: str, logits: Plated, frame: Frame) -> Draw:
+def _list_categories(name: str, logits: Plated, frame: Frame, no_plates: bool) -> Draw:
     """What `Enumerate` gives, three times as quickly. Each step of a discrete model draws this.
 
     The stored logits are the table of outcomes already, so no plain distribution is needed.
     """
     (data, axes), lives_in = plated.data_and_axes(logits), _data_plates_of_draw(name, frame)
-    plate = Plate(name, data.shape[0], _sample=True, _links=tuple([p.name for p in lives_in]))
+    plate = sample_plate(name, data.shape[0], lives_in)
     full = frame.merge(Frame.of_one(plate))
     states = torch.arange(plate.size, device=data.device)
     value = Plated(states, Frame.of([plate, *lives_in]), (name,))
     log_prob = plated.from_labels(data.log_softmax(0), [name, *axes], full)
     weight = Plated(log_prob._data.exp(), full, log_prob._axes)
-    info = DrawInfo(plate, ENUMERATED, "Enumerate", None, False)
+    notes = (NO_PLATES,) if no_plates and not lives_in else ()
+    info = DrawInfo(plate, ENUMERATED, "Enumerate", None, False, notes)
     return make_draw(info, [value, log_prob, weight])
 
 
@@ -201,9 +222,9 @@ def check_generator(generator: Any) -> None:
         raise TypeError(f"Expected a torch.Generator().manual_seed(...), not {generator!r}.")
 
 
-def add_plates(frame: Frame, plates: Plates) -> Frame:
+def add_plates(frame: Frame, plates: Plates | None) -> Frame:
     """`frame` with `plates` added. A plate that is given by name must be in `frame` already."""
-    if isinstance(plates, tuple) and len(plates) == 0:
+    if plates is None:
         return frame
     for plate in plate_list(plates):
         known = frame.find(plate) if isinstance(plate, str) else frame.get(plate.name)
@@ -248,7 +269,7 @@ def _plain_distribution(dist: Any, leaves: list[Any], rebuild: Any, axes: list[P
         leaves = [plated.plates_first(x, axes)[0] if isinstance(x, _ARRAYS) else x for x in leaves]
         dist = rebuild(leaves)
     elif axes:
-        dist = dist.expand([*[plate.size for plate in axes], *dist.batch_shape])
+        dist = keep_flags(dist, dist.expand([*[plate.size for plate in axes], *dist.batch_shape]))
     joint = (len(dist.batch_shape) if unregistered or not axes else batch_rank(dist)) - len(axes)
     return independent(dist, joint) if joint else dist
 

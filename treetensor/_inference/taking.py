@@ -41,7 +41,8 @@ def take(tree: Tree, plate: str | Plate, index: Tensor | Plated | int) -> Tree:
 
     Raises:
         PlateError: If the tree has no such data plate, or the index is not one integer for each
-            element, or is negative or too large.
+            element, or is negative or too large; or if `plate` has a `total` and the index has data
+            plates without one.
 
     >>> effect = tt.tag(torch.tensor([10.0, 20.0]), "county")
     >>> county_of_house = tt.tag(torch.tensor([1, 1, 0]), "house")
@@ -51,6 +52,7 @@ def take(tree: Tree, plate: str | Plate, index: Tensor | Plated | int) -> Tree:
     leaves, treedef = flatten_checked(tree, _is_whole)
     found = _source_plate(leaves, plate)
     positions = _checked_index(index, found)
+    _check_total(found, frame_of(positions))
     picked = [_take(x, found, positions) if frame_of(x).get(found.name) else x for x in leaves]
     return cast(Tree, treedef.unflatten(picked))
 
@@ -97,6 +99,20 @@ def _checked_index(index: Any, plate: Plate) -> Any:
     elif not inside.is_meta and not inside:
         raise PlateError(f"{problem} to {plate.size - 1}; negative positions are not allowed.")
     return index
+
+
+def _check_total(plate: Plate, index: Frame) -> None:
+    """Refuse to replace a plate whose sums are scaled by plates that say nothing of their own."""
+    rows = [other for other in index.plates if not other._sample]
+    if plate.total is None or plate.total == plate.size or index.get(plate.name):
+        return
+    if rows and all([other.total is None for other in rows]):
+        name, size = rows[0].name, rows[0].size
+        raise PlateError(
+            f"take would lose the total of {plate!r}, as the plate {name!r} of the index has none. "
+            f"Give it one: total={size * plate.total / max(plate.size, 1):g} scales its sums as "
+            f"those of {plate.name!r} are, and total={size} leaves them unscaled."
+        )
 
 
 def _take(value: Plated, plate: Plate, index: Any) -> Any:

@@ -3,13 +3,24 @@
 import dataclasses
 from typing import Any, TypeVar, cast
 
+import torch
+
 from treetensor._axes.indexing import cut
 from treetensor._errors import PlateError
+from treetensor._inference.ambiguities import ONCE
 from treetensor._plates import Plate, is_plated, plates_of, tag, untag
 from treetensor._plates.core.frame import Frame
-from treetensor._plates.core.plate import name_of, plate_list, unify
-from treetensor._plates.core.plated import axes_to_plates, frame_of, plates_to_axes
+from treetensor._plates.core.plate import SHARD, from_origin, name_of, plate_list, unify
+from treetensor._plates.core.plated import (
+    axes_to_plates,
+    data_and_axes,
+    frame_of,
+    make_plated,
+    plates_to_axes,
+    widened,
+)
 from treetensor._plates.core.tagging import has_hidden_lists
+from treetensor._tree.pairing import tree_map
 from treetensor._tree.walk import flatten_checked
 from treetensor.distributed._channel import position_in
 
@@ -21,7 +32,7 @@ def shard(tree: T, plate: str | Plate, group: Any = None) -> T:
 
     The parts are consecutive, and their sizes differ by at most one. Each gets its share of the
     plate's `total`, so that the ranks' expectations add up to the whole. A cost term without the
-    plate counts once on each rank: divide it by the number of ranks.
+    plate must go through `once`.
 
     Args:
         tree: A tree that is the same on all ranks.
@@ -49,7 +60,7 @@ def shard(tree: T, plate: str | Plate, group: Any = None) -> T:
     start = rank * size + min(rank, extra)
     size += rank < extra
     part = dataclasses.replace(whole, size=size, total=_share_of_total(whole, size))
-    frame, rows = Frame.of([part]), slice(start, start + size)
+    frame, rows = Frame.of([from_origin(part, SHARD)]), slice(start, start + size)
 
     def take(value: Any) -> Any:
         if has_hidden_lists(value):
@@ -60,6 +71,38 @@ def shard(tree: T, plate: str | Plate, group: Any = None) -> T:
 
     leaves, treedef = flatten_checked(tree, lambda x: is_plated(x) or has_hidden_lists(x))
     return cast(T, treedef.unflatten([take(leaf) for leaf in leaves]))
+
+
+def once(term: Any, group: Any = None) -> Any:
+    """Give each rank its share of a term that is the same on all, so that it counts once.
+
+    `expectation` and `marginalize` ask for this where a term lies outside a sharded plate.
+
+    Args:
+        term: A tensor, a plated value or a number, or a tree of them.
+        group: The process group. The default is all ranks.
+
+    Returns:
+        Each term divided by the number of ranks, and marked by a plate of size 1, which
+            `expectation` removes.
+
+    Raises:
+        ValueError: If this rank is not in `group`.
+
+    >>> import torch.distributed as dist
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    >>> rows = tt.distributed.shard(tt.tag(torch.ones(5), "data"), "data")
+    >>> tt.expectation([rows, tt.distributed.once(torch.tensor(2.0))])
+    tensor(7.)
+    >>> dist.destroy_process_group()
+    """
+    ranks, mark = position_in(group)[1], Frame.of_one(Plate(ONCE, 1))
+
+    def share(value: Any) -> Any:
+        data, axes = data_and_axes(widened(value) / ranks)
+        return make_plated(torch.as_tensor(data), frame_of(value).merge(mark), axes)
+
+    return tree_map(share, term)
 
 
 def _find_data_plate(tree: Any, plate: str | Plate) -> Plate:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Distribution
 
 from treetensor.estimators import _kinds as kinds
+from treetensor.estimators._first_order import biased_beyond_first, first_order
 from treetensor.estimators._nodes import estimator_node
 from treetensor.estimators._protocol import check_count
 from treetensor.estimators._variables import coordinates, log_prob_of, sum_last
@@ -67,7 +68,8 @@ class DisARM:
         """Weight the outcomes equally. The gradient comes from coordinates where a pair differs."""
         base, joint = _bernoulli(dist)
         sign = value[: self.n] - value[self.n :]
-        logits = torch.where(sign != 0, base.logits, 0)  # drops infinite logits, whose pairs agree
+        logits = first_order(base.logits, biased_beyond_first("DisARM"))
+        logits = torch.where(sign != 0, logits, 0)  # drops infinite logits, whose pairs agree
         fixed = logits.detach()
         slope = sum_last(sign * fixed.abs().sigmoid() * (logits - fixed), joint)
         return (1 + torch.cat([slope, -slope])) / (2 * self.n)

@@ -9,6 +9,7 @@ from treetensor._compat.rules.samplers import correct_continuous_bernoulli
 from treetensor._plates.core.plated import flatten_parameters
 from treetensor.estimators import _kinds as kinds
 from treetensor.estimators._cached_draws import detach_through_caches
+from treetensor.estimators._first_order import biased_beyond_first, first_order
 from treetensor.estimators._nodes import estimator_node
 from treetensor.estimators._protocol import check_count
 from treetensor.estimators._support import support_moves
@@ -75,7 +76,10 @@ class Pathwise:
         base = coordinates(dist)[0]
         if isinstance(base, ContinuousBernoulli):
             value = correct_continuous_bernoulli(base, value)
-        return value, _log_prob_along_path(dist, value) if self.path_only else dist.log_prob(value)
+        if not self.path_only:
+            return value, dist.log_prob(value)
+        log_prob = _log_prob_along_path(dist, value)
+        return value, first_order(log_prob, biased_beyond_first("path_only=True"))
 
     def weights(self, dist: Distribution, value: Tensor, log_prob: Tensor) -> Tensor:
         """Weight each sample by `1 / n`."""

@@ -13,6 +13,7 @@ from torch.distributions import Bernoulli, Distribution
 from torch.nn.functional import logsigmoid
 
 from treetensor.estimators import _variables as variables
+from treetensor.estimators._first_order import biased_beyond_first, first_order
 
 # Stands in for an infinite logit. Its probability is exactly 0 or 1 even in float64.
 _CERTAIN = 1e4
@@ -25,7 +26,7 @@ class Logits:
         base, self.joint = variables.relaxable(dist, estimator)
         self.is_binary = isinstance(base, Bernoulli)
         logits = _odds(base) if self.is_binary else variables.log_probabilities(base).movedim(0, -1)
-        self.logits = logits.clamp(-_CERTAIN, _CERTAIN)
+        self.logits = first_order(logits.clamp(-_CERTAIN, _CERTAIN), biased_beyond_first(estimator))
 
     def perturb(self, count: int, largest: float | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Take `count` independent samples, with their free and their conditional noisy logits.

@@ -10,6 +10,7 @@ from torch.distributions import Distribution
 
 from treetensor.estimators import _kinds as kinds
 from treetensor.estimators import _variables as variables
+from treetensor.estimators._first_order import biased_beyond_first, first_order
 from treetensor.estimators._nodes import estimator_node
 from treetensor.estimators._protocol import check_count, magic_box
 
@@ -84,7 +85,8 @@ class RaoBlackwell:
             listed = given.reshape([given.shape[0], *top.shape[1:]]).gather(0, top)
         if rest is None:
             return listed
-        sampled = magic_box(log_prob[self.k :]) * (rest / self.n)
+        score = first_order(log_prob[self.k :], biased_beyond_first("RaoBlackwell"))
+        sampled = magic_box(score) * (rest / self.n)
         # The gradient of the weights' total has mean 0. Subtracting it from the weight of the last
         # listed outcome makes that outcome's cost the baseline.
         total = listed.sum(0) + sampled.sum(0)

@@ -16,6 +16,7 @@ from torch.distributions import Distribution, OneHotCategorical
 from treetensor._compat.widest_float import widest_float
 from treetensor.estimators import _kinds as kinds
 from treetensor.estimators import _variables as variables
+from treetensor.estimators._first_order import biased_beyond_first, first_order
 from treetensor.estimators._nodes import estimator_node
 from treetensor.estimators._protocol import check_count, magic_box
 
@@ -76,6 +77,7 @@ class UnorderedSet:
         wide = widest_float(table.device)
         rest = table.detach().to(wide).scatter(0, chosen, -math.inf).logsumexp(0)
         possible = torch.where(log_prob > -math.inf, log_prob, 0).to(wide)
+        possible = first_order(possible, biased_beyond_first("UnorderedSet"))
         score, fixed = possible - possible.detach(), log_prob.detach().to(wide)
 
         step = 0.25 / max(1.0, math.sqrt(self.k) / 2)

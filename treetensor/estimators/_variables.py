@@ -4,7 +4,6 @@ torch clamps probabilities when it turns them into logits, so an impossible outc
 weight of 1e-7. The tables here are made from the parameter that the user gave.
 """
 
-import math
 from typing import Any, cast
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor, distributions
 from torch.distributions import Bernoulli, Binomial, Categorical, Independent, MixtureSameFamily
 from torch.nn.functional import logsigmoid
 
+from treetensor._compat.rules.samplers import safe_log
 from treetensor._distributions.nodes import flatten
 
 _ONE_HOT = (distributions.OneHotCategorical, distributions.OneHotCategoricalStraightThrough)
@@ -60,14 +60,18 @@ def outcomes(base: Any) -> Tensor:
     return support.reshape(support.shape[0], *base.event_shape)
 
 
+def given_probs(base: Any) -> Any:
+    """The `probs` that one of torch's finite families was given, or else None."""
+    is_finite = type(base) in (Bernoulli, Binomial, Categorical, *_ONE_HOT)
+    return given_parameters(base).get("probs") if is_finite else None
+
+
 def probabilities(base: Any) -> Tensor | None:
     """The probabilities of `outcomes(base)`, shaped `(m, *batch)`.
 
     The result is None unless `base` is one of torch's finite families and was given by `probs`.
     """
-    if type(base) not in (Bernoulli, Binomial, Categorical, *_ONE_HOT):
-        return None
-    probs = given_parameters(base).get("probs")
+    probs = given_probs(base)
     if probs is None:
         return None
     if type(base) is Binomial:
@@ -85,7 +89,7 @@ def log_probabilities(base: Any) -> Tensor:
         return base.log_prob(base.enumerate_support(expand=False))
     logits: Tensor | None = given_parameters(base).get("logits")
     if logits is None:
-        return _safe_log(cast(Tensor, probabilities(base)))
+        return safe_log(cast(Tensor, probabilities(base)))
     if type(base) is Bernoulli:
         return logsigmoid(torch.stack([-logits, logits]))
     return logits.movedim(-1, 0).log_softmax(0)
@@ -143,12 +147,6 @@ def log_prob_of(dist: Any, value: Tensor) -> Tensor:
     if logits is None:
         return dist.log_prob(value)
     return sum_last(logsigmoid((2 * value - 1) * logits), joint)
-
-
-def _safe_log(probs: Tensor) -> Tensor:
-    """A logarithm whose gradient at 0 is 0, where torch's would turn a zero gradient into NaN."""
-    zero = probs == 0
-    return probs.masked_fill(zero, 1).log().masked_fill(zero, -math.inf)
 
 
 def _log_choose(count: Tensor, hits: Tensor) -> Tensor:

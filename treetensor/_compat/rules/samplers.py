@@ -1,12 +1,24 @@
 """Draws and formulas of torch.distributions whose derivatives are wrong or fail in torch.func."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Independent, TransformedDistribution, Wishart
 
-from treetensor._compat.levels import differentiating
+from treetensor._compat.dynamo.compiler import run_while_tracing
+from treetensor._compat.levels import differentiating, running_vmaps, values_hidden
+
+
+def hides_derivatives() -> bool:
+    """Whether `is_differentiated` may be wrong, as for a mapped tensor in compiled code."""
+    return values_hidden() and _inside_vmap()
+
+
+@run_while_tracing
+def _inside_vmap() -> bool:
+    return bool(running_vmaps())
 
 
 class _GammaSlope(torch.autograd.Function):
@@ -110,3 +122,9 @@ def linear_one_hot_log_prob(dist: Any, value: Any) -> Any:
         dist._validate_sample(value)
     logits = dist.logits
     return (value * torch.where((value == 0) & logits.isinf(), 0.0, logits)).sum(-1)
+
+
+def safe_log(probs: Tensor) -> Tensor:
+    """A logarithm whose gradient at 0 is 0, where torch's would turn a zero gradient into NaN."""
+    zero = probs == 0
+    return probs.masked_fill(zero, 1).log().masked_fill(zero, -math.inf)

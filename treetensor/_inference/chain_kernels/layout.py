@@ -61,6 +61,7 @@ class ChainLayout:
         self.blocks = -(-self.steps // self.length)
         self.columns = self.blocks * self.chains
         self.padding = self.blocks * self.length - self.steps
+        self.on_cpu = states.is_cpu
         self.dtype = widest_float(states.device)
         self.in_numpy = suits_numpy(self.chains, self.size, states.is_cpu)
 
@@ -72,7 +73,10 @@ class ChainLayout:
             self.moving = self._fold(self.array(moving)[..., None], False, self.chains)
         self.moving[: self.padding + 1, :, : self.chains] = False
         staying = ~self.moving
-        some_stay = staying.any(2)[:, 0].tolist()
+        if self.on_cpu:
+            some_stay = staying.any(2)[:, 0].tolist()
+        else:  # without a wait for the host
+            some_stay = [moving is not None or t <= self.padding for t in range(self.length)]
         self.stays = [staying[t] if some else None for t, some in enumerate(some_stay)]
         self.moves = self._fold_moves(self.array(without_unused(moves, moving)))
 

@@ -14,7 +14,8 @@ from treetensor._inference.chain_kernels.scaled import ScaledPass
 
 
 def forward_pass(layout: ChainLayout) -> ScaledPass | LogPass:
-    if layout.dtype == torch.float64 and (scaled := ScaledPass(layout)).is_exact():
+    # A device would have to wait for the host to learn whether the scaled pass was exact.
+    if layout.on_cpu and (scaled := ScaledPass(layout)).is_exact():
         return scaled
     return LogPass(layout)
 
@@ -34,7 +35,7 @@ def _along_directions(
 ) -> tuple[Tensor, ...]:
     def may_scale() -> bool:
         with np.errstate(all="ignore"):
-            return isinstance(forward_pass(ChainLayout(states, moves, moving)), ScaledPass)
+            return states.is_cpu and ScaledPass(ChainLayout(states, moves, moving)).is_exact()
 
     return higher_order.derivatives(states, moves, moving, weights, directions, may_scale)
 

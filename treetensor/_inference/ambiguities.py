@@ -1,0 +1,80 @@
+"""Refuse the programs that have two plausible readings, and name both."""
+
+import torch
+
+from treetensor import _compat
+from treetensor._compat.rules.samplers import hides_derivatives
+from treetensor._errors import PlateError
+from treetensor._inference.chains import Chain
+from treetensor._inference.draw import NO_ESTIMATOR, NO_PLATES
+from treetensor._inference.draw_graph import DrawGraph, Factor
+from treetensor._plates.core.plate import SHARD, Plate
+from treetensor._plates.core.plated import data_and_axes
+from treetensor.estimators._kinds import PATHWISE
+
+# The name of the plate of size 1 that `distributed.once` gives to a rank's share of a term.
+ONCE = "distributed.once"
+
+
+def is_share(plate: Plate) -> bool:
+    """Whether a term with this plate is one rank's share of a sum over the ranks."""
+    return plate._origin == SHARD or plate.name == ONCE
+
+
+def check_shares(graph: DrawGraph, terms: list[Factor]) -> None:
+    """Refuse a term that lies outside a sharded plate, as each rank would count it."""
+    sharded = [name for name, plate in graph.plates.items() if plate._origin == SHARD]
+    for term in terms if sharded else ():
+        if not any([is_share(graph.plates[name]) for name in term.plates]):
+            raise PlateError(
+                f"A term lies outside the sharded plate {sharded[0]!r}. If it is the same on all "
+                "ranks, as a prior is, pass tt.distributed.once(term), or each would count it. If "
+                "it is a sum over this rank's rows, leave that sum to this call."
+            )
+
+
+def check_plates_given(graph: DrawGraph, factors: list[Factor]) -> None:
+    """Refuse a draw that the elements of a data plate share only because it got no `plates=`."""
+    unplaced = [draw for draw in graph.draws if NO_PLATES in draw._aux.notes]
+    reaching: dict[str, int] = {}  # for each data plate, the draws that its factors depend on
+    for factor in factors if unplaced else ():
+        for name in factor.plates:
+            reaching[name] = reaching.get(name, 0) | factor.draws
+    for name, draws in reaching.items():
+        for i in reversed(range(len(graph.draws))):
+            draws |= graph.parents_of(graph.draws[i]) if draws >> i & 1 else 0
+        for draw in unplaced:
+            own = [draw.plate.name, *[f"{draw.plate.name}.previous"] * isinstance(draw, Chain)]
+            if name not in draw.plate._links and any([draws & graph.bits[x] for x in own]):
+                raise PlateError(
+                    f"The draw {own[0]!r} was given no plates=, but affects a term in the plate "
+                    f"{name!r}. For a variable of its own in each element, pass plates=[the "
+                    f"{name!r} plate]. For one that they all share, pass plates=()."
+                )
+
+
+def check_estimators_given(graph: DrawGraph, terms: list[Factor]) -> None:
+    """Refuse `Pathwise` as a default where the cost is a step function of the draw.
+
+    A flat term of floats beside a smooth one must pass: the density of a `Uniform` is one.
+    """
+    chosen = [i for i, draw in enumerate(graph.draws) if NO_ESTIMATOR in draw._aux.notes]
+    if not chosen or not (torch.is_grad_enabled() or _compat.in_dual_level()):
+        return
+    flat = smooth = 0
+    for term in terms:
+        flat |= term.draws
+        if term.draws & ~smooth and (_compat.is_differentiated(term.data) or hides_derivatives()):
+            smooth |= term.draws
+    for i, draw in enumerate(graph.draws if flat & ~smooth else ()):
+        if draw._aux.method != PATHWISE:  # its weights pass a derivative on to its parents
+            smooth |= graph.parents_of(draw) & ~(1 << i)
+    for i in chosen:
+        is_step = (flat & ~smooth | graph.in_whole_numbers) >> i & 1
+        if is_step and _compat.is_differentiated(data_and_axes(graph.draws[i].value)[0]):
+            raise PlateError(
+                f"A term depends on the draw {graph.names[i]!r} but has no derivative by it, so "
+                "Pathwise, the default, would give a gradient of 0. If the term jumps, as "
+                "z.value > 0 does, draw with ScoreFunction(n, baseline=LeaveOneOut()). If it is "
+                "constant or detached on purpose, pass Pathwise()."
+            )
