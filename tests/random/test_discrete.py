@@ -115,6 +115,16 @@ def test_each_element_of_a_plate_has_its_own_noise():
     assert len(tt.untag(kept, "z", "row").unique(dim=0)) == 40
 
 
+def test_the_shape_of_a_plated_value_needs_its_plates():
+    x, keys = tt.tag(torch.full((3, 4), 0.5), "a"), tt.tag(KEYS, "a")
+    calls = [random.normal, random.uniform, lambda key, shape: random.randint(key, 0, 9, shape)]
+    for call in [*calls, lambda key, shape: random.bernoulli(key, 0.5, shape)]:
+        with pytest.raises(tt.PlateError, match="all elements would share"):
+            call(KEY, x.shape)
+        assert_same(tt.untag(call(keys, x.shape))[1], call(KEYS[1], tuple(x.shape)))
+    assert_same(tt.untag(random.bernoulli(KEY, x, x.shape)), tt.untag(random.bernoulli(KEY, x)))
+
+
 def test_derivatives_pass_around_the_draws():
     def loss(x):
         return x.gather(0, random.categorical(KEY, x)[None]).sum()
@@ -127,7 +137,8 @@ def test_derivatives_pass_around_the_draws():
 def test_compiled_code_draws_and_refuses_the_same(compiled):
     def run(keys, highs, logits):
         by_plate = random.categorical(keys[0], tt.tag(logits, "row", "outcome"), "outcome")
-        return func.vmap(draws)(keys, highs, logits), tt.untag(by_plate)
+        noise = random.uniform(tt.tag(keys, "row"), by_plate.shape)
+        return func.vmap(draws)(keys, highs, logits), tt.untag(by_plate + noise)
 
     fast = compiled(run)
     assert_same(fast(KEYS, HIGHS, LOGITS), run(KEYS, HIGHS, LOGITS))

@@ -32,8 +32,8 @@ def _runs(keys: Tensor, runs: Tensor, purpose: int, count: int) -> Tensor:
     positions = torch.arange(1, (count + 3) // 4 + 1, device=keys.device).view(1, 1, -1)
     even = torch.stack([positions, torch.zeros_like(positions)])
     odd = torch.stack([runs, torch.full_like(runs, purpose)])
-    constants = _filled(_philox.CONSTANTS, keys.device).view(2, 2, 1, 1, 1)
-    return _philox.blocks(torch, *constants, key, even, odd).flatten(2)[..., :count]
+    multipliers, steps = _filled(_philox.CONSTANTS, keys.device).view(2, 2, 1, 1, 1)
+    return _philox.blocks(torch, multipliers, steps, key, even, odd).flatten(2)[..., :count]
 
 
 def words(keys: Tensor, run: int, purpose: int, count: int) -> Tensor:

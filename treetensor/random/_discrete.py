@@ -42,7 +42,7 @@ def randint(
     tensor([4, 3, 1, 2, 4])
     """
     check_key(key, "randint")
-    sizes, bounds, device = as_shape(shape), [], key.device
+    sizes, bounds, device = as_shape(shape, "randint", key, low, high), [], key.device
     for name, value in (("low", low), ("high", high)):
         if is_int(value) and not -(2**63) <= value < 2**63:
             raise ValueError(f"{name} must fit in int64, and {value} does not.")
@@ -75,7 +75,7 @@ def permutation(key: Tensor | Plated, n: int) -> Any:
             f"permutation needs an int as n, not {describe(n)}. To shuffle x, write "
             "x[random.permutation(key, len(x))]."
         )
-    sizes = as_shape(n)
+    sizes = as_shape(n, "permutation")
     ranks = per_element(lambda key: draw(key, "words", sizes, torch.int64, None), key)
     return ranks.argsort(dim=-1, stable=True)
 

@@ -104,7 +104,7 @@ def mask(keys: np.ndarray, run: int, purpose: int, count: int, p: float) -> np.n
 def integers(keys: np.ndarray, run: int, purpose: int, count: int, span: int) -> np.ndarray:
     """Whole numbers below `span`. Words past its last whole multiple are drawn again."""
     found, last = words(keys, run, purpose, count), np.uint64(_WORD - 2**64 % span)
-    for i in (found > last).any(1).nonzero()[0]:
+    for i in np.flatnonzero((found > last).any(1)):
         row, generator = found[i], _start(keys[i].tolist(), run, purpose)
         generator.random_raw(count)
         while (again := (row > last).nonzero()[0]).size:

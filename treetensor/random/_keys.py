@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from treetensor._plates import Plate, Plated, plates_of, tag, vmap
+from treetensor._plates.core.element_shape import ElementShape, check_noise
+from treetensor._plates.core.plated import merged_frame
 from treetensor._tree.describe import describe
 from treetensor.random._operators import draw, draw_given
 
@@ -53,7 +55,11 @@ def as_integers(value: Any, what: str) -> Any:
     )
 
 
-def as_shape(shape: Any) -> list[int]:
+def as_shape(shape: Any, caller: str, *arguments: Any) -> list[int]:
+    """The sizes of a draw. A plated value's shape needs `arguments` that have its plates."""
+    if type(shape) is ElementShape:
+        check_noise(shape, f"random.{caller}", merged_frame(arguments))
+        shape = shape.sizes
     sizes = [shape] if is_int(shape) else shape
     if not isinstance(sizes, (tuple, list)) or not all([is_int(size) for size in sizes]):
         raise TypeError(f"shape must be a tuple of ints, as in (3, 2), not {describe(shape)}.")
@@ -139,7 +145,7 @@ def split(key: Tensor | Plated, n: int | Plate = 2) -> Any:
 
 def _draw_floats(law: str, key: Any, shape: Shape, dtype: torch.dtype | None, device: Any) -> Any:
     check_key(key, law)
-    sizes, kind = as_shape(shape), torch.get_default_dtype() if dtype is None else dtype
+    sizes, kind = as_shape(shape, law, key), torch.get_default_dtype() if dtype is None else dtype
     if kind not in _DRAWABLE and kind not in _DRAWABLE_COMPLEX:
         raise TypeError(f"{law} needs a floating or complex dtype, as torch.float32, not {kind}.")
     return per_element(lambda key: draw(key, law, sizes, kind, device), key)
@@ -240,6 +246,6 @@ def bernoulli(key: Tensor | Plated, p: float | Tensor | Plated, shape: Shape | N
         p = torch.full((), float(p), dtype=torch.float64, device="cpu")
     if not isinstance(p, (Tensor, Plated)) or p.dtype.is_complex:
         raise TypeError(f"bernoulli needs a real number or tensor as p, not {describe(p)}.")
-    sizes = list(p.shape) if shape is None else as_shape(shape)
+    sizes = list(p.shape) if shape is None else as_shape(shape, "bernoulli", key, p)
     check_broadcasts("p", p, sizes)
     return draw_each(key, "bernoulli", device, sizes, p)
