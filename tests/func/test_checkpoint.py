@@ -307,7 +307,7 @@ class Doubling(nn.Module):
 
     def forward(self, x):
         self.m, self.calls = self.m * 2, self.calls + 1
-        self.shift = getattr(self, "shift", 0) + 1
+        self.register_buffer("shift", getattr(self, "shift", torch.zeros(())) + 1)
         return (x * self.w * self.m * self.calls + self.shift).sin()
 
 
@@ -351,6 +351,14 @@ def test_a_module_changes_once_and_runs_again_as_it_was(kind, call):
         return gradients, model.state_dict(), counts
 
     assert_close(result(func.checkpoint), result(plain))
+
+
+def test_an_embedding_that_renormalises_its_rows():
+    table, rows = nn.Embedding(5, 4, max_norm=0.5), torch.tensor([1, 2])
+    twin = copy.deepcopy(table)
+    for run in (func.checkpoint(table), twin):
+        run(rows).sin().sum().backward()
+    assert_close((table.weight, table.weight.grad), (twin.weight, twin.weight.grad))
 
 
 def test_settings_that_change_between_the_runs():

@@ -109,6 +109,10 @@ def writes_to_its_carry(scan, w, xs):
     )
 
 
+def checkpointed(scan, w, xs):
+    return scan(func.checkpoint(lambda h, x: (torch.tanh(h @ w + x), None)), xs[0], xs)
+
+
 def gradient(scan, w, xs):
     return func.grad(lambda p: rnn(scan, *p)[1].square().sum())((w, xs))
 
@@ -162,6 +166,7 @@ LOOPED = [
     unused_output_has_no_derivative,
     draws_from_a_key,
     transforms_inside,
+    checkpointed,
     indexes_by_its_counter,
     branches_on_its_closure,
     gradient,

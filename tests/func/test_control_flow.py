@@ -149,10 +149,22 @@ def loop_closes_over_weights(w, x, while_loop=func.while_loop):
     return while_loop(lambda x: x > 2, lambda x: (x - 2).sqrt() * scale, x, 8)
 
 
+def nested_closures(w, x, cond=func.cond):
+    def positive():
+        small = (torch.where(x < 1, w[1, 0], x) * x).sqrt()
+        return cond(x < 5, lambda: w[0, 0] * x.log() + small, lambda: w[0, 1] * x)
+
+    return cond(x > 0, positive, lambda: x)
+
+
 W = torch.tensor([[0.5, -1.0], [2.0, 0.7]], dtype=torch.float64)
 closures = pytest.mark.parametrize(
     ("program", "python"),
-    [(closes_over_weights, python_if), (loop_closes_over_weights, python_while)],
+    [
+        (closes_over_weights, python_if),
+        (nested_closures, python_if),
+        (loop_closes_over_weights, python_while),
+    ],
 )
 
 

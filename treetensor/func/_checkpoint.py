@@ -148,7 +148,7 @@ class _RepeatableCall:
         one in the others. vmap hides the base, so there the second run refuses such a write.
         """
         inputs, self.written = _inputs_before_writes(search)
-        self.state.end_first_run(search.stand_ins)
+        self.state.end_first_run(set(search.stand_ins))
         self.forms = [(x.shape, x.dtype) for x in tensors]
         memories = {i: closures.memory_of(tensors[i]) for i in self.chosen}
         counts = collections.Counter(memories.values())

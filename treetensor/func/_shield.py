@@ -49,6 +49,8 @@ def call_shielded(pred: Any, fn: Callable[..., Any], *operands: Any) -> Any:
         needed = is_inexact(raw) and (hidden or _compat.is_differentiated(raw))
         return _shield(pred, x) if needed else x.clone()
 
+    for outer in plated_shields()[-1:] if is_lifted(pred) else ():
+        pred = pred & outer.pred
     start = next_node_number()
     leaves, treedef = flatten_checked(operands, is_lifted)
     copies = treedef.unflatten([copy(x) if isinstance(x, TENSORS) else x for x in leaves])
@@ -106,7 +108,8 @@ class Shield(TorchFunctionMode):
     def __init__(self, pred: Any, start: int) -> None:
         self.pred, self.start = pred, start
         self.in_some_plate = raw_of(pred).any() if is_lifted(pred) else pred
-        self.anywhere = ~_compat.all_true(~self.in_some_plate)
+        is_mapped = _compat.is_mapped(self.in_some_plate)
+        self.anywhere = ~_compat.all_true(~self.in_some_plate) if is_mapped else self.in_some_plate
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any([not issubclass(cls, Tensor) for cls in types]):
@@ -118,18 +121,20 @@ class Shield(TorchFunctionMode):
     def call(self, pred: Any, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call `func` with the shields that its arguments need against `pred`."""
         values = [] if name in _QUESTIONS else tensors_in([*args, *kwargs.values()])
-        if not (torch.is_grad_enabled() and any([_node_of(x) is not None for x in values])):
+        origins = [_origin_of(x) for x in values] if torch.is_grad_enabled() else []
+        if all([node is None for node, _ in origins]):
             return func(*args, **kwargs)
-        axes = _axes_of(pred)
-        varying = [any([axis in axes for axis in _axes_of(x)]) for x in values]
-        shared = [x for x, varies in zip(values, varying) if not varies and _node_of(x) is not None]
-        is_layer = name in _LAYERS and any(varying) and len(shared) > 0
+        axes = _origin_of(pred)[1]
+        varying = [any([axis in axes for axis in own]) for _, own in origins]
+        shares = any([node is not None and not v for (node, _), v in zip(origins, varying)])
+        is_layer = name in _LAYERS and any(varying) and shares
         written = args[0] if args and (_compat.is_write(name) or kwargs.get("inplace")) else None
 
         def protect(x: Any) -> Any:
             if x is written or not is_inexact(raw_of(x)):
                 return x
-            node, has_axes = _node_of(x), [axis in _axes_of(x) for axis in axes]
+            node, own = _origin_of(x)
+            has_axes = [axis in own for axis in axes]
             if is_layer:  # the weight's gradient would be a cotangent of 0 times this value
                 return where(pred, x, x.detach().nan_to_num(0.0, 0.0, 0.0)) if any(has_axes) else x
             if node is None or (node >= self.start and (all(has_axes) or not any(varying))):
@@ -141,19 +146,17 @@ class Shield(TorchFunctionMode):
         return _apply(functools.partial(_shield, pred), result) if is_layer else result
 
 
-def plated_shields(name: str) -> list[Shield]:
+def plated_shields(name: str = "") -> list[Shield]:
     """The running shields that must see a call on plated values, which no function mode does."""
-    modes = function_modes() if name != "where" else []  # a shield is made of `where`
-    return [mode for mode in modes if isinstance(mode, Shield) and is_lifted(mode.pred)]
+    return [mode for mode in function_modes() if isinstance(mode, Shield) and is_lifted(mode.pred)]
 
 
 def call_through(shields: list[Shield], fn: Any, name: str, args: Any, kwargs: Any) -> Any:
-    if len(shields) == 0:
-        return fn(*args, **kwargs)
-    *rest, last = shields
-    return last.call(
-        last.pred, lambda *a, **k: call_through(rest, fn, name, a, k), name, args, kwargs
-    )
+    """Call `fn` through the innermost shield, whose predicate includes those around it."""
+    pred = shields[-1].pred
+    if name == "where" and args and (args[0] is pred or args[0].device != pred.device):
+        return fn(*args, **kwargs)  # a shield is made of this call
+    return shields[-1].call(pred, fn, name, args, kwargs)
 
 
 def _apply(fn: Callable[[Any], Any], value: Any) -> Any:
@@ -162,10 +165,9 @@ def _apply(fn: Callable[[Any], Any], value: Any) -> Any:
     return fn(value) if isinstance(value, TENSORS) else value
 
 
-def _node_of(x: Any) -> int | None:
-    return origin_of(raw_of(x))[0] if is_inexact(raw_of(x)) else None
-
-
-def _axes_of(x: Any) -> tuple[Any, ...]:
-    """The names of the plates of `x`, and the levels of the vmaps that map it."""
-    return (*plate_names(x), *origin_of(raw_of(x))[1])
+def _origin_of(x: Any) -> tuple[int | None, tuple[Any, ...]]:
+    """`origin_of` for plated values too, whose plates count among the axes that map them."""
+    if not isinstance(x, TENSORS):
+        return None, ()
+    node, levels = origin_of(raw_of(x))
+    return node, (*plate_names(x), *levels)

@@ -47,7 +47,7 @@ def write_error(tensor: Tensor) -> RuntimeError:
     return NotRepeatable(
         f"The function of func.checkpoint wrote in place to an input of shape {tuple(tensor.shape)}"
         ", so it cannot run again. Write to a clone, or turn inplace=True off. To change a "
-        "parameter, use copy_ under torch.no_grad()."
+        "parameter, use copy_ under torch.no_grad(). Call a lazy module once beforehand."
     )
 
 
@@ -204,6 +204,9 @@ class ClosureSearch(Substitution):
             self._prepare_write(args[:1], name)
         elif kwargs.get("out") is not None:
             self._prepare_write([kwargs["out"]], name)
+        elif name.startswith("embedding") and kwargs.get("max_norm") is not None:
+            with torch.no_grad():
+                self._prepare_write(args[1:2], name)
         generator = kwargs.get("generator")
         if generator is not None and generator not in self.generators:
             with levels.without_transforms():

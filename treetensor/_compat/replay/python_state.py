@@ -10,7 +10,7 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Container
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,25 +21,27 @@ from treetensor._compat.names import BUFFERS, PARAMETERS, SUBMODULES
 
 MAX_DEPTH, MAX_ITEMS = 6, 256  # neither limits submodules
 _ABSENT: Any = object()
-_ATOMS = {type(None), bool, int, float, str, type, types.ModuleType}
+_ATOMS = {type(None), bool, int, float, str, type, types.ModuleType, nn.Parameter}
 _OPEN_CLASSES = (Distribution, Transform, types.SimpleNamespace, argparse.Namespace)
-_OWN_KEYS = vars(nn.Module()).keys()
+_OWN_KEYS = frozenset(vars(nn.Module()))
 
 
 class _Place:
     """A dict, a list or a variable's cell, with what it held before the first run.
 
     Attributes:
+        names: The keys to look at, if not all.
         written: The keys that the first run changed.
         dropped: The keys whose old values were let go.
         histories: For a key, the ids of the tensors beneath it that have an autograd history.
     """
 
-    def __init__(self, holder: Any, names: list[str] | None = None) -> None:
-        self.holder, self.names = holder, names
+    written: Sequence[Any] = ()
+    dropped: Sequence[Any] = ()
+
+    def __init__(self, holder: Any, lives_long: bool, names: list[str] | None = None) -> None:
+        self.holder, self.lives_long, self.names = holder, lives_long, names
         self.saved = self.read()
-        self.written: list[Any] = []
-        self.dropped: list[Any] = []
         self.histories: dict[Any, list[int]] = {}
 
     def read(self) -> dict[Any, Any]:
@@ -53,7 +55,8 @@ class _Place:
 
     def changes(self) -> dict[Any, Any]:
         """The present values that differ from the saved ones. A list that has grown is a log."""
-        now, saved = self.read(), self.saved
+        is_plain = type(self.holder) is dict and self.names is None
+        now, saved = self.holder if is_plain else self.read(), self.saved
         if len(now) == len(saved) and all(map(operator.is_, now.values(), saved.values())):
             return {}
         if isinstance(self.holder, list) and len(now) != len(saved):
@@ -81,7 +84,8 @@ class PythonState:
 
     def __init__(self, fn: Any, arguments: list[Any]) -> None:
         self.objects: list[Any] = []
-        self._places: list[tuple[_Place, bool]] = []  # each with whether it lives long
+        self._places: list[_Place] = []
+        self._empty: list[dict[str, Any]] = []  # most dicts of modules, which seldom need a place
         self._seen: dict[int, list[int]] = {}
         self._own = fn  # `with_present_variables` keeps its variables
         self._search([fn, *arguments], 0)
@@ -93,30 +97,39 @@ class PythonState:
         kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
         return any([isinstance(x, kinds) for x in self.objects])
 
+    def _add_filled(self) -> None:
+        for held in filter(None, self._empty):
+            self._places.append(_Place(held, True))
+            self._places[-1].saved = {}
+        self._empty = []
+
     def undo(self) -> None:
-        for place, _ in self._places:
+        self._add_filled()
+        for place in self._places:
             place.write({key: place.saved.get(key, _ABSENT) for key in place.changes()})
 
-    def end_first_run(self, used: Container[int]) -> None:
+    def end_first_run(self, used: set[int]) -> None:
         """Note what the run assigned, and let go of histories in which it `used` no tensor.
 
         Such a history may hold the last step's checkpoint, and so all those before it.
         """
-        places, self._places, self.objects = self._places, [], []
-        for place, lives_long in places:
+        self._add_filled()
+        for place in self._places:
             place.written = list(place.changes())
-            unused = [k for k, ids in place.histories.items() if not any([i in used for i in ids])]
-            if lives_long or not unused or len(unused) < len(place.histories):
-                place.saved.update(dict.fromkeys(unused, _ABSENT))
-                self._places.append((place, lives_long))
-                place.dropped = unused
+            if place.histories:
+                place.dropped = [k for k, ids in place.histories.items() if used.isdisjoint(ids)]
+                place.saved.update(dict.fromkeys(place.dropped, _ABSENT))
+        self.objects = []
+        self._places = [
+            x for x in self._places if x.lives_long or not 0 < len(x.histories) == len(x.dropped)
+        ]
 
     def replay(self, fn: Callable[[], Any]) -> Any:
         """Call `fn` with the old state, and put the present one back. New keys stay as they are."""
         swaps = []
-        for place, _ in self._places:
-            keys = [key for key in place.changes() if key in place.saved] + place.written
-            if keys:
+        for place in self._places:
+            if (changes := place.changes()) or place.written:
+                keys = [*[key for key in changes if key in place.saved], *place.written]
                 now = place.read()
                 present = {key: now.get(key, _ABSENT) for key in keys}
                 old = {k: place.saved.get(k, _ABSENT) for k in keys if k not in place.dropped}
@@ -143,10 +156,13 @@ class PythonState:
     def _enter(self, value: Any, depth: int) -> list[int]:
         if isinstance(value, nn.Module):
             self.objects.append(value)
-            self._note(_Place(vars(value)), 2, True, skip=_OWN_KEYS)
+            self._note(_Place(vars(value), True), 2, skip=_OWN_KEYS)
             for name in (PARAMETERS, BUFFERS, SUBMODULES):
-                if isinstance(vars(value)[name], dict):  # a scripted module has views
-                    self._note(_Place(vars(value)[name]), 2, True)
+                held = vars(value)[name]
+                if isinstance(held, dict) and held:  # a scripted module has views instead
+                    self._note(_Place(held, True), 2)
+                elif isinstance(held, dict):
+                    self._empty.append(held)
             return []
         if isinstance(value, types.FunctionType):
             return self._enter_function(value, depth)
@@ -159,23 +175,23 @@ class PythonState:
                 return []
             if isinstance(value, tuple):
                 return self._search(value, depth)
-            return self._note(_Place(value), depth, depth < 3)
+            return self._note(_Place(value, depth < 3), depth)
         is_open = isinstance(value, _OPEN_CLASSES) or _is_users(type(value).__module__)
         if is_open and type(getattr(value, "__dict__", None)) is dict:
             self.objects.append(value)
-            return self._note(_Place(vars(value)), depth, depth < 3)
+            return self._note(_Place(vars(value), depth < 3), depth)
         leaves = [x for x in _pytree.tree_leaves(value) if isinstance(x, Tensor)]
         return self._search(leaves, depth)
 
     def _enter_function(self, fn: types.FunctionType, depth: int) -> list[int]:
-        places = [_Place(cell) for cell in fn.__closure__ or ()]
+        places = [_Place(cell, True) for cell in fn.__closure__ or ()]
         is_users = _is_users(fn.__module__)
         if is_users:
-            places.append(_Place(fn.__globals__, names_in(fn.__code__)))
+            places.append(_Place(fn.__globals__, True, names_in(fn.__code__)))
         self._search([*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()], depth)
         for place in places:
             if is_users and fn is not self._own:
-                self._note(place, depth, True)
+                self._note(place, depth)
             else:
                 self._search(place.saved.values(), depth)
         return []
@@ -183,12 +199,14 @@ class PythonState:
     def _search(self, values: Any, depth: int) -> list[int]:
         return [i for value in values for i in self._visit(value, depth)]
 
-    def _note(self, place: _Place, depth: int, lives_long: bool, skip: Any = ()) -> list[int]:
-        self._places.append((place, lives_long))
-        for key in place.saved.keys() - skip if skip else place.saved:
-            if ids := self._visit(place.saved[key], depth):
+    def _note(self, place: _Place, depth: int, skip: Any = ()) -> list[int]:
+        self._places.append(place)
+        found = []
+        for key, value in place.saved.items():
+            if key not in skip and type(value) not in _ATOMS and (ids := self._visit(value, depth)):
                 place.histories[key] = ids
-        return [i for ids in place.histories.values() for i in ids]
+                found += ids
+        return found
 
 
 def names_in(code: types.CodeType) -> list[str]:
