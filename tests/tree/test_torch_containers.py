@@ -158,8 +158,8 @@ def test_an_unknown_node_is_cut_by_its_own_index():
     assert [node[i : i + 1].names for i in range(3)] == [("a",), ("b",), ("c",)]
 
 
-def test_static_strings_as_many_as_the_rows_give_a_warning():
-    with pytest.warns(UserWarning, match="3 strings"):
+def test_static_strings_as_many_as_the_rows_are_refused():
+    with pytest.raises(tt.StructureError, match="3 strings"):
         tt.tree_index(Labelled(torch.arange(3), ("a", "b", "c")), [2, 0])
     columns = Labelled(torch.eye(3), ("a", "b", "c"))
     assert tt.tree_index(columns, [2]).x.tolist() == [[0, 0, 1]]

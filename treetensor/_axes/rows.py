@@ -44,11 +44,15 @@ class Rows:
     ) -> None:
         self._value, self._pending, self.sealed, self._depth = value, call, sealed, depth
         self._opened, self._result, self.length = call is None, None, None
-        if call is None and not is_compiling():
-            to_fill = type(value) is list and (not value or value[0] is None)
-            self._depth = None if to_fill else _depth(value)
-            if type(value) is list and not to_fill and isinstance(value[0], (str, list)):
-                self.length = len(value)
+        if call is not None or is_compiling():
+            return
+        if type(value) is not list:
+            self._depth = 0
+        elif value and type(value[0]) is list:
+            self._depth, self.length = 2, len(value)
+        elif value and value[0] is not None:  # any other may be yet to be filled with rows
+            self._depth = _depth(value)
+            self.length = len(value) if isinstance(value[0], str) else None
 
     @property
     def depth(self) -> int:

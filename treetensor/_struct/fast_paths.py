@@ -145,12 +145,15 @@ def _write_rows(targets: list[Tensor], index: Any, rows: list[Tensor]) -> bool:
         return False
     if not by_position:
         return _copy_if_alike([target[index] for target in targets], rows)
-    low, high = (int(end) for end in index.aminmax())
+    sizes = []
     for target, row in zip(targets, rows):
         size, *shape = target.shape or (0,)
         expected = (len(index), *shape), target.dtype, target.device
-        if low < -size or high >= size or (row.shape, row.dtype, row.device) != expected:
+        if (row.shape, row.dtype, row.device) != expected:
             return False
+        sizes.append(size)
+    if not min(sizes) or not torch.equal(index.clamp(-min(sizes), min(sizes) - 1), index):
+        return False
     for target, row in zip(targets, rows):
         target.index_put_((index,), row)
     return True

@@ -68,8 +68,7 @@ def write_all(
     if name in KEEP_ENTRIES:
         run([(*column[:at], _alias(column[at]), *column[at + 1 :]) for column in columns], paths)
     elif _draws_nothing(name) and _are_ordinary([x for c in (*columns, shared) for x in c]):
-        for column, path in zip(columns, paths):
-            run([_scratch_column(column, at, shared)], [path])
+        _try_on_scratch(run, columns, paths, at, shared)
     else:
         saved = [column[at].clone() for column in columns]
         try:
@@ -108,11 +107,20 @@ def _are_ordinary(tensors: list[Any]) -> bool:
     )
 
 
-def _scratch_column(column: Sequence[Tensor], at: int, shared: list[Tensor]) -> list[Tensor]:
-    """`column` with a scratch target. It has one entry, unless sizes or integers could fail."""
-    target, trial = column[at], list(column)
-    alike = all(x is target or (x.is_floating_point() and x.shape == target.shape) for x in column)
-    if alike and all(x.is_floating_point() and not x.ndim for x in shared):
-        trial = [x[(slice(1),) * x.ndim] for x in column]
-    trial[at] = torch.empty_like(trial[at])
-    return trial
+def _try_on_scratch(run: Any, columns: Any, paths: Any, at: int, shared: list[Tensor]) -> None:
+    """Run each call on a scratch target. Unless sizes or integers could fail, one entry will do."""
+    only_numbers = all(x.is_floating_point() and not x.ndim for x in shared)
+    tried = set()
+    for column, path in zip(columns, paths):
+        target, trial = column[at], list(column)
+        operands = [x for x in column if x is not target]
+        if only_numbers and all(
+            x.is_floating_point() and x.shape == target.shape for x in operands
+        ):
+            kind = tuple([(x.dtype, x.device, x.ndim) for x in column])
+            if kind in tried:
+                continue
+            tried.add(kind)
+            trial = [x[(slice(1),) * x.ndim] for x in column]
+        trial[at] = torch.empty_like(trial[at])
+        run([trial], [path])

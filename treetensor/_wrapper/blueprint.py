@@ -32,7 +32,7 @@ class Blueprint:
         keys: The fields that have a child.
         ranks: The number of axes in each child when it was flattened. If there are fewer later,
             `torch.func.vmap` has taken one.
-        shapes: The shapes of the arrays at that time, if there is Python data beside them.
+        shapes: The shapes of the arrays at that time, if there are lists beside them.
         batched: Whether a join made the wrapper. If not, `pad` takes it for one row.
     """
 

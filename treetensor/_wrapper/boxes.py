@@ -128,6 +128,12 @@ def has_child(outline: Any) -> bool:
     return outline is CHILD
 
 
+def has_list(outline: Any) -> bool:
+    if is_branch(outline):
+        return any(map(has_list, entries(outline).values()))
+    return type(outline) is Rows and outline.depth > 0
+
+
 def child_of(outline: Any, boxed: Any) -> Any:
     """Return what the outline leaves out of a boxed value.
 

@@ -151,7 +151,7 @@ def flatten(wrapper: Any) -> tuple[list[Any], Blueprint]:
         named = zip(blueprint.keys, children)
         arrays = {name: _arrays(child) for name, child in named}
         blueprint.ranks = {name: _total_rank(arrays[name]) for name in arrays}
-        if not defers_rows() and any(x is not CHILD for x in blueprint.outlines.values()):
+        if not defers_rows() and boxes.has_list(blueprint.outlines):
             blueprint.shapes = [x.shape for found in arrays.values() for x in found]
     return children, blueprint
 
