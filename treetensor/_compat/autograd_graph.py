@@ -80,10 +80,15 @@ class CallGraph:
 
     def custom_edges(self) -> list[GradientEdge]:
         """The inputs of the call's autograd functions, whose backward passes may be any code."""
-        if not any([issubclass(cls, BackwardCFunction) for cls in set(map(type, self.nodes))]):
-            return []
-        custom = [x for x in self.nodes if isinstance(x, BackwardCFunction) and self._is_new(x)]
+        kinds = {x for x in set(map(type, self.nodes)) if _is_custom(x)}
+        custom = [x for x in self.nodes if type(x) in kinds and self._is_new(x)] if kinds else []
         return [GradientEdge(*edge) for x in custom for edge in x.next_functions if edge[0]]
+
+
+def _is_custom(kind: Any) -> bool:
+    """Whether nodes of this class run an autograd function that is not ours."""
+    is_function = issubclass(kind, BackwardCFunction)
+    return is_function and not kind._forward_cls.__module__.startswith("treetensor.")
 
 
 def _is_dropped(leaf: Any, results: list[int]) -> bool:

@@ -114,10 +114,12 @@ def tree_map_with_path(
 
 def _matching_leaves(tree: Any, rest: Sequence[Any], is_leaf: IsLeaf) -> tuple[list[Any], Any]:
     """The leaves of each tree, with plated tensors whole, and the structure of the first."""
-    if is_leaf is None and not is_compiling():  # optree calls this test without running Python
-        leaves, treedef = tree_flatten(tree, Lifted.__instancecheck__)
-        if not any([issubclass(cls, Lifted) for cls in set(map(type, leaves))]):
-            return [leaves, *[flatten_like(tree, treedef, other) for other in rest]], treedef
+    if not is_compiling():  # most trees have no plates, and optree is quicker without a test
+        leaves, treedef = tree_flatten(tree, is_leaf)
+        classes: set[type] = set()
+        treedef.walk(leaves, lambda cls, aux, children: classes.add(cls))
+        if not any([issubclass(cls, Lifted) for cls in classes]):
+            return [leaves, *[flatten_like(tree, treedef, x, is_leaf) for x in rest]], treedef
 
     def is_whole(value: Any) -> bool:
         return holds_tensor(value) or (is_leaf is not None and is_leaf(value))
