@@ -14,17 +14,15 @@ def inexact(x):
 
 
 def having(condition):
+    """The trees that share no tensor, which can be variables, and whose leaves meet `condition`."""
     names = [name for name, make in CORPUS.items() if condition(tt.tree_leaves(make()))]
-    return pytest.mark.parametrize("name", names)
+    return pytest.mark.parametrize("name", [name for name in names if "tied" not in name])
 
 
-def is_variable(leaves):
-    return len(set(leaves)) == len(leaves)
-
-
-every_tree = having(is_variable)
+every_tree = having(lambda leaves: True)
 with_rows = having(bool)
-real_trees = having(lambda leaves: is_variable(leaves) and not any(x.is_complex() for x in leaves))
+shared_too = pytest.mark.parametrize("name", [*with_rows.args[1], "tied", "struct_tied"])
+real_trees = having(lambda leaves: not any(x.is_complex() for x in leaves))
 
 
 def energy(tree):
@@ -108,7 +106,7 @@ def test_hessian(name):
             assert_close(found, expected, check_dtype=False)
 
 
-@with_rows
+@shared_too
 @pytest.mark.parametrize("chunk_size", [None, 2])
 def test_vmap(name, chunk_size):
     tree = CORPUS[name]()
@@ -118,14 +116,14 @@ def test_vmap(name, chunk_size):
     assert_close(values, torch.stack([energy(tt.tree_index(tree, i)) for i in range(ROWS)]))
 
 
-@having(lambda leaves: leaves and is_variable(leaves))
+@with_rows
 def test_vmap_of_grad(name):
     tree = CORPUS[name]()
     found = func.vmap(func.grad(energy))(tree)
     assert_close(tt.tree_leaves(found), tt.tree_leaves(func.grad(energy)(tree)))
 
 
-@with_rows
+@shared_too
 def test_scan(name):
     tree = CORPUS[name]()
     last, same = func.scan(lambda _, row: (row, row), tt.tree_index(tree, 0), tree)

@@ -118,9 +118,12 @@ class _SharedDualLevel:
             with self.lock:
                 self.users.discard(user)
                 if self.is_open and not self.users:
-                    forward_ad.exit_dual_level()
-                    eager_transforms.JVP_NESTING -= 1
-                    self.is_open = False
+                    try:
+                        if in_dual_level():  # Ctrl-C may have come before it was opened
+                            forward_ad.exit_dual_level()
+                    finally:
+                        eager_transforms.JVP_NESTING -= 1
+                        self.is_open = False
 
 
 _DUAL_LEVEL = _SharedDualLevel()
