@@ -437,6 +437,53 @@ def test_a_copy_with_a_cycle_lasts_until_its_checkpoint_has_run():
     assert_trains_as_stock(Cyclic(recompute=True))
 
 
+class Checkpointed(nn.Module):
+    """It has a cycle, and hands its layer a tensor through an attribute."""
+
+    def __init__(self, reentrant=False):
+        super().__init__()
+        self.layer, self.reentrant = module_that(notes), reentrant
+        self.cycle = self.forward
+
+    def forward(self, x):
+        self.layer.scale = self.layer.bias.exp()
+        return checkpoint(self.layer, x * self.layer.bias, use_reentrant=self.reentrant)
+
+
+def notes(self, y):
+    self.size = y.norm()
+    return y * self.scale
+
+
+def test_a_checkpointed_layer_that_keeps_a_result_is_freed():
+    assert_trains_as_stock(Checkpointed())
+    apply, params, state = func.pure(Checkpointed())
+    watched = weakref.ref(params["layer", "weight"].untyped_storage())
+    gc.disable()
+    try:
+        func.grad(lambda params: apply(params, state, torch.ones(3))[0].sum())(params)
+        del params
+        assert watched() is None
+    finally:
+        gc.enable()
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        assert_trains_as_stock(Checkpointed(reentrant=True))
+
+
+def test_a_table_that_is_replaced_with_a_note_of_its_length_is_refused():
+    def stretches(self, y):
+        if len(y) > self.rows:
+            self.rows, self.table = len(y), torch.ones(3) / len(y)
+        return y * self.table
+
+    module = module_that(stretches, rows=2)
+    module.register_buffer("table", torch.ones(3), persistent=False)
+    apply, params, state = func.pure(module)
+    close(apply(params, state, torch.ones(2, 3))[0], module(torch.ones(2, 3)))
+    with pytest.raises(RuntimeError, match=r"changed Layer\.rows"):
+        apply(params, state, torch.ones(4, 3))
+
+
 @pytest.mark.parametrize("kind", ["ddp", "fully_shard"])
 def test_parallel_wrappers_are_refused_by_name(kind):
     from torch.distributed.fsdp import fully_shard  # noqa: PLC0415

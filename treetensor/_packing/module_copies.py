@@ -9,7 +9,8 @@ import collections
 import operator
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,10 +36,13 @@ class ModuleCopier:
         spare: Placeholders in that list, one for each container that a step builds.
         steps: The plan's steps that `objects` does not replace, each with its result's position.
         objects: For each submodule and plain object its position, the attributes that copies
-            share, the containers that each copies, and the positions of those that are built.
+            share, the names of torch's own empty containers, the other containers to copy, and the
+            positions of the attributes that are built.
         names: For the position of a container, the attribute that holds it.
-        empty: The positions of torch's own empty containers, such as those for hooks.
+        empty: The positions of torch's own empty containers, such as those for hooks. They follow
+            the plan's values, which stop at `end`, and have the `empty_types`.
         others: The positions of all else that can change, `objects` aside.
+        children: For the position of each object and container, the positions of what it holds.
         is_cyclic: Whether a copy refers to itself, as through a bound method.
     """
 
@@ -50,13 +54,17 @@ class ModuleCopier:
         self.steps: list[Any] = []
         self.objects: list[Any] = []
         self.names: dict[int, str] = {}
+        self.empty_types: list[type] = []
+        self.children: dict[int, Sequence[int]] = {}
         ready = dict(enumerate(plan.constants))
         first = len(plan.constants) + len(tensors) + len(plan.shells)
         self.spare = [None] * (len(plan.steps) - len(plan.shells))
+        self.end = first + len(self.spare)
         uses = collections.Counter(child for _, _, children in plan.steps for child in children)
         for at, (build, aux, children) in enumerate(plan.steps, first):
             if at - first >= len(self.spare):  # the step fills an object, its last child
                 at = children[-1]
+                self.children[at] = children
                 if not (aux.items or aux.slots) and aux.base is object:
                     self._add_object(aux.cls, dict(zip(aux.attributes, children)), at, ready)
                     continue
@@ -64,12 +72,14 @@ class ModuleCopier:
                 built = build(aux, [ready[i] for i in children])
                 if type(built) in (*_MUTABLE, tuple):
                     ready[at] = built
+            if at not in ready:
+                self.children[at] = children
             self.steps.append((at, build, aux, children))
         needed = {child for step in self.steps for child in step[3]}
         self.steps = [step for step in self.steps if step[0] not in ready or step[0] in needed]
-        copied = [x for _, _, containers, _ in self.objects for x in containers]
-        self.empty = [i for name, i, container in copied if name in _TORCHS and not container]
-        self.others = sorted({x[1] for x in copied}.union(x[0] for x in self.steps) - {*self.empty})
+        self.empty = range(self.end, self.end + len(self.empty_types))
+        copied = {i for x in self.objects for _, i, _ in x[3]}
+        self.others = sorted(copied.union(step[0] for step in self.steps))
         values = self.build(tensors)
         self.others = [i for i in self.others if _can_change(values[i])]
         modules = [
@@ -81,10 +91,15 @@ class ModuleCopier:
     def _add_object(self, cls: type, children: dict[str, int], at: int, ready: Any) -> None:
         """Sort an object's attributes. `ready` has the constants, and containers of constants."""
         shared = {name: ready.get(i) for name, i in children.items()}
-        copied = [(name, children[name], x) for name, x in shared.items() if type(x) in _MUTABLE]
+        mutable = [name for name, x in shared.items() if type(x) in _MUTABLE]
+        empty = [name for name in mutable if name in _TORCHS and not shared[name]]
+        copied = [(name, children[name], shared[name]) for name in mutable if name not in empty]
         built = [(name, i) for name, i in children.items() if i not in ready]
-        self.objects.append((at, shared, copied, built))
-        self.names |= {i: f"{cls.__name__}.{name}" for name, i in children.items()}
+        self.objects.append((at, shared, empty, copied, built))
+        start = self.end + len(self.empty_types)
+        positions = children | {name: start + i for i, name in enumerate(empty)}
+        self.names |= {i: f"{cls.__name__}.{name}" for name, i in positions.items()}
+        self.empty_types += [type(shared[name]) for name in empty]
 
     def build(self, tensors: Sequence[Tensor]) -> list[Any]:
         """All values of a new copy. `plan.root` and `objects` give the positions of its modules."""
@@ -93,7 +108,9 @@ class ModuleCopier:
         for at, build, aux, children in self.steps:
             values[at] = build(aux, [values[i] for i in children])
         traced = is_dynamo_compiling()
-        for at, shared, copied, built in self.objects:
+        new = [] if traced else list(map(operator.call, self.empty_types))
+        unused = iter(new)
+        for at, shared, empty, copied, built in self.objects:
             attributes = values[at].__dict__
             if traced:  # the compiler cannot trace `update`, and would guard each dict it copies
                 for name in shared:
@@ -101,36 +118,50 @@ class ModuleCopier:
                     attributes[name] = shared[name].copy() if own else shared[name]
             else:
                 attributes.update(shared)
+                attributes.update(zip(empty, unused))
                 for name, i, container in copied:
                     attributes[name] = values[i] = container.copy()
             for name, i in built:
                 attributes[name] = values[i]
-        return values
+        return values + new
 
     def contents(self, values: list[Any]) -> dict[int, dict[Any, Any]]:
         """What the objects and containers of a copy hold now, by their positions."""
-        found = {at: values[at].__dict__.copy() for at, _, _, _ in self.objects}
+        found = {at: values[at].__dict__.copy() for at, _, _, _, _ in self.objects}
         for at in self.others:
             found[at] = values[at].copy() if type(values[at]) is dict else _contents(values[at])
         return found
 
     def changes(self, values: list[Any], before: dict[int, dict[Any, Any]]) -> list[Spot]:
         """Where a copy holds something else than it did when `contents` gave `before`."""
-        spots: list[Spot] = [(at, key) for at in self.empty if values[at] for key in values[at]]
-        for (at, new), old in zip(self.contents(values).items(), before.values()):
+        now, spots = self.contents(values), []
+        if any(values[self.end :]):
+            spots += [(at, key) for at in self.empty for key in values[at]]
+        held = [chain.from_iterable(map(dict.values, x.values())) for x in (now, before)]
+        sizes = [list(map(len, x.values())) for x in (now, before)]
+        if sizes[0] == sizes[1] and all(map(operator.is_, *held)):
+            return spots
+        for (at, new), old in zip(now.items(), before.values()):
             if len(new) != len(old) or not all(map(operator.is_, new.values(), old.values())):
                 spots += [(at, k) for k in old | new if old.get(k, old) is not new.get(k, new)]
         return spots
 
     def reference_counts(self, values: list[Any]) -> list[int]:
         """For each object and container of a copy, how many refer to it."""
-        start = len(values) - len(self.spare) - len(self.plan.shells)
-        return [sys.getrefcount(x) for x in values[start:] if x is not None]
+        return [sys.getrefcount(values[at]) for at in self.children]
 
     def release(self, values: list[Any], counts: list[int]) -> None:
-        """Break a copy's cycles, unless a checkpoint or a result has come to refer to it."""
-        if all(map(operator.le, self.reference_counts(values), counts)):
-            for at, *_ in self.objects:
+        """Break a copy's cycles, but spare what a checkpoint or a result has come to refer to."""
+        now = self.reference_counts(values)
+        pending, spared = [at for at, x, y in zip(self.children, now, counts) if x > y], set()
+        for at in pending:  # grows as it is read
+            pending += () if at in spared else self.children.get(at, ())
+            spared.add(at)
+        self.clear(values, spared)
+
+    def clear(self, values: list[Any], spared: Container[int] = ()) -> None:
+        for at, *_ in self.objects:
+            if at not in spared:
                 values[at].__dict__.clear()
 
 

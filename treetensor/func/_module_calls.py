@@ -280,6 +280,8 @@ class ModuleCaller:
                 changes[at, None] = self.copier.names.get(at, f"a {type(owner).__name__}")
             else:
                 changes[at, key] = name
+                if isinstance(values[at], nn.Module) and not in_transform():
+                    _cut_history(vars(owner), key)
         # An attribute may say what a table holds, as in dynamic rotary embeddings. If the table has
         # not merely grown, a later call would find the new table beside the old attribute.
         for held, key in self.expected.intersection(spots) if changes else ():
@@ -326,6 +328,21 @@ class ModuleCaller:
         finally:
             rewind()
         return ""
+
+
+def _cut_history(attributes: dict[str, Any], name: str) -> None:
+    """A checkpoint's graph holds its module, so a module that holds the graph is never freed."""
+    value = attributes.get(name)
+    if isinstance(value, Tensor) and value.grad_fn is not None:
+        attributes[name] = value.detach().requires_grad_()
+        attributes[name].register_hook(_refuse_gradient)
+
+
+def _refuse_gradient(_: Tensor) -> None:
+    raise RuntimeError(
+        "A gradient has reached a tensor that the module left in an attribute, as from a reentrant "
+        "checkpoint. Use use_reentrant=False, or pass the tensor as an argument or a result."
+    )
 
 
 def _cloned(value: Any) -> Any:

@@ -28,9 +28,12 @@ _MANY = 10_000  # entries to add to a list that grows, so that a use which would
 def state_matters(caller: "ModuleCaller", method: Any, tensors: list[Tensor], inputs: Any) -> bool:
     """Whether a call after another one differs from a first call, in results or in attributes."""
     copier, rewind = caller.copier, noise_rewinder()
-    tensors = [first_element(x) for x in tensors]
+    tensors, copies = [first_element(x) for x in tensors], []
 
     def call(values: list[Any], own: list[Tensor], inputs: Any) -> dict[Any, Any]:
+        copies.append(values)
+        for x in own[: caller.trained]:
+            x.requires_grad_(x.is_floating_point())
         with guarded([own[i] for i in caller.fixed]) as touched:
             output = caller.invoke(values, method, *inputs)
         if touched:
@@ -71,6 +74,8 @@ def state_matters(caller: "ModuleCaller", method: Any, tensors: list[Tensor], in
         )
     finally:
         rewind()
+        for values in copies:
+            copier.clear(values)
 
 
 def _has_grown(value: Any, before: Any) -> bool:
