@@ -214,12 +214,20 @@ def test_a_layer_in_a_branch_is_not_copied_for_each_element(mapped):
     assert max(sizes) <= xs.numel()
 
 
-def test_a_branch_that_reduces_over_the_plate():
-    def centred(x):
-        return func.cond(x > 0, lambda x: x * x.mean("data"), torch.sin, x)
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+def test_a_branch_that_reduces_over_the_plate(way, compiled):
+    def total(w, xs):
+        x = tt.tag(xs, "data")
+        found = func.cond(x > 0, lambda y: (y[None] @ w[:1]).mean("data").sum() * x, torch.tanh, x)
+        return found.sum("data")
 
-    expected = by_backward(lambda xs: torch.where(xs > 0, xs * xs.mean(), xs.sin()))
-    assert_close(by_backward(plated(centred)), expected)
+    def by_hand(w, xs):
+        return torch.where(xs > 0, xs.mean() * w[0].sum() * xs, xs.tanh()).sum()
+
+    run = func.grad_and_value(total, (0, 1))
+    run = compiled(run) if way == "compiled" else run
+    assert_close(run(W, XS), func.grad_and_value(by_hand, (0, 1))(W, XS))
+    assert run(W, XS.where(XS > 0, -torch.inf))[1].isnan()
 
 
 @pytest.mark.parametrize("mapped", [func.vmap, plated])

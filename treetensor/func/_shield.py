@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from treetensor import _compat
 from treetensor._compat.dynamo.loop_tracing import traces_transform
 from treetensor._compat.interrupts import function_modes, run_under
+from treetensor._compat.opaque_operators import define_derivatives, define_operator
 from treetensor._compat.replay.origins import next_node_number, origin_of
 from treetensor._compat.rules.vmap_autocast import tensors_in
 from treetensor._tree.leaves import is_inexact, is_lifted
@@ -33,7 +34,9 @@ _LAYERS = (
     "mv rnn_relu rnn_tanh"
 ).split()
 # These compute nothing, or ask about the very tensor that they are given.
-_QUESTIONS = "__get__ __set__ backward detach dim grad numel register_hook retain_grad size".split()
+_QUESTIONS = (
+    "__get__ __set__ backward detach dim grad isfinite numel register_hook retain_grad size".split()
+)
 
 
 def call_shielded(pred: Any, fn: Callable[..., Any], *operands: Any) -> Any:
@@ -60,38 +63,29 @@ def call_shielded(pred: Any, fn: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _shield(pred: Any, x: Any) -> Any:
-    if not is_lifted(pred) or (is_compiling() and (traces_transform() or is_exporting())):
+    if not is_lifted(pred):
         return where(pred, x, x.detach())
     # A branch may reduce over a plate, which gives the other elements a gradient that must stay.
     spread = where(pred, x, x)
-    keep_finite = torch.ops.treetensor.finite_gradient if is_compiling() else _FiniteGradient.apply
-    return where(pred, x, with_raw(spread, keep_finite(raw_of(spread))))
+    return where(pred, x, with_raw(spread, _finite_gradient([raw_of(spread)])[0]))
 
 
-class _FiniteGradient(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor) -> Tensor:
-        return x.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> Tensor:
-        return torch.where(cotangent.isfinite(), cotangent, 0)
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
-        return tangent
+def _copies(tensors: list[Tensor]) -> list[Tensor]:
+    return [x.clone() for x in tensors]
 
 
-# The compiler takes no function that has a `jvp`, so there it is an operator.
-torch.library.define("treetensor::finite_gradient", "(Tensor x) -> Tensor")
-torch.library.impl("treetensor::finite_gradient", "default", _FiniteGradient.forward)
-torch.library.register_autograd("treetensor::finite_gradient", _FiniteGradient.backward)
+_finite_gradient = define_operator(
+    "finite_gradient(Tensor[] tensors) -> Tensor[]",
+    _copies,
+    _copies,
+    lambda info, dims, tensors: (list(_finite_gradient(tensors)), dims[0]),
+)
+define_derivatives(
+    _finite_gradient,
+    lambda args, others, cotangents: [torch.where(x.isfinite(), x, 0) for x in cotangents],
+    lambda args, tangents: tangents,
+    differentiable=1,
+)
 
 
 class Shield(TorchFunctionMode):
@@ -130,20 +124,32 @@ class Shield(TorchFunctionMode):
         is_layer = name in _LAYERS and any(varying) and shares
         written = args[0] if args and (_compat.is_write(name) or kwargs.get("inplace")) else None
 
+        finite: list[Any] = []
+
         def protect(x: Any) -> Any:
             if x is written or not is_inexact(raw_of(x)):
                 return x
             node, own = _origin_of(x)
             has_axes = [axis in own for axis in axes]
             if is_layer:  # the weight's gradient would be a cotangent of 0 times this value
-                return where(pred, x, x.detach().nan_to_num(0.0, 0.0, 0.0)) if any(has_axes) else x
+                if not any(has_axes):
+                    return x
+                finite.append(x.isfinite())
+                return where(pred | finite[-1], x, torch.zeros((), dtype=x.dtype, device=x.device))
             if node is None or (node >= self.start and (all(has_axes) or not any(varying))):
                 return x
             return _shield(pred if any(varying) else self.anywhere, x)
 
         kwargs = {key: x if key == "out" else _apply(protect, x) for key, x in kwargs.items()}
         result = func(*_apply(protect, tuple(args)), **kwargs)
+        if is_layer and is_lifted(pred):  # a reduction over the plate must still meet the NaN
+            for kept in [pred | x.all() for x in finite]:
+                result = _apply(functools.partial(_nan_unless, kept), result)
         return _apply(functools.partial(_shield, pred), result) if is_layer else result
+
+
+def _nan_unless(kept: Any, x: Any) -> Any:
+    return x + torch.where(kept, 0.0, torch.nan).to(x.dtype)
 
 
 def plated_shields(name: str = "") -> list[Shield]:
