@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import optree
 import pytest
 import torch
 from hypothesis import given
@@ -158,7 +159,7 @@ def test_arrays_that_are_not_read_are_described(render, array):
 @pytest.mark.parametrize("placeholder", [None, 0, "leaf", {"a": [1]}, torch.ones(7)])
 @pytest.mark.parametrize("index", range(5))
 def test_placeholders_and_holes(render, index, placeholder):
-    node = tt.tree_map(lambda _: placeholder, nodes()[index])
+    node = optree.tree_map(lambda _: placeholder, nodes()[index], namespace=tt.NAMESPACE)
     page = render(node)
     assert type(node).__name__ in page.text
     assert not any("data" in label for picture in page.pictures for label in picture.labels)

@@ -6,10 +6,10 @@ Nothing is imported, so a file cannot bring in code.
 
 import collections
 import contextlib
+import inspect
 import json
 import pathlib
 import reprlib
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -177,7 +177,7 @@ def subclasses(base: Any) -> Iterator[type]:
 
 def is_replaced(cls: type) -> bool:
     """Whether the module of `cls` has defined its name again. The old class may live on."""
-    names = getattr(sys.modules.get(cls.__module__), "__dict__", {})
+    names = getattr(inspect.getmodule(cls), "__dict__", {})
     return names.get(cls.__qualname__, cls) is not cls and not any(x is cls for x in names.values())
 
 
