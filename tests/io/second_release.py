@@ -9,6 +9,7 @@ import treetensor as tt
 from tests.io import pickled
 from tests.io.test_version1 import grid
 from treetensor import estimators, func, optim, random
+from treetensor.optim._optimizer import OptimizerChain
 
 TIME = tt.Plate("time", 3)
 
@@ -31,7 +32,10 @@ def optimizers():
         "momentum": optim.sgd(decay, momentum=0.9, nesterov=True, weight_decay=0.1),
         "adam": optim.adam(torch.tensor(0.1)),
         "adamw": optim.adamw(0.1, (0.8, 0.9), weight_decay=0.1),
-        "chain": optim.chain(optim.clip_by_norm(0.5), optim.adam(0.1), optim.sgd(1.0, 0.5)),
+        # `chain` refuses two rates, but a saved one goes on.
+        "chain": OptimizerChain(
+            optimizers=(optim.clip_by_norm(0.5), optim.adam(0.1), optim.sgd(1.0, 0.5))
+        ),
         "own": optim.Optimizer(no_state, halve),
     }
 
