@@ -49,6 +49,17 @@ def test_a_mapped_position_in_compiled_code(compiled):
     assert_close(found, F.one_hot(a, 4).float())
 
 
+@pytest.mark.slow
+def test_a_mapped_position_is_exported():
+    class LookUp(torch.nn.Module):
+        def forward(self, table, rows):
+            return tt.untag(tt.vmap(lambda row: table[row])(tt.tag(rows, "a")))
+
+    table, rows = torch.randn(4, 2), torch.tensor([1, 3, 0])
+    program = torch.export.export(LookUp(), (table, rows)).module()
+    assert_close(program(table, rows.flip(0)), table[rows.flip(0)])
+
+
 def test_stock_vmap_still_mistakes_a_mapped_position():
     q, a = torch.randn(3, 3, 4, 5), torch.tensor([2, 0, 1])
     assert torch.vmap(INDEXING["apart from an array"])(q, a).shape == (3, 2, 4)
