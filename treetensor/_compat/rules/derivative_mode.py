@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from treetensor._compat import levels
@@ -22,6 +21,7 @@ from treetensor._compat.rules import derivative_formulas, matrix_formulas
 from treetensor._compat.rules.derivative_formulas import Formula
 from treetensor._compat.rules.recurrent import SPELLED
 from treetensor._compat.rules.vmap_autocast import replace_tensors
+from treetensor._compat.rules.vmap_rules import plain_attention
 
 _FIRST_ORDER = {**derivative_formulas.FIRST_ORDER, **matrix_formulas.FIRST_ORDER}
 _SECOND_ORDER = {**derivative_formulas.SECOND_ORDER, **matrix_formulas.SECOND_ORDER}
@@ -109,8 +109,7 @@ def _attention(func: Any, args: Any, kwargs: Any) -> Any:
 
     https://github.com/pytorch/pytorch/issues/128971
     """
-    with sdpa_kernel(SDPBackend.MATH):
-        return func(*args, **kwargs)
+    return plain_attention(func, args, kwargs)
 
 
 def _recurrent(func: Any, args: Any, kwargs: Any) -> Any:

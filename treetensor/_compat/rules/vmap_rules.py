@@ -8,6 +8,7 @@ it, and `tests/compat/test_workarounds.py` fails once torch has mended that.
 import contextlib
 import functools
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,7 @@ from treetensor._compat.rules.widening import mapped_like
 
 # torch's parser also takes NumPy's names.
 _KEYWORDS = {"a": "input", "axis": "dim", "keepdims": "keepdim", "x": "input", "x1": "input"}
+_KERNEL_LOCK = threading.RLock()
 
 
 def apply_rule(func: Any, args: Any, kwargs: dict[str, Any], rule: Any = None) -> Any:
@@ -221,8 +223,15 @@ def _attention(
     operands = tensors_in([query, key, value, *args, *kwargs.values()])
     lacks_rule = query.is_cpu or any([x is not None for x in masks])
     would_fail = lacks_rule and any([isinstance(x, Tensor) and is_mapped(x) for x in operands])
-    with sdpa_kernel(SDPBackend.MATH) if learned or would_fail else contextlib.nullcontext():
-        return func(query, key, value, *args, **kwargs)
+    if learned or would_fail:
+        return plain_attention(func, (query, key, value, *args), kwargs)
+    return func(query, key, value, *args, **kwargs)
+
+
+def plain_attention(func: Any, args: Any, kwargs: Any) -> Any:
+    """Call `func` on torch's plain kernel. That choice is the process's, so threads take turns."""
+    with contextlib.nullcontext() if is_compiling() else _KERNEL_LOCK, sdpa_kernel(SDPBackend.MATH):
+        return func(*args, **kwargs)
 
 
 def _gaussian_loss(func: Any, input: Tensor, target: Tensor, var: Any, **kwargs: Any) -> Any:
