@@ -99,7 +99,7 @@ def test_a_rollout_of_single_samples_is_marginalized_to_its_sum():
         draws.append(tt.sample(f"x{t}", D.Normal(state / 2, 1.0), Pathwise()))
         state = draws[-1].value
         terms.append(-(state**2))
-    close(tt.marginalize(terms, *draws), tt.tree_sum(terms))
+    close(tt.marginalize(terms, *draws), tt.tree_sum(terms, keep=()))
 
 
 def _hmm_likelihood(steps):

@@ -14,6 +14,11 @@ from tests.corpus import CORPUS, ROWS, Pair
 
 
 @pytest.fixture(params=CORPUS)
+def map_raw(fn, *trees):
+    """Map over the leaves that stock torch sees, in which plates are axes."""
+    return optree.tree_map(fn, *trees, namespace=tt.NAMESPACE)
+
+
 def tree(request):
     return CORPUS[request.param]()
 
@@ -38,7 +43,7 @@ MAPPABLE = pytest.mark.parametrize("tree", names(stock_accepts), indirect=True)
 
 def real(tree):
     """The same structure with separate double leaves, as stock derivatives need."""
-    return tt.tree_map(lambda x: torch.rand(x.shape, dtype=torch.float64) + 0.5, tree)
+    return map_raw(lambda x: torch.rand(x.shape, dtype=torch.float64) + 0.5, tree)
 
 
 def cubes(tree):
@@ -121,8 +126,8 @@ def test_rows_cut_and_join(tree):
 
 @MAPPABLE
 def test_stock_vmap(tree):
-    found = torch.func.vmap(lambda row: tt.tree_map(lambda x: x * x.sum(), row))(tree)
-    assert_same(found, tt.tree_map(lambda x: torch.stack([r * r.sum() for r in x]), tree))
+    found = torch.func.vmap(lambda row: map_raw(lambda x: x * x.sum(), row))(tree)
+    assert_same(found, map_raw(lambda x: torch.stack([r * r.sum() for r in x]), tree))
 
 
 @MAPPABLE
@@ -137,9 +142,9 @@ def test_stock_grad(tree):
 @MAPPABLE
 def test_stock_jvp(tree):
     tree, tangent = real(tree), real(tree)
-    value, found = torch.func.jvp(lambda t: tt.tree_map(torch.sin, t), (tree,), (tangent,))
-    assert_same(value, tt.tree_map(torch.sin, tree))
-    assert_same(found, tt.tree_map(lambda x, v: x.cos() * v, tree, tangent))
+    value, found = torch.func.jvp(lambda t: map_raw(torch.sin, t), (tree,), (tangent,))
+    assert_same(value, map_raw(torch.sin, tree))
+    assert_same(found, map_raw(lambda x, v: x.cos() * v, tree, tangent))
 
 
 def assert_block_diagonal(found, tree, diagonals):
@@ -153,7 +158,7 @@ def assert_block_diagonal(found, tree, diagonals):
 @MAPPABLE
 def test_stock_jacrev(tree):
     tree = real(tree)
-    found = torch.func.jacrev(lambda t: tt.tree_map(torch.sin, t))(tree)
+    found = torch.func.jacrev(lambda t: map_raw(torch.sin, t))(tree)
     assert_block_diagonal(found, tree, [x.cos() for x in tt.tree_leaves(tree)])
 
 
@@ -167,7 +172,7 @@ def test_stock_hessian(tree):
 @pytest.mark.parametrize("name", CORPUS)
 def test_compile_once(name, compiled):
     def square(tree):
-        return tt.tree_map(lambda x, y: x * y, tree, tree)
+        return map_raw(lambda x, y: x * y, tree, tree)
 
     fast = compiled(square)
     for _ in range(2):
