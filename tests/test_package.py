@@ -23,12 +23,14 @@ RELEASED = {
         marginalize marginals magic_box Dice save load to_json from_json chain observe take
         most_likely posterior_sample""",
     tt.func: """grad grad_and_value vmap jacrev jacfwd hessian jvp vjp scan pure checkpoint cond
-        while_loop""",
-    tt.optim: "Optimizer sgd adam adamw clip_by_norm chain",
-    tt.random: "key fold_in split uniform normal bernoulli seeded",
+        while_loop switch jit""",
+    tt.optim: """Optimizer sgd adam adamw clip_by_norm chain accumulate add_decayed_weights
+        cosine_schedule from_torch join_schedules linear_schedule lion momentum muon partition
+        scale_by_adam scale_by_lr skip_nonfinite""",
+    tt.random: "key fold_in split uniform normal bernoulli seeded randint permutation categorical",
     tt.estimators: """Estimator Pathwise ScoreFunction LeaveOneOut Enumerate UnorderedSet DisARM
         GumbelSoftmax Rebar Relax RaoBlackwell Vimco""",
-    tt.distributed: "all_reduce broadcast all_gather shard",
+    tt.distributed: "all_reduce broadcast all_gather shard once",
 }
 
 

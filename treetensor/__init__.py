@@ -61,7 +61,7 @@ from treetensor._wrapper.pad import pad
 from treetensor._wrapper.roles import field
 from treetensor._wrapper.wrapper import TensorWrapper
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "NAMESPACE",
