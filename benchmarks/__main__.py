@@ -7,8 +7,27 @@ import torch
 
 from benchmarks.timing import compare
 
-JOBS = ["structs", "packing", "plates", "wrappers", "chains", "inference", "estimators", "training"]
-REPORTS = ["models", "checkpoint", "compiling", "scaling", "files", "large_files", "collectives"]
+JOBS = [
+    "structs",
+    "packing",
+    "plates",
+    "wrappers",
+    "chains",
+    "inference",
+    "estimators",
+    "training",
+    "keys",
+]
+REPORTS = [
+    "models",
+    "jit",
+    "checkpoint",
+    "compiling",
+    "scaling",
+    "files",
+    "large_files",
+    "collectives",
+]
 
 
 def main():

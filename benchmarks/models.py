@@ -149,6 +149,43 @@ def eight_schools():
     return params, ours, elbo(Trace_ELBO(), model, guide)
 
 
+def crossed_effects(users=200, items=100, rows=256, total=20_000):
+    """A batch of ratings. Each is the sum of its user's and its item's effect, plus noise."""
+    user, item, ratings = (
+        torch.randint(users, (rows,)),
+        torch.randint(items, (rows,)),
+        torch.randn(rows),
+    )
+    params = q_user, q_item = parameters((2, users), (2, items))
+
+    def effects(name, q):
+        loc, raw = tt.tag(tuple(q), name)
+        draw = tt.sample(f"{name} effect", D.Normal(loc, raw.exp()))
+        return draw, D.Normal(0.0, 1.0).log_prob(draw.value) - draw.log_prob
+
+    def ours():
+        who, what, rating = tt.tag((user, item, ratings), tt.Plate("row", rows, total=total))
+        (a, a_term), (b, b_term) = effects("user", q_user), effects("item", q_item)
+        mean = tt.take(a.value, "user", who) + tt.take(b.value, "item", what)
+        return tt.expectation([a_term, b_term, D.Normal(mean, 1.0).log_prob(rating)], a, b)
+
+    def model():
+        with pyro.plate("user", users):
+            a = pyro.sample("a", P.Normal(0.0, 1.0))
+        with pyro.plate("item", items):
+            b = pyro.sample("b", P.Normal(0.0, 1.0))
+        with pyro.plate("row", total, subsample=torch.arange(rows)):
+            pyro.sample("rating", P.Normal(a[user] + b[item], 1.0), obs=ratings)
+
+    def guide():
+        with pyro.plate("user", users):
+            pyro.sample("a", P.Normal(q_user[0], q_user[1].exp()))
+        with pyro.plate("item", items):
+            pyro.sample("b", P.Normal(q_item[0], q_item[1].exp()))
+
+    return params, ours, elbo(Trace_ELBO(), model, guide)
+
+
 def semi_supervised_vae(rows=100, pixels=784, classes=10, latents=50, hidden=256):
     """The model M2 of Kingma et al. (2014), on one batch with labels and one without."""
     classify, encode, decode = nets = nn.ModuleList(
@@ -329,6 +366,7 @@ MODELS = {
     "Mixture of 8 tables of 5,000 words, 2,000 rows": word_mixture,
     "LDA: 8 topics, 1,024 words, 32 documents of 64": lda,
     "Eight schools": eight_schools,
+    "Crossed effects: 256 of 20,000 ratings, 200 users, 100 items": crossed_effects,
     "Semi-supervised VAE: twice 100 images, 10 classes": semi_supervised_vae,
     "Deep Markov model with a GRU: 20 sequences of up to 40": deep_markov_model,
     "Autoregressive HMM: 16 states, 20 sequences of up to 100": autoregressive_hmm,

@@ -49,7 +49,32 @@ def stock_step(model, batch, compiled=False):
     return step
 
 
-def pure_step(apply):
+def stock_fine_tuning(model, batch):
+    """A step with a cosine schedule, clipping and decay on matrices, which skips a bad gradient."""
+    model = copy.deepcopy(model)
+    groups = [
+        {
+            "params": [x for x in model.parameters() if (x.ndim > 1) == decays],
+            "weight_decay": 0.01 * decays,
+        }
+        for decays in (True, False)
+    ]
+    opt = torch.optim.AdamW(groups, 1e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(opt, 10_000)
+
+    def step():
+        opt.zero_grad()
+        value = F.cross_entropy(model(batch[0]), batch[1])
+        value.backward()
+        if nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+            opt.step()
+            schedule.step()
+        return value.detach()
+
+    return step
+
+
+def pure_step(apply, opt=OPT):
     def loss(params, state, key, batch):
         if key is None:
             logits, state = apply(params, state, batch[0])
@@ -59,7 +84,7 @@ def pure_step(apply):
 
     def step(params, state, opt_state, key, batch):
         grads, (value, state) = func.grad_and_value(loss, has_aux=True)(params, state, key, batch)
-        updates, opt_state = OPT.update(grads, opt_state, params)
+        updates, opt_state = opt.update(grads, opt_state, params)
         return tt.apply_updates(params, updates), state, opt_state, value
 
     return step

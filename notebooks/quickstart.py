@@ -42,6 +42,8 @@ def batch_loss(params, state, key, batch):
     return F.cross_entropy(logits, batch["label"]), state
 
 
+@func.jit
+@tt.vmap
 def step(params, state, opt_state, key, batch):
     grads, (loss, state) = func.grad_and_value(batch_loss, has_aux=True)(params, state, key, batch)
     updates, opt_state = opt.update(grads, opt_state, params)
@@ -53,7 +55,7 @@ params, state = tt.tag(tt.stack([func.pure(new_classifier())[1:] for _ in range(
 opt_state, losses = tt.vmap(opt.init)(params), []
 for key, batch in zip(random.split(random.key(0), 400), batches(400, "ensemble")):
     keys = random.split(key, models)
-    params, state, opt_state, loss = tt.vmap(step)(params, state, opt_state, keys, batch)
+    params, state, opt_state, loss = step(params, state, opt_state, keys, batch)
     losses.append(tt.untag(loss))
 ensemble_curves = torch.stack(losses)
 
@@ -99,13 +101,17 @@ def vae_loss(params, batch):
     return tt.expectation([error(x, z.value), kl(q)], z)
 
 
-# As one vector, any tree of parameters can be stepped by a stock optimizer.
-vae = {"encoder": new_mlp(64, 64, 32), "decoder": new_mlp(32, 64, 64)}
-flat, unflatten = tt.flatten_params(vae)
-optimizer, losses = torch.optim.Adam([flat], lr=0.01), []
+@func.jit
+def vae_step(params, opt_state, batch):
+    grads, loss = func.grad_and_value(vae_loss)(params, batch)
+    updates, opt_state = vae_opt.update(grads, opt_state, params)
+    return tt.apply_updates(params, updates), opt_state, loss
+
+
+vae, vae_opt = {"encoder": new_mlp(64, 64, 32), "decoder": new_mlp(32, 64, 64)}, optim.adam(0.01)
+opt_state, losses = vae_opt.init(vae), []
 for batch in batches(400, "VAE"):
-    flat.grad, loss = func.grad_and_value(lambda v, b: vae_loss(unflatten(v), b))(flat, batch)
-    optimizer.step()
+    vae, opt_state, loss = vae_step(vae, opt_state, batch)
     losses.append(loss)
 vae_curve = torch.stack(losses)
 print(f"VAE loss in nats per image: {vae_curve[0]:.1f} at first, {vae_curve[-20:].mean():.1f} now")

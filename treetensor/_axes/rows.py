@@ -15,6 +15,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from treetensor import _compat
 from treetensor._compat.dynamo.python_data import AtReturn, is_edited, may_store, surely_one
+from treetensor._compat.recording.recorder import current_recorder
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import show_path
 
@@ -23,7 +24,7 @@ Call = tuple[Callable[..., Any], list["Rows"], tuple[Any, ...]]
 
 def defers_rows() -> bool:
     """Whether work on boxes is put off, and wrappers keep them shut until an attribute is read."""
-    return is_compiling()
+    return is_compiling() or current_recorder() is not None
 
 
 class Rows:

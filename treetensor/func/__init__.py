@@ -7,6 +7,7 @@ from treetensor.func._checkpoint import checkpoint
 from treetensor.func._control_flow import cond, switch, while_loop
 from treetensor.func._derivatives import grad, grad_and_value, jvp, vjp
 from treetensor.func._jacobians import hessian, jacfwd, jacrev
+from treetensor.func._jit import jit
 from treetensor.func._pure import pure
 from treetensor.func._scan import scan
 from treetensor.func._vmap import vmap
@@ -19,6 +20,7 @@ __all__ = [
     "hessian",
     "jacfwd",
     "jacrev",
+    "jit",
     "jvp",
     "pure",
     "scan",

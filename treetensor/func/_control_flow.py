@@ -11,6 +11,7 @@ from treetensor import _compat
 from treetensor._compat.dynamo.loop_counters import run_step
 from treetensor._compat.dynamo.loop_tracing import can_trace_loops, traced_loop, traces_transform
 from treetensor._compat.keyed.stream import on_side_stream
+from treetensor._compat.recording.recorder import current_recorder
 from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import NUMBERS, is_inexact, is_lifted, show_path
@@ -24,6 +25,7 @@ from treetensor.func._carries import (
     with_new_containers,
     with_own_tensors,
 )
+from treetensor.func._jit.control_flow import choose, finish_loop
 from treetensor.func._scan import scan
 from treetensor.func._selection import can_be_selected, select
 from treetensor.func._shield import call_shielded
@@ -60,7 +62,7 @@ def cond(
     tensor([0.2500, 0.0000])
     """
     _check_callables("cond(pred, if_true, if_false, *operands)", if_true, if_false)
-    pred = _as_predicate(pred, "The predicate of cond")
+    pred = _as_predicate(pred, "The predicate of cond", _is_recording())
     branches = on_side_stream(if_true, if_false)
     if isinstance(pred, bool):
         return branches[0 if pred else 1](*with_own_tensors(operands))  # type: ignore[no-any-return]
@@ -105,21 +107,26 @@ def switch(index: Any, branches: Sequence[Callable[..., Result]], *operands: Any
 def _run_all(call: str, taken: dict[str, Any], branches: Sequence[Any], operands: Any) -> Any:
     """Run all branches, and select. `taken` has the name of each, and where it is taken."""
     names, preds = list(taken), list(taken.values())
-    results = [call_shielded(pred, fn, *operands) for pred, fn in zip(preds, branches)]
-    problem, floats = (
-        f"The branches of {call} return different trees",
-        number_dtype(operands, results),
-    )
-    chosen = results[-1]
-    for i in reversed(range(len(results) - 1)):
-        misfit = first_misfit(snapshot(results[i]), results[i + 1], can_be_selected, problem)
+    problem = f"The branches of {call} return different trees"
+
+    def join(i: int, result: Any, later: Any, results: Any = None) -> Any:
+        misfit = first_misfit(snapshot(result), later, can_be_selected, problem)
         if misfit is not None:
             raise StructureError(
                 f"{problem}: at {show_path(misfit[0])}, {names[i]} gives {describe(misfit[1])} and "
                 f"{names[i + 1]} gives {describe(misfit[2])}. Make both return the same shapes "
                 "and dtypes."
             )
-        chosen = select(preds[i], results[i], chosen, floats, problem)
+        if results is None and not CarryForm(result).has_form_of(CarryForm(later)):
+            raise StructureError(f"{problem}.")  # a record cannot choose between Python values
+        return select(preds[i], result, later, number_dtype(operands, results), problem)
+
+    if _can_be_read(preds[0]) and (recorder := current_recorder()) is not None:
+        return choose(recorder, preds, branches, operands, join)
+    results = [call_shielded(pred, fn, *operands) for pred, fn in zip(preds, branches)]
+    chosen = results[-1]
+    for i in reversed(range(len(results) - 1)):
+        chosen = join(i, results[i], chosen, results)
     return chosen
 
 
@@ -172,6 +179,7 @@ class _WhileLoop:
 
     def __init__(self, keep_going: Any, body: Any, max_steps: int | None) -> None:
         self.keep_going, self.body, self.max_steps = keep_going, body, max_steps
+        self.is_recorded = _is_recording()
 
     def run(self, carry: Any) -> Any:
         active, done = self.is_active(True, carry), 0
@@ -182,6 +190,8 @@ class _WhileLoop:
             return carry
         if active.device.type == "meta":
             return self.settle(active, carry, None)[1]
+        if self.is_recorded and (recorder := current_recorder()) is not None:
+            return finish_loop(recorder, self, cond, active, carry, done)
         return self.finish(active, carry, done)
 
     def check_bound(self, done: int) -> None:
@@ -190,7 +200,9 @@ class _WhileLoop:
 
     def is_active(self, was_active: Any, carry: Any) -> Any:
         """An element that has stopped stays so, even if the condition is random."""
-        pred = _as_predicate(run_step(self.keep_going, carry), "The result of keep_going")
+        pred = _as_predicate(
+            run_step(self.keep_going, carry), "The result of keep_going", self.is_recorded
+        )
         return pred if was_active is True else was_active & pred
 
     def advance(self, active: Any, carry: Any) -> tuple[Any, Any]:
@@ -276,7 +288,7 @@ def _check_callables(usage: str, *functions: Any) -> None:
             raise TypeError(f"Expected a function, found {describe(fn)}. Call it as {usage}.")
 
 
-def _as_predicate(pred: Any, name: str) -> Any:
+def _as_predicate(pred: Any, name: str, is_recorded: bool) -> Any:
     """A bool if Python can read the predicate, and otherwise a 0-D tensor or `Plated` of bools."""
     if isinstance(pred, (*NUMBERS, np.generic, torch.SymBool)):
         return True if pred else False  # noqa: SIM210 (the compiler keeps bool(pred) symbolic)
@@ -287,10 +299,10 @@ def _as_predicate(pred: Any, name: str) -> Any:
             f"{name} must be one bool, but it is {describe(pred)}. Reduce it with .any() or "
             ".all(), or give each element its own with func.vmap or tt.tag."
         )
-    if _can_be_read(pred):
+    if _can_be_read(pred) and not is_recorded:
         return bool(pred)
     pred = pred.reshape(()) if pred.ndim else pred
-    return pred if pred.dtype == torch.bool else pred != 0
+    return pred if pred.dtype == torch.bool and not is_recorded else pred != 0
 
 
 def _as_index(index: Any, count: int) -> Any:
@@ -303,13 +315,15 @@ def _as_index(index: Any, count: int) -> Any:
             ".long(), or give each element its own with func.vmap or tt.tag."
         )
     problem = f"The index of switch must be from 0 to {count - 1}. Clamp it, or add a branch."
-    if not is_single or _can_be_read(index):
+    if not is_single or (_can_be_read(index) and not _is_recording()):
         index = int(index)
         in_range = 0 <= index < count
     else:
         index = index.reshape(()).long()
         in_range = _compat.all_true((raw_of(index) >= 0) & (raw_of(index) < count))
-        if _compat.values_hidden() or not index.is_cpu:  # reading it would stall a device
+        if _compat.values_hidden() or not (
+            index.is_cpu or _can_be_read(index)
+        ):  # reading it would stall a device
             _compat.assert_async(in_range, problem)
             return index
     if not in_range:
@@ -320,3 +334,8 @@ def _as_index(index: Any, count: int) -> Any:
 def _can_be_read(value: Any) -> bool:
     hidden = _compat.values_hidden() or value.device.type == "meta"
     return not (hidden or is_lifted(value) or _compat.is_mapped(value))
+
+
+def _is_recording() -> bool:
+    """Whether `jit` is recording. It keeps a predicate in the record, though Python can read it."""
+    return not _compat.values_hidden() and current_recorder() is not None
