@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional as F
 
-from treetensor._compat.levels import in_dual_level, is_mapped, physical
+from treetensor._compat.levels import in_dual_level, is_mapped, is_wrapped, physical
 from treetensor._compat.nested_vmap import beneath_vmaps, only_vmaps
 from treetensor._compat.rules.vmap_autocast import any_autocast, call_with_casts, tensors_in
 
@@ -194,7 +194,8 @@ def _rewrite(func: Any, args: Any, kwargs: Any) -> Any:
     tensors = tensors_in(args)
     if kwargs or not all([isinstance(x, Tensor) for x in tensors]):
         return NotImplemented  # a Plated comes back here once it has been mapped
-    if not any([is_mapped(x) for x in tensors]):
+    # cuDNN needs its weights' addresses, which a tensor lacks under any transform.
+    if not any([is_mapped(x) or (is_wrapped(x) and not x.is_cpu) for x in tensors]):
         return NotImplemented
     spelled = SPELLED[func]
     return _fused(func, *args) if spelled.func is _sequence and _can_fuse(args) else spelled(*args)
