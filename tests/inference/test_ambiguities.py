@@ -37,6 +37,13 @@ def test_rows_share_a_draw_only_if_told_to(call):
     call(*hmm(plates=()))
 
 
+def test_a_saved_draw_without_the_note_is_shared():
+    for model in (lambda **options: mixture(Bernoulli(logits=0.0), **options), hmm):
+        terms, z = model()
+        older = tt.from_json(tt.to_json(z).replace(',"no plates"', ""))
+        close(tt.marginalize(terms, older), tt.marginalize(*model(plates=())))
+
+
 def test_each_reading_has_its_own_likelihood():
     table = Normal(torch.tensor([[-2.0], [2.0]]), 1.0).log_prob(torch.tensor([-2.0, 2.0, 1.0]))
     shared = tt.marginalize(*mixture(Bernoulli(0.5), plates=()))
@@ -128,6 +135,20 @@ def test_compiled_code_refuses_the_same(compiled):
     for fn, problem in ((twice, "Two draws are named"), (step, "no derivative by it")):
         with pytest.raises(torch._dynamo.exc.Unsupported, match=problem):
             compiled(fn)(torch.tensor(0.5))
+
+
+@pytest.mark.parametrize("estimator", [Enumerate(), ScoreFunction()])
+def test_a_draw_stays_itself_through_compiled_code(compiled, estimator):
+    def draw(p):
+        z = tt.sample("z", Bernoulli(p), estimator)
+        return 2 * z.value, z
+
+    draw, double = compiled(draw), compiled(lambda value: value + value)
+    for _ in range(3):
+        cost, z = draw(torch.tensor(1.0))
+        assert tt.expectation([cost, double(z.value), z.value], z) == 5
+        z = tt.sample("z", Bernoulli(1.0), estimator)
+        assert tt.expectation(double(z.value) + z.value, z) == 3
 
 
 def test_take_does_not_lose_a_total():

@@ -1,6 +1,7 @@
 """Marginal likelihoods and posterior probabilities, which `contraction` computes."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,8 +58,8 @@ def marginalize(log_weight: Any, *draws: Draw, keep: Plates = ()) -> Any:
     >>> tt.untag(tt.marginalize(log_p, z, keep="data"))
     tensor([-1.4852, -1.4852])
     """
-    keep = plate_list(keep)
-    return with_zero_probabilities(lambda *args: _marginalize(*args, keep), log_weight, draws)
+    compute = functools.partial(_marginalize, keep=plate_list(keep))
+    return with_zero_probabilities(compute, log_weight, draws)
 
 
 def _marginalize(log_weight: Any, draws: Sequence[Draw], keep: Plates) -> Any:

@@ -4,6 +4,7 @@ Every estimator reduces its plate by a weighted sum. So each term can be reduced
 just the draws that it depends on. Terms are added up only once they have the same plates.
 """
 
+import functools
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -53,8 +54,8 @@ def expectation(cost: Any, *draws: Draw, keep: Plates = ()) -> Any:
     >>> func.grad(loss)(torch.tensor(0.25))
     tensor(30.)
     """
-    keep = plate_list(keep)
-    return with_zero_probabilities(lambda *args: _expected(*args, keep), cost, draws, linear=True)
+    compute = functools.partial(_expected, keep=plate_list(keep))
+    return with_zero_probabilities(compute, cost, draws, linear=True)
 
 
 def _expected(cost: Any, draws: Sequence[Draw], keep: Plates) -> Any:

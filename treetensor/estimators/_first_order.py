@@ -39,8 +39,9 @@ def first_order(x: Tensor, problem: str) -> Tensor:
         return _stage(_SAME, problem, x)
 
     def hook(gradient: Tensor | None) -> Tensor | None:  # it costs much less than the operator
-        is_recorded = gradient is not None and torch.is_grad_enabled()
-        return gradient + _stage(_ZERO, problem, x) if is_recorded else None
+        if gradient is None or not torch.is_grad_enabled():
+            return None
+        return gradient + _stage(_ZERO, problem, x)
 
     view = x.view_as(x)
     view.register_hook(hook)
@@ -66,7 +67,7 @@ def _derivative(args: Any, direction: Tensor) -> Tensor:
     return _stage(_REFUSE, problem, direction)
 
 
-_OPERATOR = define_operator(
+_OPERATOR: Any = define_operator(
     "first_order(int stage, str problem, Tensor[] values) -> Tensor[]",
     _kernel,
     lambda stage, problem, values: [torch.empty_like(values[0])],
