@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.distributions import Distribution
 
 from treetensor._errors import PlateError
@@ -253,6 +254,8 @@ class DrawGraph:
                     )
                 factor = self.factor(leaf, "A term")
             except PlateError as error:
+                if is_compiling():  # torch 2.11 cannot trace `from None`
+                    raise
                 path = tree_paths(tree, _is_term)[i]
                 raise PlateError(f"At {show_path(path)}: {error}") from None
             if not (factor.data.is_floating_point() or factor.data.is_complex()):
