@@ -13,12 +13,12 @@ import treetensor as tt
 from tests.corpus import CORPUS, ROWS, Pair
 
 
-@pytest.fixture(params=CORPUS)
 def map_raw(fn, *trees):
     """Map over the leaves that stock torch sees, in which plates are axes."""
     return optree.tree_map(fn, *trees, namespace=tt.NAMESPACE)
 
 
+@pytest.fixture(params=CORPUS)
 def tree(request):
     return CORPUS[request.param]()
 
