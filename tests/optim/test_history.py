@@ -71,7 +71,7 @@ def test_the_scale_of_apply_updates_is_a_setting():
     with pytest.raises(ValueError, match="setting requires grad"):
         tt.apply_updates(w, w, scale)
     with pytest.raises(TypeError, match="True, False or None"):
-        tt.apply_updates(w, w, differentiable="no")
+        tt.apply_updates(w, w, scale, differentiable="no")
     assert not tt.apply_updates(w, w, scale, differentiable=False).requires_grad
     new = tt.apply_updates(w, w, scale, differentiable=True)
     assert torch.autograd.grad(new.sum(), scale)[0] == 2

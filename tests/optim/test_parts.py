@@ -300,6 +300,15 @@ def test_from_torch_refuses_what_it_cannot_serve():
             call()
     with pytest.raises(TypeError, match=r"no closure.*LBFGS"):
         optim.from_torch(torch.optim.LBFGS).init(w)
+
+    class Forgetful(torch.optim.SGD):
+        steps = 0
+
+        def step(self):
+            self.steps += 1
+
+    with pytest.raises(TypeError, match=r"changes its attributes \['steps'\]"):
+        run(optim.from_torch(Forgetful), w, [w])
     with pytest.raises(ValueError, match="the tensors that it is given"):
         optim.from_torch(lambda tensors: torch.optim.SGD([w])).init(w)
     with pytest.raises(tt.StructureError, match="this optimizer's init"):

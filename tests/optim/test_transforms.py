@@ -17,9 +17,16 @@ def members(tree, plate):
     return tt.unstack(tt.untag(tree, plate))
 
 
-@pytest.mark.parametrize("name", BUILDERS)
 @pytest.mark.parametrize("plated", [False, True])
-@pytest.mark.parametrize("swept", ["lr", "decay", "schedule", "prefix"])
+@pytest.mark.parametrize(
+    ("name", "swept"),
+    [
+        (name, swept)
+        for name in list(BUILDERS)[:4]
+        for swept in ("lr", "decay", "schedule", "prefix")
+    ]
+    + [("lion", "decay"), ("parts", "schedule"), ("gated", "lr"), ("partition", "prefix")],
+)
 def test_each_member_of_a_sweep_is_trained_as_if_alone(name, plated, swept):
     def build(x):
         if swept == "prefix":

@@ -27,7 +27,7 @@ def _add_each(tensors: list[Tensor], others: list[Tensor], alpha: Any = 1) -> li
     return [torch.add(x, y, alpha=alpha) for x, y in zip(tensors, others)]
 
 
-def _norm_each(tensors: list[Tensor], order: float, dtype: Any) -> list[Tensor]:
+def _norm_each(tensors: list[Tensor], order: int, dtype: Any) -> list[Tensor]:
     return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
 
 
@@ -79,8 +79,9 @@ def add_adam_step(
     lr: float,
     betas: tuple[float, float],
     eps: float,
+    skip: Tensor | None,
 ) -> None:
-    """Advance both moments in place, and add Adam's step to `totals`.
+    """Advance both moments in place, and add Adam's step to `totals`, unless `skip` is true.
 
     The kernel ignores strides, so all tensors must be contiguous. `counts` has the number of this
     step for each tensor, from 1.
@@ -99,4 +100,5 @@ def add_adam_step(
         eps=eps,
         amsgrad=False,
         maximize=False,
+        found_inf=None if skip is None else skip.float(),
     )

@@ -64,13 +64,13 @@ def apply_updates(
     leaves, treedef = flatten_values(tree)
     show = functools.partial(show_leaf_path, treedef)
     refuse_shared(leaves, show)
-    if drops_history(differentiable, leaves, show, [scale] if isinstance(scale, TENSORS) else []):
-        if differentiable is False:
-            return apply_updates(*detached((tree, updates, scale)))
-        updates = detached(updates)
     steps = match_exactly(treedef, updates)
     if steps is not None and type(scale) in (int, float) and _can_add_at_once(leaves, steps):
         return treedef.unflatten(add_all(leaves, steps, alpha=scale))
+    if drops_history(differentiable, leaves, show, [scale] if isinstance(scale, TENSORS) else []):
+        if differentiable is False:
+            return apply_updates(*detached((tree, updates, scale)))
+        updates, steps = detached((updates, steps))
     if isinstance(scale, Tensor) and scale.ndim:  # it broadcasts against the raw leaves
         steps = flatten_updates(tree, treedef, updates)
     elif steps is None or is_compiling() or any([is_lifted(x) for x in (scale, *steps)]):

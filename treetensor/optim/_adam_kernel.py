@@ -39,7 +39,13 @@ def step_by_kernel(group: LeafGroup, grads: list[Any], lr: float, decay: float) 
     moments = multiply_plain(values[size : 3 * size], 1.0)
     steps = multiply_plain(values[3 * size :] if decay else moments[:size], -lr * decay)
     results = [steps, moments[:size], moments[size:]]
-    add_adam_step(steps, values[:size], results[1], results[2], counts, lr, (beta1, beta2), eps)
+    gate, skip = group.gate, None
+    if gate is not None and group.fused and gate.is_open.device == group.device:
+        skip = ~gate.is_open
+        gate.obeyed.update({id(x): x for x in moments})
+    add_adam_step(
+        steps, values[:size], results[1], results[2], counts, lr, (beta1, beta2), eps, skip
+    )
     steps, *group.moments = results if restore is None else [list(map(restore, x)) for x in results]
     return steps
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from treetensor._compat.list_kernels import can_fuse, multiply_all, norm_all
+from treetensor._plates.core.plated import is_narrow
 from treetensor._tree.lifted_values import wide_dtype, widen
 from treetensor.optim._groups import as_factor, safe_sqrt
 from treetensor.optim._leaves import ParamLeaves
@@ -34,7 +35,7 @@ def _clip(grads: list[Any], max_norm: Any, uniform: bool) -> list[Any]:
     if can_fuse(grads if isinstance(max_norm, float) else [*grads, max_norm]) and (
         uniform or len({(x.dtype, x.device) for x in grads}) == 1
     ):
-        norms = torch.stack(norm_all(grads, 2, dtype=wide_dtype(first.dtype)))
+        norms = torch.stack(norm_all(grads, 2, dtype=torch.float32 if is_narrow(first) else None))
         factor = _factor(torch.linalg.vector_norm(norms), max_norm)
         if factor.dtype == first.dtype:
             return list(multiply_all(grads, factor))

@@ -10,14 +10,16 @@ from torch import Tensor
 from treetensor import _compat
 from treetensor._plates.core.plated import is_plated
 from treetensor._tree.describe import describe
+from treetensor._tree.leaves import same_values
 from treetensor._tree.lifted_values import wide_dtype
 from treetensor._tree.pairing import tree_map
-from treetensor._tree.walk import paths_of
+from treetensor._tree.walk import paths_of, tree_leaves
 from treetensor.optim._leaves import ParamLeaves
 from treetensor.optim._optimizer import BuiltIn, Extras, Optimizer
 from treetensor.optim._settings import as_node
 
 Make = Callable[[list[Tensor]], torch.optim.Optimizer]
+_KNOWN = ("state", "param_groups", "defaults")
 
 
 @as_node
@@ -60,25 +62,45 @@ class FromTorch(BuiltIn):
         gradients = leaves.read_gradients(grads)
         optimizer, copies = self._start(leaves, gradients)
         self._check_state(state["params"], list(copies))
-        state = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, state)
+        state = _copied(state)
         for (path, copy), grad in zip(copies.items(), gradients):
             optimizer.state[copy] = state["params"][path]
             copy.grad = None if grad is None else grad.to(copy.dtype, copy=True)
             if grad is not None and isinstance(optimizer, torch.optim.SparseAdam):
                 copy.grad = copy.grad.to_sparse(1)
-        fresh = [dict(group) for group in optimizer.param_groups]
+        fresh = _copied([{**group, "params": None} for group in optimizer.param_groups])
         for group, written in zip(optimizer.param_groups, state["groups"]):
             group.update(written)
+        attributes = _copied(_own_attributes(optimizer))
         optimizer.step()
+        if changed := _changes(attributes, _own_attributes(optimizer)):
+            raise TypeError(
+                f"The step of {type(optimizer).__name__} changes its attributes {list(changed)}, "
+                "which from_torch would forget. Keep them in its state or its param_groups."
+            )
         steps = [
             None if grad is None else copy.detach() - param
             for copy, param, grad in zip(copies.values(), leaves.tensors, gradients)
         ]
-        written = [
-            {key: x for key, x in group.items() if key not in old or x is not old[key]}
-            for group, old in zip(optimizer.param_groups, fresh)
-        ]
+        groups = [{**group, "params": None} for group in optimizer.param_groups]
+        written = list(map(_changes, fresh, groups))
         return leaves.build_updates(steps), _state_of(optimizer, copies, written)
+
+
+def _copied(tree: Any) -> Any:
+    return tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, tree)
+
+
+def _own_attributes(optimizer: Any) -> dict[str, Any]:
+    return {key: x for key, x in vars(optimizer).items() if key not in _KNOWN}
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    def is_same(key: str) -> bool:
+        before, after = tree_leaves(old.get(key)), tree_leaves(new[key])
+        return len(before) == len(after) and all(map(same_values, before, after))
+
+    return {key: x for key, x in new.items() if not is_same(key)}
 
 
 def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:

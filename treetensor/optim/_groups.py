@@ -29,14 +29,15 @@ class LeafGroup:
     """
 
     def __init__(
-        self, columns: list[list[Any]], counts: Any, settings: dict[str, Any], uniform: bool
+        self, columns: list[list[Any]], counts: Any, settings: dict[str, Any], leaves: ParamLeaves
     ) -> None:
+        self.gate = leaves.gate
         self.params, self.settings, first = columns[0], settings, raw_of(columns[0][0])
         self.dtype, self.device = wide_dtype(first.dtype), first.device
         self.counts = None if counts is None else beside(counts, self.device)
         tensors = [x for x in settings.values() if isinstance(x, (Tensor, Plated))]
         self.fused = can_fuse(sum(columns, tensors)) and not any([x.ndim for x in tensors])
-        self._is_wide = uniform and first.dtype == self.dtype
+        self._is_wide = leaves.uniform and first.dtype == self.dtype
         self.grads, *self.moments = [self.widened(column) for column in columns[1:]]
 
     def widened(self, values: list[Any]) -> list[Any]:

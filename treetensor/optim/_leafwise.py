@@ -86,11 +86,13 @@ class Leafwise(BuiltIn):
             is_all = len(numbers) == len(leaves.tensors)
             if not is_all:
                 own = [[column[i] for i in numbers] for column in own]
-            if not is_all and counts is not None:  # an index would be copied from the host
+            if not is_all and counts is not None and counts.is_cpu:
+                own_counts = counts[numbers]
+            elif not is_all and counts is not None:  # an index would be copied from the host
                 each_count = each_count or counts.unbind()
                 own_counts = torch.stack([each_count[i] for i in numbers])
             chosen = {name: x.values[x.choice(numbers[0])] for name, x in rates.items()}
-            group = LeafGroup(own, own_counts, {**self._settings, **chosen}, leaves.uniform)
+            group = LeafGroup(own, own_counts, {**self._settings, **chosen}, leaves)
             new = [self._step(group), *group.moments]
             if is_all:
                 return new
@@ -108,7 +110,7 @@ def _next_counts(state: Any, key: str, moments: list[Any], grads: list[Any]) -> 
             f"The state at path {(key,)} has {len(held)} leaves, but {len(moments)} parameters "
             "are trained. Pass the state that init made for these parameters."
         )
-    if any([type(x) is Plated for x in moments]):
+    if Plated in set(map(type, moments)):
         held = tree_leaves(state[key], is_plated)
     if all([x is y and grad is not None for x, y, grad in zip(held, moments, grads)]):
         return counts + 1

@@ -1,7 +1,7 @@
 """The leaves of the parameters, and the gradients and moments that go with them."""
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,16 @@ _FIXES = {
 }
 
 
+class Gate(NamedTuple):
+    """Says that a step will be dropped unless `is_open`, a plain bool tensor.
+
+    A kernel may then leave the moments as they are. It lists them in `obeyed`, by id.
+    """
+
+    is_open: Tensor
+    obeyed: dict[int, Tensor]
+
+
 class ParamLeaves:
     """A tree of parameters, split into those that are trained and the rest. A `Plated` is one leaf.
 
@@ -41,8 +51,8 @@ class ParamLeaves:
             and all that was read is like them. Such trees are checked a whole list at a time.
     """
 
-    def __init__(self, params: Any, sweep: Frame) -> None:
-        self.tree, self.sweep, classes = params, sweep, []
+    def __init__(self, params: Any, sweep: Frame, gate: Gate | None = None) -> None:
+        self.tree, self.sweep, self.gate, classes = params, sweep, gate, []
 
         def is_leaf(value: Any) -> bool:
             classes.append(type(value))

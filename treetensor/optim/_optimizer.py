@@ -87,7 +87,7 @@ class Optimizer(Configured):
         updates, state = opt._update(grads, state, leaves, extras)
         if self._rounds(leaves):
             updates, state = round_updates(updates, state, rounded_off, leaves)
-        if drops and differentiable is None:
+        if drops and differentiable is None and self._holds_function(settings):
             refuse_history(updates)
         return detached((updates, state)) if drops and differentiable is False else (updates, state)
 
@@ -110,6 +110,10 @@ class Optimizer(Configured):
     def _gives_sign(self) -> bool:
         """Whether it is known to turn gradients into steps downhill."""
         return any([part is not self and part._gives_sign() for part in self._parts()])
+
+    def _holds_function(self, leaves: list[Any]) -> bool:
+        settings = [x for part in self._parts() for x in part._settings.values()]
+        return any([callable(x) for x in leaves + settings if not isinstance(x, float)])
 
     def _rounds(self, leaves: ParamLeaves) -> bool:
         return leaves.has_narrow and self._gives_sign()

@@ -50,7 +50,7 @@ class Partition(BuiltIn):
         labels, gradients = self._labels(leaves), leaves.read_gradients(grads)
         steps, states = {}, {}
         for key, opt in self._settings["optimizers"].items():
-            own = ParamLeaves(_only(leaves.tensors, key, labels, leaves), leaves.sweep)
+            own = ParamLeaves(_only(leaves.tensors, key, labels, leaves), leaves.sweep, leaves.gate)
             own_grads = _only(gradients, key, labels, leaves, is_gradient=True)
             updates, states[key] = opt._update(own_grads, state[key], own, extras)
             steps[key] = iter(own.read_gradients(updates))

@@ -16,6 +16,7 @@ from treetensor.optim._settings import (
     checked_count,
     checked_scalar,
     holds,
+    is_zero,
 )
 
 Schedule = Callable[[Any], Any]
@@ -40,9 +41,10 @@ class CosineSchedule(Configured):
         peak, steps, warmup, end = [self._settings[x] for x in ("peak", "steps", "warmup", "end")]
         count = _as_float(count)
         done = ((count - warmup) / (steps - warmup)).clamp(0, 1)
-        height = (done * (math.pi / 2)).cos().square()
-        rise = count / (warmup + (warmup == 0))  # with no warm-up, this is never chosen
-        return torch.where(count < warmup, peak * rise, peak * height + end * (1 - height))
+        fall = end + (peak - end) * (done * (math.pi / 2)).cos().square()
+        if is_zero(warmup):
+            return fall
+        return torch.where(count < warmup, peak * count / (warmup + (warmup == 0)), fall)
 
 
 @as_node

@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
+from treetensor._compat.fast_paths import join_flat
 from treetensor._compat.levels import derivative_depth
-from treetensor._compat.list_kernels import can_fuse, norm_all
+from treetensor._compat.list_kernels import can_fuse
 from treetensor._compat.pytree import same_structure
 from treetensor._errors import StructureError
 from treetensor._plates.core.plated import is_plated, merged_frame
 from treetensor._tree.lifted_values import TENSORS
 from treetensor._tree.pairing import tree_map
 from treetensor._tree.walk import tree_flatten
-from treetensor.optim._leaves import ParamLeaves, check_counts, plated_zeros
+from treetensor.optim._leaves import Gate, ParamLeaves, check_counts, plated_zeros
 from treetensor.optim._optimizer import BuiltIn, Extras, Optimizer, checked_optimizer
 from treetensor.optim._settings import as_node, beside, checked_count, holds
 
@@ -30,11 +31,17 @@ class _Gated(BuiltIn):
         self, taken: Any, grads: Any, state: Any, leaves: ParamLeaves, extras: Extras
     ) -> tuple[Any, Any]:
         """The inner updates and state where `taken`, and elsewhere zeros and `state`."""
+        outer, obeyed = leaves.gate, {} if leaves.gate is None else leaves.gate.obeyed
+        leaves.gate = None
+        if can_fuse([taken]):
+            leaves.gate = Gate(taken if outer is None else taken & outer.is_open, obeyed)
         updates, new_state = self._settings["inner"]._update(grads, state, leaves, extras)
+        leaves.gate = outer
         updates = leaves.build_updates(_zero_unless(taken, leaves.read_gradients(updates)))
         (new, treedef), (old, before) = [tree_flatten(x, is_plated) for x in (new_state, state)]
         if not (same_structure(treedef, before) and all(map(_can_choose, new, old))):
             return updates, new_state if taken else state  # as in the first step of `from_torch`
+        old = [x if id(x) in obeyed else y for x, y in zip(new, old)] if obeyed else old
         chosen = [
             x if x is y else torch.where(beside(taken, x.device), x, y) for x, y in zip(new, old)
         ]
@@ -95,12 +102,12 @@ class SkipNonfinite(_Gated):
         skips, gradients = check_counts(state, "skips", ()), leaves.read_gradients(grads)
         given = [x for x in gradients if x is not None and math.prod(x.shape) > 0]
         if given and can_fuse(given) and all([x.device == skips.device for x in given]):
-            finite = torch.stack(norm_all(given, math.inf, dtype=None)).isfinite().all()
+            finite = join_flat(given).abs().amax() < math.inf
         else:
             finite = skips >= 0
             for x in given:
                 finite = finite & beside(x.isfinite().all(), skips.device)
-        if extras.get("differentiable") or derivative_depth():  # or 0 * NaN would reach it
+        if extras.get("differentiable") or derivative_depth():  # or the derivative gets 0 * NaN
             grads = leaves.build_updates(_zero_unless(finite, gradients))
         updates, inner = self._step_if(finite, grads, state["inner"], leaves, extras)
         return updates, {"skips": skips + ~finite, "inner": inner}
