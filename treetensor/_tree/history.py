@@ -1,7 +1,7 @@
 """Decide whether a training step passes on autograd history, and cut it off."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from treetensor._compat.levels import derivative_depth, in_dual_level, is_tracke
 from treetensor._tree.lifted_values import raw_of
 from treetensor._tree.walk import tree_flatten, tree_leaves
 
-T = TypeVar("T")
 _FIX = (
     "requires grad, so the step may be meant for training or for a derivative. To train, pass "
     "differentiable=False or detach it. To call backward through steps, pass differentiable=True "
@@ -49,11 +48,12 @@ def refuse_history(updates: Any) -> None:
         raise ValueError(f"A tensor that a schedule or an update function closes over {_FIX}")
 
 
-def detached(tree: T) -> T:
+def detached(tree: Any) -> Any:
+    """`tree` without autograd history. It is `tree` itself if that has none."""
     leaves, treedef = tree_flatten(tree)
     if not _any_tracked(leaves):
         return tree
-    return treedef.unflatten([x.detach() if isinstance(x, Tensor) else x for x in leaves])  # type: ignore[no-any-return]
+    return treedef.unflatten([x.detach() if isinstance(x, Tensor) else x for x in leaves])
 
 
 def _any_tracked(leaves: list[Any]) -> bool:

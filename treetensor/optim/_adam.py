@@ -7,7 +7,7 @@ import torch
 from treetensor._compat.widest_float import widest_float
 from treetensor.optim._adam_kernel import step_by_kernel
 from treetensor.optim._groups import LeafGroup, safe_sqrt
-from treetensor.optim._leafwise import Leafwise, add_decay, checked_rates, descend
+from treetensor.optim._leafwise import Formulas, Leafwise, add_decay, checked_rates, descend
 from treetensor.optim._optimizer import Optimizer
 from treetensor.optim._rates import Rate
 from treetensor.optim._settings import Scalar, as_node, beside, checked_betas, checked_scalar
@@ -43,7 +43,8 @@ def _adapt(group: LeafGroup, grads: list[Any]) -> list[Any]:
 
 @as_node
 class ScaleByAdam(Leafwise):
-    _formulas, _counts_leaves = (_adapt,), True
+    _formulas: Formulas = (_adapt,)
+    _counts_leaves = True
 
     def _moments(self) -> tuple[str, ...]:
         return "exp_avg", "exp_avg_sq"

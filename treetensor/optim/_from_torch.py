@@ -67,7 +67,7 @@ class FromTorch(BuiltIn):
             optimizer.state[copy] = state["params"][path]
             copy.grad = None if grad is None else grad.to(copy.dtype, copy=True)
             if grad is not None and isinstance(optimizer, torch.optim.SparseAdam):
-                copy.grad = copy.grad.to_sparse(1)
+                copy.grad = grad.to(copy.dtype).to_sparse(1)
         fresh = _copied([{**group, "params": None} for group in optimizer.param_groups])
         for group, written in zip(optimizer.param_groups, state["groups"]):
             group.update(written)

@@ -34,7 +34,7 @@ class LeafGroup:
         self.gate = leaves.gate
         self.params, self.settings, first = columns[0], settings, raw_of(columns[0][0])
         self.dtype, self.device = wide_dtype(first.dtype), first.device
-        self.counts = None if counts is None else beside(counts, self.device)
+        self.counts: Any = None if counts is None else beside(counts, self.device)
         tensors = [x for x in settings.values() if isinstance(x, (Tensor, Plated))]
         self.fused = can_fuse(sum(columns, tensors)) and not any([x.ndim for x in tensors])
         self._is_wide = leaves.uniform and first.dtype == self.dtype

@@ -19,6 +19,8 @@ from treetensor.optim._optimizer import BuiltIn, Extras, Optimizer
 from treetensor.optim._rates import LeafRates, Rate, checked_rate
 from treetensor.optim._settings import as_node, is_zero
 
+Formulas = tuple[Callable[[LeafGroup, list[Any]], list[Any]], ...]
+
 
 class Leafwise(BuiltIn):
     """The state has `count`, and a tree like the parameters for each of `_moments`.
@@ -27,7 +29,7 @@ class Leafwise(BuiltIn):
     That is one vector, in the order of the moments' leaves, which is quicker than a tree.
     """
 
-    _formulas: tuple[Callable[[LeafGroup, list[Any]], list[Any]], ...]
+    _formulas: Formulas
     _counts_leaves = False
 
     def _moments(self) -> tuple[str, ...]:
@@ -44,7 +46,7 @@ class Leafwise(BuiltIn):
 
     def _rates(self, count: Any, leaves: ParamLeaves) -> tuple[dict[str, LeafRates], Frame]:
         """The rates at this step, and the plates of the whole sweep."""
-        names = [name for name in ("lr", "weight_decay") if name in self._settings]
+        names: list[str] = [name for name in ("lr", "weight_decay") if name in self._settings]
         rates = {name: LeafRates(self._settings[name], name, count, leaves) for name in names}
         plates = merged_frame([value for x in rates.values() for value in x.values])
         return rates, leaves.sweep if plates.is_empty else leaves.sweep.merge(plates)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from treetensor.optim._groups import LeafGroup
-from treetensor.optim._leafwise import Leafwise, add_decay, checked_rates, descend
+from treetensor.optim._leafwise import Formulas, Leafwise, add_decay, checked_rates, descend
 from treetensor.optim._optimizer import Optimizer
 from treetensor.optim._rates import Rate
 from treetensor.optim._settings import Scalar, as_node, checked_flag, checked_scalar, is_zero
@@ -20,7 +20,7 @@ def _add_momentum(group: LeafGroup, directions: list[Any]) -> list[Any]:
 
 @as_node
 class Momentum(Leafwise):
-    _formulas = (_add_momentum,)
+    _formulas: Formulas = (_add_momentum,)
 
     def _moments(self) -> tuple[str, ...]:
         return () if is_zero(self._settings["momentum"]) else ("momentum_buffer",)
