@@ -538,6 +538,15 @@ def test_compiled_code_keeps_only_the_inputs(compiled):
 
 
 @pytest.mark.slow
+def test_inductor_recomputes_with_the_first_masks_and_buffers(compiled):
+    x, count = torch.ones(12, requires_grad=True), torch.ones(())
+    block = func.checkpoint(lambda x: F.dropout(x * count.add_(1), 0.5))
+    y = torch.compile(block, fullgraph=True)(x)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+    assert count == 2 and y.max() == 4
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_it_lowers_the_peak_memory(route):
     with_it, without = [ode_gradient(route, wrap, 10, 10) for wrap in (func.checkpoint, plain)]

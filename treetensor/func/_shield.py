@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
 from torch.overrides import TorchFunctionMode
 
 from treetensor import _compat
@@ -57,7 +57,7 @@ def call_shielded(pred: Any, fn: Callable[..., Any], *operands: Any) -> Any:
     start = next_node_number()
     leaves, treedef = flatten_checked(operands, is_lifted)
     copies = treedef.unflatten([copy(x) if isinstance(x, TENSORS) else x for x in leaves])
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or is_exporting():
         return fn(*copies)
     return run_under(Shield(pred, start), fn, *copies)
 
@@ -74,7 +74,7 @@ def _copies(tensors: list[Tensor]) -> list[Tensor]:
     return [x.clone() for x in tensors]
 
 
-_finite_gradient = define_operator(
+_finite_gradient: Any = define_operator(
     "finite_gradient(Tensor[] tensors) -> Tensor[]",
     _copies,
     _copies,

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.overrides import TorchFunctionMode
 
 from treetensor._compat.dynamo.compiler import run_while_tracing
@@ -18,7 +18,7 @@ from treetensor._compat.replay.origins import traced_argument
 
 def run_step(step: Callable[..., Any], *args: Any) -> Any:
     """Call one step of a loop."""
-    if not is_dynamo_compiling():
+    if not is_dynamo_compiling() or is_exporting():  # export warns of a function mode
         return step(*args)
     rows: list[Tensor] = []
     with _Gathering(rows):
