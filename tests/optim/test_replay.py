@@ -5,8 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import treetensor as tt
-from tests.optim.support import BUILDERS, make_params
-from treetensor import optim
+from tests.optim.support import BUILDERS, assert_close, is_matrix, make_params
+from treetensor import func, optim
 
 
 class Log(TorchDispatchMode):
@@ -20,11 +20,11 @@ class Log(TorchDispatchMode):
     def _should_skip_dynamo(cls):
         return False  # or the first operator imports the compiler
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
         values = tt.tree_leaves((args, kwargs, result))
         kinds = [(x.device.type, x.shape) if torch.is_tensor(x) else x for x in values]
-        self.calls.append((func, kinds))
+        self.calls.append((op, kinds))
         return result
 
 
@@ -49,10 +49,33 @@ def test_no_changing_number_is_read_into_python(name):
     assert later == [first] * 4
 
 
+@pytest.mark.parametrize("peak", [0.1, tt.tag(torch.tensor([0.1, 0.2]), "run")])
+def test_a_jitted_step_is_recorded_once(peak):
+    rate = optim.cosine_schedule(peak, 4, 1)
+    hidden = optim.partition({True: optim.muon(rate), False: optim.adamw(rate)}, is_matrix)
+    opt = optim.skip_nonfinite(optim.accumulate(optim.chain(optim.clip_by_norm(1.0), hidden), 2))
+
+    def step(params, state, size):
+        runs.append(None)
+        updates, state = opt.update(tt.tree_map(lambda x: size * x, params), state, params)
+        return tt.apply_updates(params, updates), state
+
+    params = make_params()
+    params = tt.tag(tt.stack([params] * 2), "run") if tt.is_plated(peak) else params
+    sizes, results = torch.tensor([1.0, 0.01, torch.nan, 3.0, 1.0, torch.inf, 2.0, 1.0]), []
+    for fn in (step, func.jit(step)):
+        run, runs = (params, opt.init(params)), []
+        for size in sizes:
+            run = fn(*run, size)
+        results.append(run)
+    assert len(runs) == 1
+    assert_close(*results, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("name", ["chain", "gated"])
 def test_nothing_is_copied_from_the_host(name):
-    for func, kinds in logged_steps(name, "meta", frozen="b")[0]:
+    for op, kinds in logged_steps(name, "meta", frozen="b")[0]:
         tensors = [x for x in kinds if isinstance(x, tuple)]
-        assert all(shape == () for device, shape in tensors if device == "cpu"), func
-        if func is torch.ops.aten._to_copy.default:
+        assert all(shape == () for device, shape in tensors if device == "cpu"), op
+        if op is torch.ops.aten._to_copy.default:
             assert len({device for device, _ in tensors}) == 1
