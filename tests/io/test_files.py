@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 import treetensor as tt
 from tests.io.support import assert_same, documented_checksum, join_file, split_file
+from treetensor._io import files
 
 OLD = {"w": torch.arange(3000.0), "tokens": ["a", "b"]}
 
@@ -33,6 +35,21 @@ def test_safetensors_reads_a_saved_state_dict(path):
     state = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3)).state_dict()
     tt.save(state, path)
     assert_same(sorted(load_file(path).items()), sorted(state.items()))
+
+
+def test_safetensors_reads_weights_in_any_order_of_axes(path):
+    state = torch.nn.Conv2d(2, 3, 4).to(memory_format=torch.channels_last).state_dict()
+    state["transposed"] = torch.nn.Parameter(torch.randn(2, 3).T)
+    state["packed"] = torch.arange(6).byte().view(torch.float4_e2m1fn_x2).view(2, 3).T
+    tt.save(state, path)
+    theirs, ours, mapped = load_file(path), tt.load(path), tt.load(path, mmap=True)
+    for name, x in state.items():
+        assert theirs[name].dtype == x.dtype and ours[name].stride() == x.stride()
+        assert mapped[name].is_contiguous() and ours[name].is_leaf
+        assert type(ours[name]) is type(mapped[name]) is type(x)
+        for found in (theirs[name], ours[name], mapped[name]):
+            kind = torch.uint8 if name == "packed" else x.dtype
+            assert torch.equal(found.view(kind), x.view(kind))
 
 
 @pytest.mark.parametrize("write", [tt.save, save_file])
@@ -170,6 +187,45 @@ def test_damaged_tensor_is_named(path, position):
         tt.load(path)
 
 
+def swapped_sectors(x):
+    return torch.cat([x[64:128], x[:64], x[128:]])
+
+
+def two_flipped_signs(x):
+    return torch.cat([-x[:2], x[2:]])
+
+
+@pytest.mark.parametrize(
+    ("tensor", "damage"),
+    [
+        (torch.arange(4096.0).double(), swapped_sectors),
+        (torch.arange(4096.0).double(), two_flipped_signs),
+        (torch.full((4096,), 2.0).double(), torch.zeros_like),
+        (torch.full((2**17,), 2.0).double(), torch.zeros_like),
+    ],
+)
+def test_damage_that_keeps_the_sum_of_each_page(path, tensor, damage):
+    tt.save({"w": tensor}, path)
+    path.write_bytes(path.read_bytes()[: -tensor.nbytes] + damage(tensor).numpy().tobytes())
+    for at in ((), "w"):
+        with pytest.raises(tt.FormatError, match="checksum of the tensor 'w'"):
+            tt.load(path, at=at)
+
+
+def test_a_full_disk_on_windows_is_reported_by_its_windows_code(path, monkeypatch):
+    def serialize_file(*args):
+        raise SafetensorError("Error while serializing: I/O error: No space. (os error 112)")
+
+    class RecordedError(Exception):  # only on Windows does OSError keep its fourth argument
+        pass
+
+    monkeypatch.setattr(files, "serialize_file", serialize_file)
+    monkeypatch.setattr(files, "OSError", RecordedError, raising=False)
+    with pytest.raises(RecordedError) as error:
+        tt.save(1, path)
+    assert error.value.args == (112, "No space.", str(path), 112)
+
+
 def test_no_flipped_bit_in_the_header_changes_the_result(path):
     content, refused = path.read_bytes(), 0
     size = len(content) - OLD["w"].nbytes
@@ -186,9 +242,9 @@ def test_no_flipped_bit_in_the_header_changes_the_result(path):
 
 def test_newer_version(path):
     header, data = split_file(path.read_bytes())
-    header["__metadata__"] = {"treetensor.version": "2"}
+    header["__metadata__"] = {"treetensor.version": "3"}
     path.write_bytes(join_file(header, data))
-    with pytest.raises(tt.FormatError, match=r"version 2.*Upgrade"):
+    with pytest.raises(tt.FormatError, match=r"version 3.*Upgrade"):
         tt.load(path)
 
 

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import gc
 import os
 import sys
 
@@ -72,7 +71,7 @@ def test_other_ways_to_name_a_part(path):
     assert tt.load(path, "meta", at=("w", "extra"))["weights"].is_meta
 
 
-def test_ties_and_views_within_a_part(path):
+def test_sharing_and_views_within_a_part(path):
     x = torch.arange(6.0).view(2, 3)
     tt.save({"whole": x, "part": [x[1], x[1], x[:, 1:]]}, path)
     for mmap in (False, True):
@@ -179,7 +178,6 @@ def test_mapped_tensors_are_aligned_and_have_storages_of_their_own(path):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_mapping_lasts_as_long_as_a_tensor(path):
     def is_mapped():
-        gc.collect()
         with open("/proc/self/maps") as maps:
             return str(path) in maps.read()
 

@@ -154,7 +154,7 @@ MALFORMED = {
     "not a NumPy dtype": document(None, numpy="|O"),
     "static data": document(["node", "tests.corpus.Layer", ["array", 0]], **VAST),
     "children": document(json.loads(tt.to_json(Layer(1, 2)))["tree"] + [3]),
-    "version 2.*Upgrade": '{"treetensor": 2}',
+    "version 3.*Upgrade": '{"treetensor": 3}',
     "version is '1'": '{"treetensor": "1"}',
     "json.loads": '{"a": 1}',
     "cut short.*line 1": document(None)[:-5],

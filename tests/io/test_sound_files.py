@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import treetensor as tt
 from tests.io.support import assert_same, join_file, through_file, through_json
@@ -67,6 +68,20 @@ def test_each_dtype_that_torch_shares_with_safetensors(path, name, rows):
     assert not rows or bytes(found["w"].view(torch.uint8).flatten().tolist()) == data
     assert found["scale"].tolist() == [7, 5]
     assert_same(through_file(found), found)
+    tt.save(found, path)
+    assert_same(load_file(path)["w"], found["w"])
+
+
+def test_a_pair_of_4_bit_floats_with_no_axis():
+    pair = torch.tensor(7).byte().view(torch.float4_e2m1fn_x2)
+    assert_same(through_file(pair), pair)
+
+
+@pytest.mark.parametrize("space", [b" ", b"\n\t"])
+def test_a_header_that_starts_with_a_space(path, space):
+    header = space + b'{"w":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}'
+    path.write_bytes(len(header).to_bytes(8, "little") + header + b"\7")
+    assert_same(tt.load(path), load_file(path))
 
 
 @pytest.mark.parametrize(

@@ -92,21 +92,35 @@ def draws():
     ]
 
 
-@pytest.fixture(params=["file", "mapped", "parts", "mapped parts", "json"])
-def saved(request):
-    path, mmap = DATA / "version1.safetensors", "mapped" in request.param
-    if request.param == "json":
-        return tt.from_json((DATA / "version1.json").read_bytes())
-    if "parts" in request.param:
-        return {key: tt.load(path, at=key, mmap=mmap) for key in version1_tree()}
+MODES = ["file", "mapped", "parts", "mapped parts", "json"]
+
+
+def read(name, mode, keys):
+    path, mmap = DATA / f"{name}.safetensors", "mapped" in mode
+    if mode == "json":
+        return tt.from_json((DATA / f"{name}.json").read_bytes())
+    if "parts" in mode:
+        return {key: tt.load(path, at=key, mmap=mmap) for key in keys}
     return tt.load(path, mmap=mmap)
+
+
+@pytest.fixture(params=MODES)
+def saved(request):
+    return read("version1", request.param, version1_tree())
+
+
+def test_its_checksums_are_still_verified(tmp_path):
+    content = (DATA / "version1.safetensors").read_bytes()
+    (tmp_path / "tree").write_bytes(content.replace(grid(9).numpy().tobytes(), bytes(36)))
+    with pytest.raises(tt.FormatError, match="checksum of the tensor 'pages'"):
+        tt.load(tmp_path / "tree", at="pages")
 
 
 def test_contents(saved):
     assert_same(saved, version1_tree())
 
 
-def test_ties_and_views(saved):
+def test_sharing_and_views(saved):
     assert saved["struct"]["embed"] is saved["struct"]["head", "w"]
     matrix, transpose, corner, expanded, _ = saved["views"]
     matrix.zero_()

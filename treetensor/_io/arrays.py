@@ -1,9 +1,9 @@
 """Arrays as blocks of bytes. `unpacking.py` has the way back.
 
 Each array is stored as a record that names a block and says how to view it. The block is the range
-of memory that the array spans, shared with any arrays that overlap it. So transposes, broadcasts
-and overlapping views need no copy. Arrays are copied only if that range is larger than they are, as
-for one column of a matrix.
+of memory that the array spans, shared with any arrays that overlap it. So broadcasts and
+overlapping views need no copy. Arrays are copied if that range is larger than they are, as for one
+column of a matrix. So is a lone transposed tensor, as other readers know only row-major order.
 """
 
 import ctypes
@@ -59,8 +59,24 @@ def bytes_of(array: Any) -> Tensor:
     """The elements of a tensor or NumPy array in row-major order, as a vector of bytes."""
     if isinstance(array, np.ndarray):
         return as_tensor(np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8))
-    dense = array.detach().resolve_conj().resolve_neg().contiguous()
+    dense = _copyable(array.detach().resolve_conj().resolve_neg()).contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def _copyable(tensor: Tensor) -> Tensor:
+    """torch cannot copy some of its narrowest dtypes, but can copy their bytes."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
+def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """A copy whose axes lie in memory in the given order, the outermost first."""
+    source = _copyable(tensor)
+    copy = torch.empty_permuted(source.shape, order, dtype=source.dtype, device=source.device)
+    return copy.copy_(source).view(tensor.dtype).detach()
+
+
+def _order_of(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
 
 
 def check_array(array: Any, path: Path, error: type[Exception] = FormatError) -> None:
@@ -134,6 +150,8 @@ def pack(arrays: Sequence[tuple[Path, Any]]) -> tuple[list[Record], dict[str, Bl
 
     for owner, memory, views in _plan_blocks(tensors):
         name = records[owner]["block"] = add(owner, memory, records[owner]["dtype"])
+        if not views and not memory.is_contiguous():
+            records[owner]["order"] = _order_of(memory)
         for i, (strides, offset) in views.items():
             records[i]["block"] = name
             if not (tensors[i].is_contiguous() and tensors[i].numel() == memory.numel()):
@@ -161,13 +179,15 @@ def _plan_blocks(tensors: Mapping[int, Tensor]) -> Iterator[tuple[int, Tensor, V
     block of its own.
     """
     for group, start, end in _overlapping(tensors):
-        if len(group) == 1 and tensors[group[0]].is_contiguous():
-            yield group[0], tensors[group[0]], {}
+        first = tensors[group[0]]
+        is_dense = first.is_contiguous() or first.permute(_order_of(first)).is_contiguous()
+        if len(group) == 1 and is_dense:
+            yield group[0], first, {}
             continue
         if start < end <= start + sum(_unexpanded(tensors[i]).numel() for i in group):
             contiguous = [i for i in group if tensors[i].is_contiguous()]
             whole = [i for i in contiguous if tensors[i].numel() == end - start]
-            memory = tensors[group[0]].as_strided((end - start,), (1,), start)
+            memory = first.as_strided((end - start,), (1,), start)
             views: Views = {
                 i: (tensors[i].stride(), int(tensors[i].storage_offset()) - start) for i in group
             }

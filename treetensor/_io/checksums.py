@@ -11,16 +11,17 @@ _PAGE = 4096
 
 
 def checksum(data: Any) -> str:
-    """A checksum of a buffer of bytes, as 8 hex digits.
+    """The CRC-32 of a buffer of bytes, as 8 hex digits."""
+    return f"{zlib.crc32(data):08x}"
 
-    A CRC-32 of all the bytes would be slower than the I/O. So each page is first summed as 64-bit
-    words, and the CRC-32 covers those sums and then the bytes after the last whole page.
-    """
+
+def version1_checksum(data: Any) -> str:
+    """The CRC-32 of each page's sum of 64-bit words, and of the bytes after the last whole page."""
     if len(data) < _PAGE:
-        return f"{zlib.crc32(data):08x}"
+        return checksum(data)
     whole = len(data) - len(data) % _PAGE
     sums = np.frombuffer(data, "<u8", whole // 8).reshape(-1, _PAGE // 8).sum(axis=1)
-    return f"{zlib.crc32(data[whole:], zlib.crc32(sums.data)):08x}"
+    return checksum(sums.tobytes() + bytes(data[whole:]))
 
 
 def in_background(pool: ThreadPoolExecutor, job: Callable[[], str]) -> Callable[[], str]:

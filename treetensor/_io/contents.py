@@ -7,7 +7,7 @@ from typing import Any
 
 from treetensor._errors import FormatError
 from treetensor._io import schema
-from treetensor._io.checksums import checksum, in_background
+from treetensor._io.checksums import checksum, in_background, version1_checksum
 from treetensor._io.entries import DTYPES, Entry, EntryFile
 from treetensor._io.unpacking import Parsed, alignment_of, parse_record, unpack
 
@@ -34,8 +34,9 @@ class Contents:
             self.tree, self.records = _plain_structure(file.entries)
             return
         schema.check_version(int(metadata[VERSION]))
+        self._checksum = version1_checksum if int(metadata[VERSION]) == 1 else checksum
         expected, *checksums = metadata[CHECKSUMS].split(" ")
-        if checksum(metadata[STRUCTURE].encode()) != expected:
+        if self._checksum(metadata[STRUCTURE].encode()) != expected:
             raise _damaged("its structure")
         if len(file.entries) != len(checksums):
             raise ValueError(f"it has {len(file.entries)} tensors and {len(checksums)} checksums")
@@ -70,8 +71,8 @@ class Contents:
             for name in names:
                 data = blocks[name] = self._file.read(name)
                 if len(data) >= _WORTH_A_THREAD:
-                    pending[name] = in_background(pool, functools.partial(checksum, data))
-                elif checksum(data) != self._checksums[name]:
+                    pending[name] = in_background(pool, functools.partial(self._checksum, data))
+                elif self._checksum(data) != self._checksums[name]:
                     raise _damaged(f"the tensor {name!r}")
         for name, result in pending.items():
             if result() != self._checksums[name]:

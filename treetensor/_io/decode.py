@@ -76,6 +76,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "scalar": lambda array: array.reshape(())[()],
     **schema.PATHS,
 }
+_TAGS = {*_BUILDERS, "array", "enum", "namedtuple", "node", "type"}  # these five have a method
 _TAGS_WITH_NAME = {"device", "dtype", "enum", "namedtuple", "node", "type"}
 
 
@@ -95,13 +96,6 @@ class Decoder:
 
     def __init__(self, arrays: Any, device: torch.device | None = None) -> None:
         self._arrays, self._device = arrays, device
-        self._builders: dict[str, Callable[..., Any]] = _BUILDERS | {
-            "array": self._array,
-            "node": self._node,
-            "namedtuple": self._namedtuple,
-            "enum": self._enum,
-            "type": lambda name: schema.BUILTIN_TYPES.get(name) or self.find_node(name).cls,
-        }
 
     def decode(self, value: Any, depth: int = 0) -> Any:
         if type(value) is not list:
@@ -112,15 +106,15 @@ class Decoder:
             raise schema.too_deep()
         if len(value) == 2 and value[0] == "array":  # by far the most common, so it skips the rest
             return self._array(value[1])
-        if not value or type(value[0]) is not str or value[0] not in self._builders:
+        if not value or type(value[0]) is not str or value[0] not in _TAGS:
             raise ValueError(f"the list {reprlib.repr(value)} starts with no known tag")
         if value[0] in _TAGS_WITH_NAME and type(value[1]) is not str:
             raise ValueError(f"the tag {value[0]!r} is not followed by a string")
         items = [x if type(x) is str else self.decode(x, depth + 1) for x in value[1:]]
-        return self._builders[value[0]](*items)
+        return self.build(value[0], items)
 
     def build(self, tag: str, items: Sequence[Any]) -> Any:
-        return self._builders[tag](*items)
+        return _BUILDERS[tag](*items) if tag in _BUILDERS else getattr(self, f"_{tag}")(*items)
 
     @functools.cached_property
     def _nodes(self) -> dict[str, Node]:
@@ -140,6 +134,9 @@ class Decoder:
         if type(position) is not int or not 0 <= position < len(self._arrays):
             raise ValueError(f"there is no array {reprlib.repr(position)}")
         return self._arrays[position]
+
+    def _type(self, name: str) -> type:
+        return schema.BUILTIN_TYPES.get(name) or self.find_node(name).cls
 
     def find_node(self, name: str) -> Node:
         if name not in self._nodes:

@@ -115,8 +115,11 @@ def open_entries(path: Path) -> Iterator[EntryFile]:
 
 
 def starts_as_safetensors(data: bytes | bytearray) -> bool:
-    """Whether `data` starts with the length of a header, and then the header's opening brace."""
-    return data[8:9] == b"{" and int.from_bytes(data[:8], "little") <= schema.MAX_TEXT
+    """Whether `data` starts with the length of a header, and then as a JSON object does."""
+    return (
+        bool(re.match(rb"[{\s]", data[8:9]))
+        and int.from_bytes(data[:8], "little") <= schema.MAX_TEXT
+    )
 
 
 def _other_format_error(start: bytes) -> FormatError:

@@ -23,20 +23,18 @@ from treetensor._io.checksums import checksum, in_background
 from treetensor._io.contents import CHECKSUMS, STRUCTURE, VERSION, Contents
 from treetensor._io.decode import Decoder
 from treetensor._io.encode import encode
-from treetensor._io.entries import open_entries
+from treetensor._io.entries import DTYPES, open_entries
 from treetensor._io.replacing import replacing
+from treetensor._io.sharded import INDEX_SUFFIX, load_shards
 from treetensor._io.unpacking import unpack
 
-# The dtypes that safetensors supports. Any other is written as bytes.
-_SAFETENSORS_DTYPE = re.compile(
-    r"bool|u?int(8|16|32|64)|bfloat16|float(16|32|64)|float8_e(4m3fn|5m2)|complex64"
-)
+_SAFETENSORS_DTYPES = {name for _, name in DTYPES.values()}  # any other is written as bytes
 
 
 def save(tree: Any, path: str | os.PathLike[str], *, sync: bool = True) -> None:
     """Write a tree to one safetensors file. A failed or killed save leaves the old file whole.
 
-    Every node, builtin container, constant, dtype, tie and view is kept. Nothing is pickled.
+    Every node, builtin container, constant, dtype, shared tensor and view is kept, without pickle.
 
     Args:
         tree: The tree to write.
@@ -89,7 +87,7 @@ def load(
     that a class has gained since the file was saved gets its default.
 
     Args:
-        path: The file to read.
+        path: The file to read, or the `*.index.json` of a checkpoint that has several files.
         device: Where to put the tensors. The default is the CPU.
         at: The keys that lead to the one subtree to read and check, as for `tree_at`. A single key
             is a path too.
@@ -98,7 +96,7 @@ def load(
             meanwhile, but nothing may change it in place. Another device than the CPU gets copies.
 
     Returns:
-        The tree, or its part at `at`. A plain safetensors file holds a dict of its tensors.
+        The tree, or its part at `at`. A plain safetensors file, or an index, holds a dict.
 
     Raises:
         FormatError: If the file is truncated, damaged or of a newer format, or holds a class or
@@ -117,6 +115,8 @@ def load(
     if any([isinstance(key, (slice, list, Tensor)) for key in keys]):
         raise TypeError(f"at= takes keys, not {at!r}. For some rows, index a load with mmap=True.")
     with without_transforms():  # which would wrap the buffers that are read into
+        if Path(path).name.endswith(INDEX_SUFFIX):
+            return load_shards(Path(path), keys, lambda file: _load(str(file), device, keys, mmap))
         return _load(os.fspath(path), device, keys, mmap)
 
 
@@ -135,7 +135,7 @@ def _load(path: str, device: Any, keys: tuple[Any, ...], mmap: bool) -> Any:
             blocks[name] = as_tensor(blocks[name]).to(target)
     with schema.reading(source):
         arrays: list[Any] = [None] * len(contents)
-        for position, array in zip(positions, unpack(records, blocks)):
+        for position, array in zip(positions, unpack(records, blocks, reorder=not mmap)):
             arrays[position] = array
         return subtrees.finish(part, Decoder(arrays, target))
 
@@ -157,7 +157,8 @@ def _write_checksums(draft: Path, checksums: str) -> None:
 def _tensor_spec(block: Block) -> TensorSpec:
     """What safetensors needs to write a block without copying it."""
     address, size = block.memory.data_ptr(), block.memory.nbytes
-    native = _SAFETENSORS_DTYPE.fullmatch(block.dtype)
+    lacks_axis = block.dtype == "float4_e2m1fn_x2" and not block.shape  # for its pair of values
+    native = block.dtype in _SAFETENSORS_DTYPES and not lacks_axis
     dtype, shape = (block.dtype, block.shape) if native else ("uint8", (size,))
     # An empty tensor has the address 0, at which Rust allows no slice.
     return TensorSpec(dtype=dtype, shape=shape, data_ptr=address or 1, data_len=size)
@@ -165,8 +166,9 @@ def _tensor_spec(block: Block) -> TensorSpec:
 
 def _write_error(error: SafetensorError, path: Any) -> Exception:
     """The OSError that safetensors reports as text, or else a FormatError for the header."""
-    if code := re.search(r"os error (\d+)", str(error)):
-        return OSError(int(code[1]), os.strerror(int(code[1])), os.fspath(path))
+    if found := re.search(r"([^:]*)\(os error (\d+)\)", str(error)):
+        # The number is the system's own. On Windows, Python derives errno from the last argument.
+        return OSError(int(found[2]), found[1].strip(), os.fspath(path), int(found[2]))
     return FormatError(
         f"Cannot save this tree ({error}). The limit on a header is {schema.MAX_TEXT:,} bytes: "
         "hold bulk data in a few tensors, or split the tree."

@@ -20,7 +20,7 @@ from treetensor._errors import FormatError, StructureError
 from treetensor._tree.foreign import adopt_new_classes
 from treetensor._tree.registry import NAMESPACE, NODES_BY_NAME, Node, qualified_name
 
-VERSION = 1
+VERSION = 2
 MAX_DEPTH = 200
 MAX_TEXT = 100_000_000  # the largest header that safetensors reads
 MAX_EXACT_INT = 2**53  # other languages read larger JSON numbers as rounded floats

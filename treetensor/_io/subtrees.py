@@ -7,6 +7,7 @@ keys. So a path means here what it means in the whole tree, also for a class tha
 import collections
 import dataclasses
 import difflib
+import functools
 from typing import Any
 
 from treetensor._io import schema
@@ -101,7 +102,7 @@ def _open(encoded: Any, decoder: Decoder, unread: Any = Unread) -> Any:
         if node.keys is None:  # its own code may not take placeholders, and its keys are positions
             return [Unread(child) for child in encoded[3:]]
         if node.rows is not None:
-            unread = _with_open_dicts(decoder)
+            unread = functools.partial(_with_open_dicts, decoder)
     items = [
         decoder.decode(item) if i < 0 or (keyed and i % 2 == 0) else unread(item)
         for i, item in enumerate(encoded[1:], -first)
@@ -109,13 +110,10 @@ def _open(encoded: Any, decoder: Decoder, unread: Any = Unread) -> Any:
     return decoder.build(tag, items)
 
 
-def _with_open_dicts(decoder: Decoder) -> Any:
+def _with_open_dicts(decoder: Decoder, encoded: Any) -> Any:
     """Like `Unread`, but dicts are built, since a wrapper merges its Python data into them."""
-
-    def unread(encoded: Any) -> Any:
-        return _open(encoded, decoder, unread) if _tag(encoded) == "dict" else Unread(encoded)
-
-    return unread
+    unread = functools.partial(_with_open_dicts, decoder)
+    return _open(encoded, decoder, unread) if _tag(encoded) == "dict" else Unread(encoded)
 
 
 def _missing_key_error(key: Any, path: Path, known: list[Any]) -> schema.MissingKeyError:

@@ -25,7 +25,7 @@ def to_json(tree: Any) -> str:
         FormatError: If the tree holds a value that cannot be saved, or is too deep or too large.
 
     >>> tt.to_json((1, float("nan")))
-    '{"treetensor":1,"tree":["tuple",1,["float","nan"]],"arrays":[],"blocks":{}}'
+    '{"treetensor":2,"tree":["tuple",1,["float","nan"]],"arrays":[],"blocks":{}}'
     """
     encoded, arrays = encode(tree)
     records, blocks = pack(arrays)

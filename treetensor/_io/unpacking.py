@@ -12,12 +12,13 @@ from torch import Tensor
 
 from treetensor._errors import FormatError
 from treetensor._io import schema
-from treetensor._io.arrays import NUMPY_DTYPE, Record, as_tensor, span
+from treetensor._io.arrays import NUMPY_DTYPE, Record, as_tensor, in_order, span
 
 # A record that has been read: its block, whether it is NumPy's, its dtype, its shape, its offset
-# and strides or None, requires_grad, and whether it is a parameter. The garbage collector skips
-# plain tuples, and would spend longer on many dicts or named tuples than it takes to load them.
-Parsed = tuple[str, bool, str, tuple[int, ...], tuple[int, ...] | None, bool, bool]
+# and strides or None, its order of axes or None, requires_grad, and whether it is a parameter. The
+# garbage collector skips plain tuples, and would spend longer on dicts than it takes to load them.
+Sizes = tuple[int, ...]
+Parsed = tuple[str, bool, str, Sizes, Sizes | None, Sizes | None, bool, bool]
 
 
 def parse_record(record: Record) -> Parsed:
@@ -29,6 +30,7 @@ def parse_record(record: Record) -> Parsed:
         record["numpy" if is_numpy else "dtype"],
         _checked_sizes(record["shape"]),
         steps,
+        _checked_sizes(record["order"]) if "order" in record and steps is None else None,
         record.get("requires_grad", False),
         record.get("parameter", False),
     )
@@ -49,18 +51,25 @@ def alignment_of(record: Parsed) -> int:
     return _numpy_dtype(dtype).alignment if is_numpy else _torch_dtype(dtype).itemsize
 
 
-def unpack(records: Sequence[Parsed], blocks: Mapping[str, Any]) -> list[Any]:
-    """The array of each record, as a view of its block: a writable buffer or a vector of bytes."""
+def unpack(records: Sequence[Parsed], blocks: Mapping[str, Any], reorder: bool = True) -> list[Any]:
+    """The array of each record, as a view of its block: a writable buffer or a vector of bytes.
+
+    With `reorder`, a tensor whose axes lay in another order than row-major is copied into that.
+    """
     uses = Counter([record[0] for record in records])
     # The views of one block get one storage, by which torch and `pack` know that they overlap.
     vectors = {name: as_tensor(blocks[name]) for name, count in uses.items() if count > 1}
     arrays: list[Any] = []
-    for name, is_numpy, dtype, shape, steps, requires_grad, parameter in records:
+    for name, is_numpy, dtype, shape, steps, order, requires_grad, parameter in records:
         block = vectors[name] if name in vectors else blocks[name]
         if is_numpy:
             arrays.append(as_tensor(block).numpy().view(_numpy_dtype(dtype)).reshape(shape))
             continue
         tensor = _view(block, _torch_dtype(dtype), shape, steps)
+        if order and name in vectors:  # many copies of one block would take unbounded memory
+            raise ValueError("a tensor with an order of axes shares its block")
+        if order and reorder:
+            tensor = in_order(tensor, order)
         if parameter:
             tensor = torch.nn.Parameter(tensor, requires_grad)
         elif requires_grad is not False:
