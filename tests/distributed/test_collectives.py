@@ -1,4 +1,7 @@
 import functools
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -63,6 +66,61 @@ def test_each_op_on_each_dtype(rank, size):
 
 
 @on_each_rank
+def test_a_nan_on_any_rank_is_the_min_and_the_max(rank, size):
+    for source in range(size):
+        values = torch.randn(size, 40)
+        values[source, :30], values[:, -1], values[0, -2] = torch.nan, -torch.inf, torch.inf
+        parts = [
+            values.to(x) for x in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+        ]
+        for op, truth in {"min": torch.amin, "max": torch.amax}.items():
+            found = all_reduce([x[rank] for x in parts], op)
+            expected = [truth(x, 0) for x in parts]
+            torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    assert all_reduce(torch.zeros(0), "max").shape == (0,)
+
+
+class Counted(tt.TensorWrapper):
+    x: torch.Tensor
+    count: object = None
+    version: int = tt.field(static=True, default=2)
+
+
+@on_each_rank
+def test_a_sum_or_a_product_refuses_python_numbers(rank, size):
+    x = torch.ones(2)
+    numbers = [{"x": x, "count": n} for n in (5, 0.5, np.int64(5))]
+    for tree in (*numbers, Counted(x, 5), Counted(x, [5, 5])):
+        for op in ("sum", "prod"):
+            with pytest.raises(tt.StructureError, match=r"number at path \('count',\).*tensor"):
+                all_reduce(tree, op)
+        for op in ("mean", "min", "max"):
+            assert_same(all_reduce(tree, op), tree)
+    found = all_reduce([Counted(x, torch.tensor(5)), "name", True, None])
+    assert_same(found, [Counted(x * size, torch.tensor(5 * size)), "name", True, None])
+
+
+@on_each_rank
+def test_no_tensor_waits_for_the_cycle_collector(rank, size):
+    def refused(tree):
+        try:
+            all_reduce(tree, "median" if rank else "sum")
+        except ValueError:
+            return None
+
+    def references(call):
+        tree = [batch_of([1]), tt.TensorStruct({"p": Normal(torch.ones(2), 1.0)})]
+        return [weakref.ref(x) for x in tt.tree_leaves([tree, call(tree)])]
+
+    gc.disable()
+    try:
+        for call in (all_reduce, broadcast, all_gather, refused):
+            assert not any([x() is not None for x in references(call)]), call
+    finally:
+        gc.enable()
+
+
+@on_each_rank
 def test_mean(rank, size):
     def tree(x):
         return [torch.tensor(x), torch.tensor([x * 1j]), np.array([x]), torch.tensor(6e4).half()]
@@ -82,7 +140,7 @@ def test_keys_pair_by_name_and_keep_their_own_order(rank, size):
 
 
 @on_each_rank
-def test_ties_are_kept_and_counted_once(rank, size):
+def test_shared_tensors_are_kept_and_counted_once(rank, size):
     x = torch.ones(2)
     for call in (all_reduce, broadcast, all_gather):
         a, b, equal = call([x, x.view(2), x.clone()])
@@ -94,7 +152,7 @@ def test_ties_are_kept_and_counted_once(rank, size):
 
 
 @on_each_rank
-def test_ties_on_one_rank_only(rank, size):
+def test_sharing_on_one_rank_only(rank, size):
     x = torch.ones(1)
     tree = [x, x * 2 if rank else x]
     assert [y.item() for y in all_reduce(tree)] == [size, 2 * size - 1]
@@ -186,3 +244,21 @@ def test_the_rows_of_a_sharded_plate_are_not_paired_across_ranks(rank, size):
             call({"x": part})
     assert torch.equal(all_gather(tt.untag(part)), rows)
     assert all_reduce(part.sum("data")) == 15
+
+
+@on_each_rank
+def test_rows_are_padded_to_the_longest_on_any_rank(rank, size):
+    row = torch.ones(1, rank + 1)
+    length = all_reduce(torch.tensor(row.shape[1]), "max").item()
+    padded = torch.nn.functional.pad(row, (0, length - row.shape[1]))
+    assert all_gather(padded).equal(torch.ones(size, size).tril())
+
+
+@on_each_rank
+def test_each_thread_has_its_own_group(rank, size):
+    def work(number, group):
+        return [all_reduce(torch.full((number,), i), group=group).sum().item() for i in range(5)]
+
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(work, (1, 2), [dist.new_group(), dist.new_group()]))
+    assert found == [[number * i * size for i in range(5)] for number in (1, 2)]

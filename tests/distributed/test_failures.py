@@ -52,7 +52,7 @@ def test_shapes_that_differ_but_fill_the_same_buffer(rank, size):
 
 @on_each_rank
 def test_constants_must_agree(rank, size):
-    for call in (all_reduce, all_gather):
+    for call in (lambda tree: all_reduce(tree, "max"), all_gather):
         with pytest.raises(tt.StructureError, match="'step'"):
             call({"x": X, "step": rank})
     with pytest.raises(tt.StructureError, match="'tokens'"):

@@ -25,6 +25,10 @@ NODES = {
     "struct": (lambda x: tt.TensorStruct({"in": {"x": x}}), lambda node: node["in", "x"]),
     "wrapper": (lambda x: Features(x, ["row"] * len(x)), lambda node: node.hidden),
     "plated": (lambda x: tt.tag(x, "data"), tt.untag),
+    "struct_of_distribution": (
+        lambda x: tt.TensorStruct({"policy": torch.distributions.Normal(x, 1.0)}),
+        lambda node: node["policy"].loc,
+    ),
     "struct_of_wrapper": (
         lambda x: tt.TensorStruct({"f": Features(x, ["row"] * len(x))}),
         lambda node: node["f"].hidden,
@@ -113,7 +117,10 @@ def test_tree_functions_keep_dtensors(rank, size):
 
 @on_each_rank
 def test_dtensors_are_not_sent_or_saved_in_part(rank, size):
-    tree = {"w": sharded(size)[1]}
+    whole, x = sharded(size)
+    tree = {"w": x}
+    assert tt.from_json(tt.to_json(tt.tree_map(DTensor.full_tensor, tree)))["w"].equal(whole)
+    assert tt.distributed.all_reduce(x.full_tensor(), "max").equal(whole)
     for call in (tt.distributed.all_reduce, tt.distributed.broadcast, tt.to_json):
         with pytest.raises(ValueError, match=r"DTensor at path \('w',\).*full_tensor"):
             call(tree)

@@ -128,3 +128,12 @@ def test_a_marginal_likelihood_of_a_shard_is_a_share(rank, size):
         tt.expectation([likelihood(rows, rows.plates), -shift.log_prob], shift)
     with pytest.raises(tt.PlateError, match="share the draw 'z'"):
         likelihood(rows, ())
+
+
+@on_each_rank
+def test_each_rank_loads_its_own_rows(rank, size):
+    params, x = {"w": torch.randn(3), "b": torch.randn(())}, torch.randn(7, 3)
+    own = x.tensor_split(size)[rank]
+    rows = tt.tag(own, tt.Plate("data", len(own), total=100 * len(own) / len(x)))
+    found = all_reduce(tt.func.grad(loss)(params, rows))
+    torch.testing.assert_close(found, torch.func.grad(loss_by_hand)(params, x, 100))

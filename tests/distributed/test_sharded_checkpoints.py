@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import treetensor as tt
 from tests.distributed.world import on_each_rank
@@ -28,3 +28,16 @@ def test_a_node_of_shards_is_saved_as_its_dict(rank, size, tmp_path):
             {"node": kind(distribute_tensor(whole, mesh, [Replicate()]))},
             checkpoint_id=folder / "same",
         )
+
+
+@on_each_rank
+def test_any_tree_is_saved_as_its_leaves(rank, size, tmp_path):
+    whole, mesh = torch.arange(6.0), init_device_mesh("cpu", (size,))
+    params, adam = {"w": distribute_tensor(whole, mesh, [Shard(0)])}, tt.optim.adam(0.1)
+    _, state = adam.update(params, adam.init(params), params)
+    dcp.save({"state": tt.tree_leaves(state)}, checkpoint_id=tmp_path)
+    loaded = adam.init(params)
+    dcp.load({"state": tt.tree_leaves(loaded)}, checkpoint_id=tmp_path)
+    _, expected = adam.update({"w": whole}, adam.init({"w": whole}), {"w": whole})
+    found = [x.full_tensor() if isinstance(x, DTensor) else x for x in tt.tree_leaves(loaded)]
+    torch.testing.assert_close(found, tt.tree_leaves(expected))

@@ -96,23 +96,24 @@ class Channel:
         every rank, and that value. If `prepare` fails on any rank, or the outlines differ, all
         ranks raise.
         """
-        failure = None
         try:
             offer, kept = prepare()
             texts = [json.dumps(offer.outline, sort_keys=True), json.dumps(offer.notes)]
         except Exception as error:
             # The other ranks are waiting, so tell them before raising the error.
-            failure = error
-            texts = [json.dumps(f"{type(error).__name__}: {error}"), ""]
+            self._compare([json.dumps(f"{type(error).__name__}: {error}"), ""])
+            raise
+        outlines, notes = self._compare(texts)
+        if outlines is not None:
+            raise self._mismatch_error(outlines)
+        return self._exchange(texts[1], notes) or [offer.notes] * self.size, kept
+
+    def _compare(self, texts: list[str]) -> tuple[list[Any] | None, list[list[int]]]:
+        """Each rank's outline, or None if they are equal, and the summary of each rank's notes."""
         own = torch.tensor([_length_and_digest(text) for text in texts], device=self._default)
         summaries = torch.stack(self.gather(own.view(-1), [own.numel()] * self.size))
         outlines, notes = summaries.view(self.size, 2, -1).unbind(1)
-        found = self._exchange(texts[0], outlines.tolist())
-        if failure is not None:
-            raise failure
-        if found is not None:
-            raise self._mismatch_error(found)
-        return self._exchange(texts[1], notes.tolist()) or [offer.notes] * self.size, kept
+        return self._exchange(texts[0], outlines.tolist()), notes.tolist()
 
     def _exchange(self, text: str, summaries: list[list[int]]) -> list[Any] | None:
         """Each rank's JSON value, or None if the summaries show that all have the same."""

@@ -5,6 +5,7 @@ they are only copied. Python data travels as JSON. Whatever can fail on one rank
 `Channel.agree` or after the last collective, so that no rank is left waiting.
 """
 
+from numbers import Number
 from typing import Any, TypeVar
 
 import numpy as np
@@ -49,8 +50,8 @@ def all_reduce(tree: T, op: str = "sum", group: Any = None) -> T:
     """Combine each tensor with its counterparts on the other ranks, in one collective per dtype.
 
     Args:
-        tree: A tree with the same structure, shapes and dtypes on each rank. Python numbers and
-            other data are constants: they must agree, and pass through.
+        tree: A tree with the same structure, shapes and dtypes on each rank. Python data must
+            agree, and passes through. A sum or a product refuses Python numbers.
         op: `"sum"`, `"mean"`, `"prod"`, `"min"` or `"max"`.
         group: The process group. The default is all ranks.
 
@@ -58,7 +59,7 @@ def all_reduce(tree: T, op: str = "sum", group: Any = None) -> T:
         A new tree of the same structure, whose tensors are detached.
 
     Raises:
-        StructureError: If the ranks' trees or calls differ, `op` does not suit a dtype, or another
+        StructureError: If the ranks' trees or calls differ, `op` does not suit a leaf, or another
             rank's input is refused.
         PlateError: If a plate has a `total`, as a shard does.
         ValueError: If `op` is unknown, or this rank is not in `group`.
@@ -76,14 +77,16 @@ def all_reduce(tree: T, op: str = "sum", group: Any = None) -> T:
             raise ValueError(f"op must be one of {list(_OPS)}, not {op!r}.")
         parts = TreeParts(_unsharded(tree, "all_reduce"))
         tensors = [_reducible(array, op, place) for place, array in parts.arrays.items()]
+        if op in ("sum", "prod"):
+            _refuse_numbers(parts, op)
         outline = _outline(parts, f"all_reduce(op={op!r})")
         outline |= {place: fingerprint(value) for place, value in parts.data.items()}
-        return Offer(outline, _ties(parts)), (parts, tensors)
+        return Offer(outline, _sharing(parts)), (parts, tensors)
 
-    ties, (parts, tensors) = channel.agree(prepare)
-    # Tensors that are tied on some ranks only are reduced separately.
+    sharing, (parts, tensors) = channel.agree(prepare)
+    # Tensors that are shared on some ranks only are reduced separately.
     firsts: dict[tuple[int, ...], int] = {}
-    sources = [firsts.setdefault(tie, i) for i, tie in enumerate(zip(*ties))]
+    sources = [firsts.setdefault(key, i) for i, key in enumerate(zip(*sharing))]
     buckets: dict[torch.dtype, list[int]] = {}
     for i in firsts.values():
         buckets.setdefault(tensors[i].dtype, []).append(i)
@@ -111,6 +114,17 @@ def _unsharded(tree: Any, call: str) -> Any:
     return tree
 
 
+def _refuse_numbers(parts: TreeParts, op: str) -> None:
+    """Refuse a number that may be a count or a constant. Equal bools give one result either way."""
+    for place in [place for place in parts.data if place not in parts.static]:
+        for leaf in tree_leaves(parts.data[place]):
+            if isinstance(leaf, Number) and not isinstance(leaf, bool):
+                raise StructureError(
+                    f"The Python number at {place} may be meant as a constant or for the {op}. For "
+                    f"the {op}, make it a tensor. For a constant, leave it out or make it static."
+                )
+
+
 def _reducible(array: Any, op: str, place: str) -> Tensor:
     """`array` as a detached tensor, if `op` can be applied to its dtype."""
     if isinstance(array, np.ndarray) and array.dtype.kind in "biufc":
@@ -129,18 +143,25 @@ def _reducible(array: Any, op: str, place: str) -> Tensor:
 def _reduce(flat: Tensor, op: str, channel: Channel) -> Tensor:
     """Reduce one flat buffer over the ranks. It may be overwritten, or change its dtype.
 
-    A mean of float16 values is taken in float32, because their sum may overflow.
+    A mean of float16 values is taken in float32, because their sum may overflow. A backend's min
+    and max may drop a NaN, so a flag for each element travels along.
     """
     name: Any = _OPS[op][flat.dtype is torch.bool]
     wide = op == "mean" and flat.dtype is torch.float16
     flat = flat.to(torch.float32 if wide else _SENT_AS[flat.dtype])
+    flagged = op in ("min", "max") and flat.is_floating_point()
+    if flagged:
+        flat = torch.cat([flat, flat.isnan().to(flat.dtype) * (1 if op == "max" else -1)])
     if len(flat):
         dist.all_reduce(flat, getattr(dist.ReduceOp, name), channel.group)
+    if flagged:
+        values, flags = flat.tensor_split(2)
+        return values.masked_fill_(flags != 0, torch.nan)
     return flat.div_(channel.size) if op == "mean" else flat
 
 
 def broadcast(tree: T, src: int = 0, group: Any = None) -> T:
-    """Send the tree of one rank to all ranks, with its tensors, ties, token lists and constants.
+    """Send the tree of one rank to all ranks, with its tensors, their sharing and its Python data.
 
     Args:
         tree: A tree with the same structure, shapes and dtypes on each rank.
@@ -172,7 +193,7 @@ def broadcast(tree: T, src: int = 0, group: Any = None) -> T:
 
     notes, (parts, flat) = channel.agree(prepare)
     theirs = notes[ranks.index(src)]
-    if sum(theirs["sizes"]) != len(flat):  # the ranks' ties or NumPy string widths differ
+    if sum(theirs["sizes"]) != len(flat):  # the ranks' sharing or NumPy string widths differ
         flat = flat.new_empty(sum(theirs["sizes"]))
     if len(flat):
         dist.broadcast(flat, src, group)
@@ -213,11 +234,11 @@ def all_gather(tree: T, group: Any = None) -> T:
     trees = [parts.build(_unpack_values(parts, *pair)) for pair in zip(notes, flats)]
     with torch.no_grad():
         joined = TreeParts(cat(trees))
-    return joined.build(joined.data | _restore_ties(joined.arrays, list(parts.arrays), notes))
+    return joined.build(joined.data | _shared_again(joined.arrays, list(parts.arrays), notes))
 
 
-def _restore_ties(arrays: dict[str, Any], places: list[str], notes: list[Any]) -> dict[str, Any]:
-    """Detach the joined arrays, and tie those that were tied on every rank that had data.
+def _shared_again(arrays: dict[str, Any], places: list[str], notes: list[Any]) -> dict[str, Any]:
+    """Detach the joined arrays, and share those that were shared on every rank that had data.
 
     Their values are compared too, because a wrapper may hold one tensor in two fields that have
     different batch axes.
@@ -225,10 +246,10 @@ def _restore_ties(arrays: dict[str, Any], places: list[str], notes: list[Any]) -
     firsts: dict[Any, Any] = {}
     results = {place: x.detach() if isinstance(x, Tensor) else x for place, x in arrays.items()}
     for i, place in enumerate(places):
-        ties = [(theirs["ties"][i], theirs["sizes"]) for theirs in notes]
-        key = tuple(tie if sizes[tie] else None for tie, sizes in ties)
+        found = [(theirs["sharing"][i], theirs["sizes"]) for theirs in notes]
+        key = tuple(source if sizes[source] else None for source, sizes in found)
         first = firsts.setdefault(key, results[place])
-        if any(tie is not None for tie in key) and same_values(first, results[place]):
+        if any(source is not None for source in key) and same_values(first, results[place]):
             results[place] = first
     return results
 
@@ -248,7 +269,7 @@ def _describe(array: Any, shapes: bool) -> str:
     return f"a NumPy {dtype} array of {size}"
 
 
-def _ties(parts: TreeParts) -> list[int]:
+def _sharing(parts: TreeParts) -> list[int]:
     """For each array, its position among the distinct ones."""
     positions: dict[Any, int] = {}
     return [positions.setdefault(array_key(x), len(positions)) for x in parts.arrays.values()]
@@ -259,18 +280,18 @@ def _pack(parts: TreeParts, call: str, channel: Channel, shapes: bool) -> tuple[
 
     A callable cannot be sent. Each rank keeps its own, and the outline checks that they match.
     """
-    outline, ties, data = _outline(parts, call, shapes), _ties(parts), {}
+    outline, sharing, data = _outline(parts, call, shapes), _sharing(parts), {}
     for place, value in sorted(parts.data.items()):
         outline[place] = fingerprint(value) if callable(value) else "Python data"
         try:
             data[place] = None if callable(value) else to_json(value)
         except FormatError as error:
             raise FormatError(f"Cannot send the data at {place}. Within it: {error}") from None
-    distinct = list(dict(zip(ties, parts.arrays.values())).values())
+    distinct = list(dict(zip(sharing, parts.arrays.values())).values())
     device = channel.device_for(distinct)
     pieces = [bytes_of(array).to(device) for array in distinct]
     notes = {
-        "ties": ties,
+        "sharing": sharing,
         "records": [record_of(array) for array in distinct],
         "sizes": [piece.numel() for piece in pieces],
         "data": data,
@@ -283,12 +304,12 @@ def _unpack_values(parts: TreeParts, notes: Any, flat: Tensor) -> dict[str, Any]
     """The values that a rank packed, by place, on the devices of this rank's `parts`."""
     pieces = flat.split(notes["sizes"])
     arrays: dict[int, Any] = {}
-    for tie, own in zip(notes["ties"], parts.arrays.values()):
-        if tie not in arrays:
-            block = pieces[tie].to(own.device if isinstance(own, Tensor) else "cpu", copy=True)
-            record = parse_record(notes["records"][tie] | {"block": ""})
-            (arrays[tie],) = unpack([record], {"": block})
-    values = {place: arrays[tie] for place, tie in zip(parts.arrays, notes["ties"])}
+    for i, own in zip(notes["sharing"], parts.arrays.values()):
+        if i not in arrays:
+            block = pieces[i].to(own.device if isinstance(own, Tensor) else "cpu", copy=True)
+            record = parse_record(notes["records"][i] | {"block": ""})
+            (arrays[i],) = unpack([record], {"": block})
+    values = {place: arrays[i] for place, i in zip(parts.arrays, notes["sharing"])}
     for place, text in notes["data"].items():
         values[place] = parts.data[place] if text is None else from_json(text)
     return values

@@ -22,6 +22,7 @@ from treetensor._tree.leaves import hides_tensors, show_path, unregistered_error
 from treetensor._tree.registry import NAMESPACE, NODES, qualified_name
 from treetensor._tree.walk import Path, is_node, one_level, too_deep_error
 from treetensor._wrapper import fields
+from treetensor._wrapper.dataclass_setup import schema_of
 
 Build = Callable[[Mapping[str, Any]], Any]
 
@@ -32,6 +33,7 @@ class TreeParts:
     Attributes:
         arrays: The tensors and NumPy arrays, sorted by place.
         data: The other leaves, and the lists and constants of wrappers.
+        static: The places of the wrappers' fields that are declared static.
         outline: A line of text for each node.
         build: Makes a tree of this structure from values for `arrays` and `data`.
     """
@@ -39,6 +41,7 @@ class TreeParts:
     def __init__(self, tree: Any) -> None:
         self.arrays: dict[str, Any] = {}
         self.data: dict[str, Any] = {}
+        self.static: set[str] = set()
         self.outline: dict[str, str] = {}
         try:
             self.build = self._visit(tree, ())
@@ -64,6 +67,8 @@ class TreeParts:
             self.data[place] = value
             return lambda values: values[place]
         self.outline[place] = _describe_node(value)
+        if isinstance(value, fields.WrapperBase):
+            self.static.update(show_path((*path, name)) for name in schema_of(type(value)).static)
         children, rebuild = _children_and_rebuild(value)
         builds = [self._visit(child, (*path, key)) for key, child in children.items()]
         return lambda values: rebuild([build(values) for build in builds])
