@@ -183,14 +183,16 @@ def test_compiled_code_has_the_same_rule(compiled):
         if self.last is None:
             self.last = torch.arange(3)
         self.seen = y
-        return y * self.last
+        return y * self.last * self.box.scale
 
-    module, x = module_that(table, last=None), torch.randn(4, 3)
+    module, x = module_that(table, last=None, box=types.SimpleNamespace(scale=2)), torch.randn(4, 3)
     apply, params, state = func.pure(module)
     close(compiled(apply)(params, state, x)[0], module(x))
     apply, params, state = func.pure(module_that(counts, calls=0))
     with pytest.raises(Exception, match=r"changed Layer\.calls"):
         compiled(apply)(params, state, x)
+    with pytest.raises(Exception, match=r"changed Layer\.calls"):
+        compiled(lambda x: apply(params, state, x), dynamic=True)(x)
     apply, params, state = func.pure(module_that(halves))
     with pytest.raises(Exception, match="writes in place to the parameter"):
         compiled(apply)(params, state, x)

@@ -127,6 +127,6 @@ def first_element(tensor: Tensor) -> Tensor:
 
 def static_or(size: int, default: int) -> int:
     """In compiled code: an int if it is a constant. Reading any other would fix its value."""
-    from torch.fx.experimental.symbolic_shapes import has_static_value  # noqa: PLC0415
+    from torch.fx.experimental import symbolic_shapes as shapes  # noqa: PLC0415
 
-    return int(size) if has_static_value(size) else default
+    return int(shapes.guard_scalar(size)) if shapes.has_static_value(size) else default

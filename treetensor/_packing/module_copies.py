@@ -43,6 +43,7 @@ class ModuleCopier:
             the plan's values, which stop at `end`, and have the `empty_types`.
         others: The positions of all else that can change, `objects` aside.
         children: For the position of each object and container, the positions of what it holds.
+        for_compiler: By position, one copy of each plain object, as the compiler cannot make all.
         is_cyclic: Whether a copy refers to itself, as through a bound method.
     """
 
@@ -81,9 +82,12 @@ class ModuleCopier:
         copied = {i for x in self.objects for _, i, _ in x[3]}
         self.others = sorted(copied.union(step[0] for step in self.steps))
         values = self.build(tensors)
+        self.for_compiler = {at: values[at] for at in plan.optional}
         self.others = [i for i in self.others if _can_change(values[i])]
         modules = [
-            weakref.ref(values[at]) for at, *_ in self.objects if isinstance(values[at], nn.Module)
+            weakref.ref(values[at])
+            for at, *_ in self.objects
+            if at not in plan.optional and isinstance(values[at], nn.Module)
         ]
         del values
         self.is_cyclic = any(module() is not None for module in modules)
@@ -103,14 +107,19 @@ class ModuleCopier:
 
     def build(self, tensors: Sequence[Tensor]) -> list[Any]:
         """All values of a new copy. `plan.root` and `objects` give the positions of its modules."""
-        shells = [shell(aux) for shell, aux in self.plan.shells]
-        values = [*self.plan.constants, *tensors, *shells, *self.spare]
+        traced, plan = is_dynamo_compiling(), self.plan
+        made, values = self.for_compiler if traced else {}, [*plan.constants, *tensors]
+        for shell, aux in plan.shells:
+            values.append(made[len(values)] if len(values) in made else shell(aux))
+        values += self.spare
         for at, build, aux, children in self.steps:
-            values[at] = build(aux, [values[i] for i in children])
-        traced = is_dynamo_compiling()
+            if at not in made:
+                values[at] = build(aux, [values[i] for i in children])
         new = [] if traced else list(map(operator.call, self.empty_types))
         unused = iter(new)
         for at, shared, empty, copied, built in self.objects:
+            if at in made:
+                continue
             attributes = values[at].__dict__
             if traced:  # the compiler cannot trace `update`, and would guard each dict it copies
                 for name in shared:
@@ -185,7 +194,8 @@ def _plain_objects(graph: ObjectGraph) -> list[Vertex]:
     modules = set(graph.modules)
     for module in graph.modules:
         for name, child in zip(module.parts.keys, module.children):  # type: ignore[union-attr]
-            parts, seen, pending = [], set(), [] if name in _TORCHS else [child]
+            parts: list[Vertex] = []
+            seen, pending = set(), [] if name in _TORCHS else [child]
             while pending and len(parts) <= _MAX_PARTS:
                 part = pending.pop()
                 if part not in seen and part not in modules and _is_plain(part):

@@ -37,6 +37,7 @@ class Plan:
         steps: How to build each container or fill each object, as (function, static data, the
             positions of its children in the list).
         root: The position of the result in the list.
+        optional: The positions of the objects that are copied only because of `also`.
         with_rows: The steps that build a wrapper, whose static data holds its lists.
     """
 
@@ -50,7 +51,8 @@ class Plan:
         replaced = _replaced_numbers(graph, numbers)
         holders = _ancestors(graph, replaced)
         _check_closures(graph, holders)
-        copied = _ancestors(graph, [*holders, *graph.modules, *also])
+        needed = _ancestors(graph, [*holders, *graph.modules])
+        copied = _ancestors(graph, [*needed, *also]) if also else needed
         constants, objects, containers = _build_order(graph.root, copied, replaced)
         position = {vertex: i for i, vertex in enumerate(constants)}
         position |= {vertex: len(constants) + number for vertex, number in replaced.items()}
@@ -73,6 +75,7 @@ class Plan:
                 children.append(position[vertex])
             self.steps.append((parts.build, parts.aux, tuple(children)))
         self.root = position[graph.root]
+        self.optional = [position[vertex] for vertex in objects if vertex not in needed]
         nodes = [NODES.get(type(vertex.value)) for vertex in containers]
         self.with_rows = [i for i, node in enumerate(nodes) if node and node.rows]
 

@@ -5,6 +5,7 @@ runs under a guard, which stops it before it writes to one. It then starts again
 """
 
 import contextlib
+from collections import deque
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -106,7 +107,11 @@ class ModuleCaller:
         self.expected |= {(at, name) for at in self.recurrent for name in FLAT_WEIGHTS}
         weights = [x for at in self.recurrent for x in modules[at].parameters()]
         self.recurrent_weights = sorted({number_of[id(x)] for x in weights if id(x) in number_of})
-        self.with_buffers = [at for at, part in modules.items() if getattr(part, BUFFERS)]
+        self.with_buffers = [
+            at
+            for at, part in modules.items()
+            if getattr(part, BUFFERS) and at not in self.copier.for_compiler
+        ]
         self.attributes = [x for x in self.copier.plan.constants if isinstance(x, Tensor)]
         self._copy_these(buffers)
 
@@ -137,7 +142,8 @@ class ModuleCaller:
                 given = tree_map(lambda x, copies=copies: copies.get(id(x), x), given)
             watched = [*[tensors[i] for i in fixed], *self.attributes, *inputs]
             counts = list(map(write_count, watched))
-            with guarded(watched) if rewind else contextlib.nullcontext([]) as touched:
+            guard: Any = guarded(watched) if rewind else _NOTHING
+            with guard as touched:
                 *result, changes = self._run_copy(method, tensors, *given)
             if not (rewind and touched):
                 break
@@ -276,7 +282,7 @@ class ModuleCaller:
                     "have, so it would be lost. Call the module once before func.pure, to settle "
                     "its tensors, and freeze a parameter that each call replaces."
                 )
-            if isinstance(owner, (dict, list, set)):
+            if isinstance(owner, (dict, list, set, deque)):
                 changes[at, None] = self.copier.names.get(at, f"a {type(owner).__name__}")
             else:
                 changes[at, key] = name
@@ -285,8 +291,8 @@ class ModuleCaller:
         # An attribute may say what a table holds, as in dynamic rotary embeddings. If the table has
         # not merely grown, a later call would find the new table beside the old attribute.
         for held, key in self.expected.intersection(spots) if changes else ():
-            at = self.registries.get(held)
-            if at is not None and key in getattr(values[at], UNSAVED):
+            at = self.registries.get(held, -1)
+            if at >= 0 and key in getattr(values[at], UNSAVED):
                 beside = [name for spot, name in changes.items() if spot[0] == at]
                 if beside and before[held][key].shape == values[held][key].shape:
                     raise RefusedCall(_PYTHON_STATE.format(beside[0], "would read"))
@@ -304,27 +310,31 @@ class ModuleCaller:
 
     def _run_traced(self, method: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> Any:
         """Compiled code cannot be watched, so a call on made-up values stands in for it."""
+        refusal: str | None = ""
         if self._may_write(method):
             refusal = self._try_out(method, outline(tensors), outline(args), outline(kwargs))
-            if refusal:
-                raise RefusedCall(refusal)
-        # The compiler removes the copies that nothing writes to.
-        args, kwargs = _cloned(args), _cloned(kwargs)
-        return self._run_copy(method, tensors, args, kwargs, True)[:3]
+        if not refusal:  # the compiler removes the copies that nothing writes to
+            result = self._run_copy(method, tensors, _cloned(args), _cloned(kwargs), True)[:3]
+        if refusal is None:  # by now the dynamic sizes that must fit the weights are known
+            refusal = self._try_out(method, outline(tensors), outline(args), outline(kwargs))
+        if refusal:
+            raise RefusedCall(refusal)
+        return result
 
     @run_while_tracing
     def _may_write(self, method: Any) -> bool:
         return not _WRITING_NAMES.isdisjoint(self._names(method))
 
     @run_while_tracing
-    def _try_out(self, method: Any, *outlines: Any) -> str:
+    def _try_out(self, method: Any, *outlines: Any) -> str | None:
+        """The message of a refusal, or "", or None if made-up values do not suit the module."""
         rewind = noise_rewinder()
         try:
             run_apart(lambda: self._run_eagerly(method, *made_up(outlines)))
         except RefusedCall as refusal:
             return str(refusal)
-        except Exception:  # the made-up values do not suit this module
-            pass
+        except Exception:
+            return None
         finally:
             rewind()
         return ""

@@ -116,6 +116,9 @@ def names_in_code(classes: Iterable[type], method: Any) -> set[str]:
         for name, value in () if cls.__module__.startswith("torch.nn.") else vars(cls).items():
             if inspect.isfunction(value := value.fget if type(value) is property else value):
                 codes[name].append(getattr(inspect.unwrap(value), "__code__", None))
+    codes.pop(
+        "unmerge", None
+    )  # adapters run it by their flags alone, so at the first call or never
     names = ["", "forward", "__call__", *(method.split(".") if isinstance(method, str) else ())]
     for name in names:  # grows as it is read
         for code in filter(None, codes.pop(name, ())):
