@@ -25,9 +25,10 @@ def test_each_kind_of_tree_goes_in_and_comes_out(name):
     def fn(tree):
         return tree, tt.tree_map(torch.clone, tree), squares(tree)
 
-    jitted = counted(fn)
+    jitted, first = counted(fn), CORPUS[name]()
     for _ in range(3):
-        tree = CORPUS[name]()
+        # Values of another draw would be another signature.
+        tree = tt.tree_map(lambda x: x * 2, first) if name == "draws" else CORPUS[name]()
         assert_same(jitted(tree), fn(tree))
     assert len(jitted.runs) == 1
 
@@ -73,6 +74,13 @@ def test_each_estimator(estimator, family, keyed):
         check(random.seeded(func.grad(loss)), calls)
     else:
         check(func.grad(loss), normals(3, (5, 3)))
+
+
+def test_a_cost_belongs_to_the_draw_that_it_was_given():
+    jitted = func.jit(torch.square)
+    for _ in range(3):
+        z = tt.sample("z", D.Poisson(3.0), E.ScoreFunction(4))
+        assert tt.expectation(jitted(z.value), z) == tt.untag(z.value).square().mean()
 
 
 def hmm(moves, data):

@@ -225,7 +225,8 @@ class Recorder(TorchDispatchMode):
                 if buffer.size or buffer.is_outer:
                     raise Unrecordable("resizes a tensor in place. Make a new one instead")
                 self._add_empty(self.memory.add(tensor, self.count + 1))
-        now = dict(zip(step.writes, map(self.memory.view_of, tensors)))
+        views = [self.memory.view_of(x) for x in tensors]  # `set_` may bring in other memory
+        now = dict(zip(step.writes, views))
         if any([old != new for old, new in now.items()]):
             step.args, step.kwargs = step.replace_views(lambda x: now.get(x, x))
             step.writes = list(now.values())

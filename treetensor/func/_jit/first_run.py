@@ -19,7 +19,7 @@ from treetensor._errors import StructureError
 from treetensor._tree.describe import describe
 from treetensor._tree.walk import tree_leaves
 from treetensor.func._jit import text
-from treetensor.func._jit.signature import Call, static_numbers
+from treetensor.func._jit.signature import Call, marked_plates, static_numbers
 from treetensor.func._jit.snapshot import ATOMS, Snapshot
 from treetensor.func._jit.surroundings import Surroundings, static_data
 
@@ -72,6 +72,7 @@ class Version:
     Attributes:
         program, result: Without them, the function is called.
         problem: Why there are none, if that deserves a warning.
+        draws: The plates of draws that the result has from the arguments. Each draw has its own.
         texts: The lists of wrappers that the function read, as text, by their number as leaves.
     """
 
@@ -80,12 +81,15 @@ class Version:
     result: Result | None = None
     problem: str | None = None
     numbers: list[Any] = dataclasses.field(default_factory=list)
+    draws: list[Any] = dataclasses.field(default_factory=list)
     texts: dict[int, str] = dataclasses.field(default_factory=dict)
 
     def misfit(self, call: Call) -> str | None:
         """What differs in a call of the same signature, apart from the values of tensors."""
         if self.numbers and self.numbers != static_numbers(call.treedef):
             return "the type of a static field changes"
+        if self.draws and not {*map(id, self.draws)} <= {*map(id, marked_plates(call.treedef))}:
+            return "it returns values of a draw that is made outside it. Jit the draw too"
         for i, contents in self.texts.items():
             if repr(call.leaves[i].value) != contents:
                 return f"it reads a list in {call.show(i)}, and that changes"
@@ -125,7 +129,10 @@ def first_run(fn: Callable[..., Any], call: Call, backend: str | None) -> tuple[
             record, closed_over = recorder.finish(parts.outputs, reachable)
             if record.generators and surroundings.may_seed():
                 raise Unrecordable("seeds torch's generator. Draw inside random.seeded")
-            parts.outputs = []
+            parts.outputs, returned = [], {*map(id, marked_plates(treedef))}
+            version.draws = [
+                x for x in marked_plates(call.treedef) if x.kind == "sample" and id(x) in returned
+            ]
             version.program, version.result = (
                 Program(record, call.tensors, closed_over, backend),
                 parts,

@@ -11,6 +11,7 @@ from treetensor._compat.recording.program import first_equal, form_of, settings
 from treetensor._tree.leaves import show_path
 from treetensor._tree.walk import paths_of, tree_flatten
 from treetensor.func._jit.snapshot import ATOMS, atom_key
+from treetensor.func._jit.surroundings import static_data
 from treetensor.func._jit.text import flatten_with_boxes, is_text
 
 
@@ -51,6 +52,12 @@ def static_numbers(treedef: Any) -> list[Any]:
 
     treedef.walk([None] * treedef.num_leaves, note)
     return found
+
+
+def marked_plates(treedef: Any) -> list[Any]:
+    """The plates that a draw or a shard made. Structures take them for any equal plate."""
+    frames = [x for x in static_data(treedef) if type(x).__module__.startswith("treetensor.")]
+    return [plate for x in frames for plate in getattr(x, "plates", ()) if plate._origin]
 
 
 class Call:
