@@ -78,7 +78,7 @@ def build(head, model_type, **settings):
 
 def with_lora(make, *targets):
     def adapted():
-        options = {"r": 2, "lora_dropout": 0.1, "init_lora_weights": False}
+        options = {"r": 2, "lora_alpha": 2, "lora_dropout": 0.1, "init_lora_weights": False}
         return peft.get_peft_model(make(), peft.LoraConfig(target_modules=targets, **options))
 
     return adapted
