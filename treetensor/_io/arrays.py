@@ -59,20 +59,10 @@ def bytes_of(array: Any) -> Tensor:
     """The elements of a tensor or NumPy array in row-major order, as a vector of bytes."""
     if isinstance(array, np.ndarray):
         return as_tensor(np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8))
-    dense = _copyable(array.detach().resolve_conj().resolve_neg()).contiguous()
+    plain = array.detach().resolve_conj().resolve_neg()
+    # torch cannot copy some of its narrowest dtypes, but can copy their bytes.
+    dense = (plain.view(torch.uint8) if plain.itemsize == 1 else plain).contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-
-
-def _copyable(tensor: Tensor) -> Tensor:
-    """torch cannot copy some of its narrowest dtypes, but can copy their bytes."""
-    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-
-
-def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
-    """A copy whose axes lie in memory in the given order, the outermost first."""
-    source = _copyable(tensor)
-    copy = torch.empty_permuted(source.shape, order, dtype=source.dtype, device=source.device)
-    return copy.copy_(source).view(tensor.dtype).detach()
 
 
 def _order_of(tensor: Tensor) -> list[int]:

@@ -36,12 +36,14 @@ class Contents:
         schema.check_version(int(metadata[VERSION]))
         self._checksum = version1_checksum if int(metadata[VERSION]) == 1 else checksum
         expected, *checksums = metadata[CHECKSUMS].split(" ")
-        if self._checksum(metadata[STRUCTURE].encode()) != expected:
+        structure = metadata[STRUCTURE]
+        if self._checksum(structure.encode()) != expected:
             raise _damaged("its structure")
         if len(file.entries) != len(checksums):
             raise ValueError(f"it has {len(file.entries)} tensors and {len(checksums)} checksums")
         self._checksums = dict(zip(sorted(file.entries), checksums))
-        document = schema.loads(metadata[STRUCTURE], _parse_object)
+        # Each JSON object but the outermost is the record of an array.
+        document = schema.loads(structure, lambda x: x if "tree" in x else parse_record(x))
         self.tree, self.records = document["tree"], list(document["arrays"])
         if not set(map(type, self.records)) <= {tuple}:
             raise ValueError("the record of an array is no JSON object")
@@ -78,11 +80,6 @@ class Contents:
             if result() != self._checksums[name]:
                 raise _damaged(f"the tensor {name!r}")
         return blocks
-
-
-def _parse_object(found: dict[str, Any]) -> Any:
-    """Parse a JSON object of a structure. All except the outermost are records of arrays."""
-    return found if "tree" in found else parse_record(found)
 
 
 def _damaged(part: str) -> FormatError:

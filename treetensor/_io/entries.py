@@ -5,7 +5,6 @@ fails for a file that is larger than memory. So the header is read here, and is 
 library's rules: the entries fill the rest of the file exactly, and their sizes fit their shapes.
 """
 
-import contextlib
 import functools
 import json
 import mmap
@@ -13,16 +12,13 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Iterator
 from io import BufferedReader
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from treetensor._errors import FormatError
 from treetensor._io import schema
-from treetensor._io.replacing import check_regular
 
 Entry = tuple[int, int, str, tuple[int, ...]]  # first byte, end, dtype and shape
 
@@ -105,13 +101,6 @@ def _no_reserve() -> int:
         return 0
     # Python has a name for it from 3.13 on.
     return getattr(mmap, "MAP_NORESERVE", 0x40 if platform.machine().startswith("ppc") else 0x4000)
-
-
-@contextlib.contextmanager
-def open_entries(path: Path) -> Iterator[EntryFile]:
-    check_regular(path)
-    with path.open("rb") as file:
-        yield EntryFile(file)
 
 
 def starts_as_safetensors(data: bytes | bytearray) -> bool:

@@ -23,9 +23,9 @@ from treetensor._io.checksums import checksum, in_background
 from treetensor._io.contents import CHECKSUMS, STRUCTURE, VERSION, Contents
 from treetensor._io.decode import Decoder
 from treetensor._io.encode import encode
-from treetensor._io.entries import DTYPES, open_entries
-from treetensor._io.replacing import replacing
-from treetensor._io.sharded import INDEX_SUFFIX, load_shards
+from treetensor._io.entries import DTYPES, EntryFile
+from treetensor._io.replacing import check_regular, replacing
+from treetensor._io.sharded import load_shards
 from treetensor._io.unpacking import unpack
 
 _SAFETENSORS_DTYPES = {name for _, name in DTYPES.values()}  # any other is written as bytes
@@ -115,17 +115,18 @@ def load(
     if any([isinstance(key, (slice, list, Tensor)) for key in keys]):
         raise TypeError(f"at= takes keys, not {at!r}. For some rows, index a load with mmap=True.")
     with without_transforms():  # which would wrap the buffers that are read into
-        if Path(path).name.endswith(INDEX_SUFFIX):
-            return load_shards(Path(path), keys, lambda file: _load(str(file), device, keys, mmap))
-        return _load(os.fspath(path), device, keys, mmap)
+        if Path(path).name.endswith(".index.json"):
+            return load_shards(Path(path), keys, lambda file: _load(file, device, keys, mmap))
+        return _load(Path(path), device, keys, mmap)
 
 
-def _load(path: str, device: Any, keys: tuple[Any, ...], mmap: bool) -> Any:
+def _load(path: Path, device: Any, keys: tuple[Any, ...], mmap: bool) -> Any:
     # The device is used outside `schema.reading`, so that its errors are not blamed on the file.
     target = None if device is None else torch.empty(0, device=device).device
-    source = repr(path)
-    with schema.reading(source), open_entries(Path(path)) as file:
-        contents = Contents(file, mmap)
+    source = repr(str(path))
+    check_regular(path)
+    with schema.reading(source), path.open("rb") as file:
+        contents = Contents(EntryFile(file), mmap)
         part = subtrees.find(contents.tree, keys, Decoder(contents, target))
         positions = subtrees.array_positions(part, len(contents)) if keys else range(len(contents))
         records = [contents.records[position] for position in positions]

@@ -9,8 +9,6 @@ from treetensor._io import schema, subtrees
 from treetensor._io.decode import Decoder
 from treetensor._io.replacing import check_regular
 
-INDEX_SUFFIX = ".index.json"
-
 
 def load_shards(index: Path, keys: tuple[Any, ...], load: Callable[[Path], Any]) -> Any:
     """The tensors that `index` lists, or the one at `keys`. `load` reads that part of a file."""
@@ -33,11 +31,9 @@ def _read_index(index: Path) -> dict[str, str]:
     """The file of each tensor, by a bare name, so that none lies outside the index's folder."""
     check_regular(index)
     schema.check_size(index.stat().st_size)
-    match schema.loads(index.read_bytes()):
-        case {"weight_map": dict(files)}:
-            pass
-        case _:
-            raise FormatError('It has no "weight_map", so it is no index of a sharded checkpoint.')
+    files = schema.loads(index.read_bytes()).get("weight_map")
+    if not isinstance(files, dict):
+        raise FormatError('It has no "weight_map", so it is no index of a sharded checkpoint.')
     for file in files.values():
         # Windows paths have both kinds of slash, and drives.
         if file in ("", "..") or "\0" in file or PureWindowsPath(file).name != file:

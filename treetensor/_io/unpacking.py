@@ -12,7 +12,7 @@ from torch import Tensor
 
 from treetensor._errors import FormatError
 from treetensor._io import schema
-from treetensor._io.arrays import NUMPY_DTYPE, Record, as_tensor, in_order, span
+from treetensor._io.arrays import NUMPY_DTYPE, Record, as_tensor, bytes_of, span
 
 # A record that has been read: its block, whether it is NumPy's, its dtype, its shape, its offset
 # and strides or None, its order of axes or None, requires_grad, and whether it is a parameter. The
@@ -69,7 +69,8 @@ def unpack(records: Sequence[Parsed], blocks: Mapping[str, Any], reorder: bool =
         if order and name in vectors:  # many copies of one block would take unbounded memory
             raise ValueError("a tensor with an order of axes shares its block")
         if order and reorder:
-            tensor = in_order(tensor, order)
+            flat = bytes_of(tensor.permute(order)).view(tensor.dtype)
+            tensor = flat.view([shape[i] for i in order]).permute(*np.argsort(order)).detach()
         if parameter:
             tensor = torch.nn.Parameter(tensor, requires_grad)
         elif requires_grad is not False:

@@ -67,19 +67,14 @@ class TreeParts:
             self.data[place] = value
             return lambda values: values[place]
         self.outline[place] = _describe_node(value)
-        if isinstance(value, fields.WrapperBase):
+        if isinstance(value, fields.WrapperBase):  # its Python data counts among its children
             self.static.update(show_path((*path, name)) for name in schema_of(type(value)).static)
-        children, rebuild = _children_and_rebuild(value)
+            boxed = fields.boxed_fields(value)
+            parts = {name: self._visit(child, (*path, name)) for name, child in boxed.items()}
+            return lambda values: fields.with_fields(value, {k: parts[k](values) for k in parts})
+        children, rebuild = one_level(value)
         builds = [self._visit(child, (*path, key)) for key, child in children.items()]
         return lambda values: rebuild([build(values) for build in builds])
-
-
-def _children_and_rebuild(node: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]]:
-    """Like `one_level`, but a wrapper's Python data counts among its children."""
-    if not isinstance(node, fields.WrapperBase):
-        return one_level(node)
-    boxed = fields.boxed_fields(node)
-    return boxed, lambda children: fields.with_fields(node, dict(zip(boxed, children)))
 
 
 def _describe_node(node: Any) -> str:
