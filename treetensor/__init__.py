@@ -1,8 +1,8 @@
 """Pytrees, named plates and gradients through random draws for PyTorch."""
 
 from treetensor import _display, _old_pickles, distributed, estimators, func, optim, random  # noqa: F401
-from treetensor._axes.indexing import tree_index, unstack
-from treetensor._axes.joining import cat, stack, tree_where
+from treetensor._axes.indexing import tree_index
+from treetensor._axes.joining import tree_where
 from treetensor._distributions import is_distribution, register_distribution
 from treetensor._errors import FormatError, PlateError, StructureError
 from treetensor._inference import (
@@ -17,6 +17,7 @@ from treetensor._inference import (
     observe,
     posterior_sample,
     sample,
+    segment_sum,
     take,
 )
 from treetensor._io import from_json, load, save, to_json
@@ -36,6 +37,8 @@ from treetensor._plates import (
     untag,
     vmap,
 )
+from treetensor._plates.core.along import merge_plates, rename, scan
+from treetensor._plates.core.joining import cat, stack, unstack
 from treetensor._struct.struct import TensorStruct
 from treetensor._tree.arithmetic import (
     apply_updates,
@@ -93,6 +96,7 @@ __all__ = [
     "make_left_broadcastable",
     "marginalize",
     "marginals",
+    "merge_plates",
     "most_likely",
     "observe",
     "pad",
@@ -103,8 +107,11 @@ __all__ = [
     "register_dataclass",
     "register_distribution",
     "register_node",
+    "rename",
     "sample",
     "save",
+    "scan",
+    "segment_sum",
     "stack",
     "stochastic",
     "tag",

@@ -283,21 +283,7 @@ def _index_list(lists: list[Any], axis: int, index: Any, path: Path) -> Any:
 
 
 def unstack(tree: Tree, dim: int = 0) -> list[Tree]:
-    """Take a tree apart along an axis. This undoes `stack`.
-
-    Args:
-        tree: A tree whose tensors have one size along `dim`.
-        dim: The axis to remove, counted as in `tree_index`.
-
-    Returns:
-        One tree for each entry along the axis. Constants and 0-D tensors are repeated in each.
-
-    Raises:
-        StructureError: If the sizes differ, `dim` is out of range, or no tensor has an axis.
-
-    >>> tt.unstack({"x": torch.tensor([1, 2]), "name": "a"})
-    [{'x': tensor(1), 'name': 'a'}, {'x': tensor(2), 'name': 'a'}]
-    """
+    """`tt.unstack` along an axis."""
     slots, rebuild = slots_along([tree], dim, DROP)
     size = common_size(slots)
     if size is None:

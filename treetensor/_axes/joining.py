@@ -17,43 +17,12 @@ from treetensor._tree.walk import Path, Tree, tree_leaves
 
 
 def stack(trees: Iterable[Tree], dim: int = 0) -> Tree:
-    """Stack the tensors of several trees along a new axis.
-
-    Args:
-        trees: Trees of one structure. Their constants must be equal, and are passed on.
-        dim: The position of the new axis, counted as in `tree_index`.
-
-    Returns:
-        One tree of that structure.
-
-    Raises:
-        StructureError: If there is no tree, `dim` is out of range, or the trees differ in their
-            structure, their constants or their shapes.
-
-    >>> tt.stack([{"x": torch.tensor(1), "name": "a"}, {"x": torch.tensor(2), "name": "a"}])
-    {'x': tensor([1, 2]), 'name': 'a'}
-    """
+    """`tt.stack` along an axis."""
     return _join(trees, dim, ADD)
 
 
 def cat(trees: Iterable[Tree], dim: int = 0) -> Tree:
-    """Concatenate the tensors of several trees along an existing axis.
-
-    Args:
-        trees: Trees of one structure. Their constants and 0-D tensors must be equal, and are passed
-            on.
-        dim: The axis to join along, counted as in `tree_index`.
-
-    Returns:
-        One tree of that structure.
-
-    Raises:
-        StructureError: If there is no tree, `dim` is out of range, or the trees differ in their
-            structure, their constants or the sizes of their other axes.
-
-    >>> tt.cat([{"x": torch.tensor([1])}, {"x": torch.tensor([2, 3])}])
-    {'x': tensor([1, 2, 3])}
-    """
+    """`tt.cat` along an axis."""
     return _join(trees, dim, JOIN)
 
 

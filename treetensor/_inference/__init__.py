@@ -8,5 +8,5 @@ from treetensor._inference.elimination import marginalize, marginals
 from treetensor._inference.expectations import Dice, expectation
 from treetensor._inference.observations import observe
 from treetensor._inference.sampling import sample
-from treetensor._inference.taking import take
+from treetensor._inference.taking import segment_sum, take
 from treetensor.estimators._protocol import magic_box

@@ -224,8 +224,8 @@ class DrawGraph:
                     fix = "Use the chain's .previous, or mask a term to the step that you want"
                 raise PlateError(
                     f"tt.take has picked from {' or '.join(map(repr, info.plate._links))}, which "
-                    f"the draw {info.plate.name!r} lives in, so a term may depend on its variables "
-                    f"in several elements, and this call would be biased. {fix}."
+                    f"the draw {info.plate.name!r} lives in, or tt.rename has renamed it. So a "
+                    f"term may depend on several of its variables, and bias this call. {fix}."
                 )
 
     def check_given(self) -> None:

@@ -15,6 +15,7 @@ from treetensor._inference.draw import Draw
 from treetensor._inference.draw_graph import DrawGraph, Factor, common_device
 from treetensor._inference.zero_probabilities import with_zero_probabilities
 from treetensor._plates.core.plate import (
+    POSTERIOR,
     SHARD,
     Plate,
     Plates,
@@ -116,8 +117,8 @@ def _marginals(log_weight: Any, draws: Sequence[Draw]) -> dict[str, Any]:
         return contract(graph, factors + extra, ()).data.sum()
 
     found = {}
-    for name in names:  # a copy has no origin, so the result may weight a later draw of this name
-        graph.plates[name] = dataclasses.replace(graph.plates[name])
+    for name in names:  # the result may be summed over rows, or weight a later draw of this name
+        graph.plates[name] = from_origin(dataclasses.replace(graph.plates[name]), POSTERIOR)
     for name, probe, mass in zip(names, probes, gradient_of(log_total, [x.data for x in probes])):
         total = mass.sum(probe.axes.index(name), keepdim=True) if name in probe.axes else mass
         if probe.draws & (graph.bits[name] - 1):  # an outcome of a parent may have no mass

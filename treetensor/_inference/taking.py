@@ -1,6 +1,7 @@
-"""Pick elements of a data plate by an index, as a hierarchical model does with its groups."""
+"""Pick elements of a data plate by an index, and sum them into groups by one."""
 
-import dataclasses
+import numbers
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -8,24 +9,16 @@ from torch import Tensor
 
 from treetensor import _compat
 from treetensor._errors import PlateError
-from treetensor._inference.draw import Draw
+from treetensor._plates.core import along, plated
 from treetensor._plates.core.frame import Frame
-from treetensor._plates.core.plate import Plate
-from treetensor._plates.core.plated import (
-    Plated,
-    data_and_axes,
-    frame_of,
-    make_plated,
-    merged_frame,
-    plates_to_axes,
-)
-from treetensor._plates.core.tagging import has_hidden_lists
+from treetensor._plates.core.plate import Plate, plate_list
+from treetensor._plates.core.plated import Plated, data_and_axes, frame_of, make_plated
 from treetensor._tree.describe import describe
-from treetensor._tree.walk import Tree, flatten_checked
+from treetensor._tree.walk import Tree
 
 
-def take(tree: Tree, plate: str | Plate, index: Tensor | Plated | int) -> Tree:
-    """Pick elements of a data plate by an integer index, whose plates take its place.
+def take(tree: Tree, plate: str | Plate, index: Tensor | Plated | slice | list[int] | int) -> Tree:
+    """Pick elements of a data plate.
 
     Draws that live in `plate` are no longer independent from one element of the result to the next.
     `expectation` is then unbiased for `Pathwise`, and refuses every other estimator for those
@@ -34,63 +27,86 @@ def take(tree: Tree, plate: str | Plate, index: Tensor | Plated | int) -> Tree:
     Args:
         tree: A plated value, or a tree of them. Values that lack `plate` stay as they are.
         plate: The data plate to pick from.
-        index: One position for each element of its own plates, which may include `plate`.
+        index: An int, which removes the plate. A slice, a list or a bool mask, which keep its name.
+            Or plated positions from 0 on, whose plates take its place and may include it.
 
     Returns:
-        The tree, with the plates of `index` in place of `plate`.
+        The tree at those elements: a view, for an int or a forward slice.
 
     Raises:
-        PlateError: If the tree has no such data plate, or the index is not one integer for each
-            element, or is negative or too large; or if `plate` has a `total` and the index has data
-            plates without one.
+        PlateError: If the tree has no such data plate, a position is outside it, a mask has
+            another length, or the plate has a `total` and the result would have none.
 
     >>> effect = tt.tag(torch.tensor([10.0, 20.0]), "county")
     >>> county_of_house = tt.tag(torch.tensor([1, 1, 0]), "house")
     >>> tt.untag(tt.take(effect, "county", county_of_house), "house")
     tensor([20., 20., 10.])
     """
-    leaves, treedef = flatten_checked(tree, _is_whole)
-    found = _source_plate(leaves, plate)
-    positions = _checked_index(index, found)
-    _check_total(found, frame_of(positions))
-    picked = [_take(x, found, positions) if frame_of(x).get(found.name) else x for x in leaves]
+    leaves, treedef, frame = along.values_of(tree, "take")
+    found = along.source_plate(frame, plate, "take")
+    positions, new = _positions(index, found)
+    _check_total("take", found, new.plates)
+    picked = [_take(x, found, positions, new) if along.has_any(x, [found]) else x for x in leaves]
     return cast(Tree, treedef.unflatten(picked))
 
 
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, (Plated, Draw)) or has_hidden_lists(value)
-
-
-def _source_plate(leaves: list[Any], plate: str | Plate) -> Plate:
-    for leaf in leaves:
-        if _is_whole(leaf) and not isinstance(leaf, Plated):
-            raise PlateError(
-                f"take cannot pick from a {type(leaf).__name__}, as only its tensors would follow. "
-                "Pass the plated values alone, such as a draw's .value."
+def _positions(index: Any, plate: Plate) -> tuple[Any, Frame]:
+    """An index as an int, a forward slice or a value of integers; and the plates that it brings."""
+    if isinstance(index, numbers.Integral) and not isinstance(index, bool):
+        return _from_start(int(index), plate), Frame.of([])
+    if isinstance(index, slice):
+        steps = range(plate.size)[index]
+        if steps.step > 0:
+            return slice(steps.start, steps.stop, steps.step), Frame.of_one(
+                _part(plate, len(steps))
             )
-    found = merged_frame(leaves).find(plate)
-    if found._sample:
+        index = list(steps)
+    is_list = isinstance(index, list)
+    if is_list and all([type(i) is int for i in index]):
+        index = torch.tensor([_from_start(i, plate) for i in index], dtype=torch.long)
+    index = index if isinstance(index, (Tensor, Plated)) else torch.as_tensor(index)
+    if is_list or index.dtype == torch.bool:
+        index = _where_true(index, plate) if index.dtype == torch.bool else index
+        index = along.with_plate(index, _part(plate, len(index)))
+    frame = frame_of(index)
+    own = frame.get(plate.name)
+    if own is not None and own.size == plate.size and own.total is None:
+        frame = frame.merge(Frame.of_one(plate))  # for its total
+    return _checked_index(index, plate), frame
+
+
+def _part(plate: Plate, size: int) -> Plate:
+    return plate if size == plate.size else along.successor([plate], plate.name, size, None)
+
+
+def _from_start(position: int, plate: Plate) -> int:
+    if not -plate.size <= position < plate.size:
         raise PlateError(
-            f"{found.name!r} is the plate of a draw, whose outcomes are weighted together. take "
-            "picks from a data plate."
+            f"The index {position} is outside the plate {plate.name!r}. Use one from "
+            f"{-plate.size} to {plate.size - 1}."
         )
-    if found._links:
+    return position % plate.size
+
+
+def _where_true(mask: Any, plate: Plate) -> Tensor:
+    own = frame_of(mask).get(plate.name)
+    flags = mask if own is None else plated.plates_to_axes(mask, [own])
+    if isinstance(flags, Plated) or flags.shape != (plate.size,):
         raise PlateError(
-            f"The draw {found._links[0]!r} lives in the plate {found.name!r}, but tt.vmap hides it "
-            "here. Call take outside tt.vmap."
+            f"A mask needs one bool for each of the {plate.size} elements of {plate.name!r}, and "
+            f"no other plate, but found {describe(mask)}. To keep all elements, use torch.where."
         )
-    return found
+    return flags.nonzero()[:, 0]
 
 
 def _checked_index(index: Any, plate: Plate) -> Any:
-    index = index if isinstance(index, (Tensor, Plated)) else torch.as_tensor(index)
     dtype = index.dtype
     if index.ndim or dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
         raise PlateError(
-            f"take needs one integer for each element of the index, but found {describe(index)}. "
+            f"An index needs one integer for each of its elements, but found {describe(index)}. "
             + ("Tag its axes, as in tt.tag(index, 'house')." if index.ndim else "Use index.long().")
         )
-    index = index.long()
+    index = index if dtype == torch.long else index.long()
     data = data_and_axes(index)[0]
     problem = f"An index is outside the plate {plate.name!r}. Number its elements from 0"
     inside = _compat.all_true((data >= 0) & (data < plate.size))
@@ -101,27 +117,88 @@ def _checked_index(index: Any, plate: Plate) -> Any:
     return index
 
 
-def _check_total(plate: Plate, index: Frame) -> None:
+def _check_total(call: str, plate: Plate, new: Sequence[Plate]) -> None:
     """Refuse to replace a plate whose sums are scaled by plates that say nothing of their own."""
-    rows = [other for other in index.plates if not other._sample]
-    if plate.total is None or plate.total == plate.size or index.get(plate.name):
-        return
-    if rows and all([other.total is None for other in rows]):
+    rows = [other for other in new if not other._sample]
+    if along.is_scaled(plate) and rows and all([other.total is None for other in rows]):
         name, size = rows[0].name, rows[0].size
+        scaled = size * cast(float, plate.total) / max(plate.size, 1)
+        what = "Tag the index with" if call == "take" else "Sum into"
         raise PlateError(
-            f"take would lose the total of {plate!r}, as the plate {name!r} of the index has none. "
-            f"Give it one: total={size * plate.total / max(plate.size, 1):g} scales its sums as "
-            f"those of {plate.name!r} are, and total={size} leaves them unscaled."
+            f"{call} would lose the total of {plate!r}. {what} tt.Plate({name!r}, {size}, "
+            f"total=...): total={scaled:g} scales its sums as those of {plate.name!r} are, and "
+            f"total={size} leaves them unscaled."
         )
 
 
-def _take(value: Plated, plate: Plate, index: Any) -> Any:
-    data, axes = data_and_axes(value)
-    plates = [
-        dataclasses.replace(other, _taken=True) if plate.name in other._links else other
-        for other in value._frame.plates
-    ]
-    frame = Frame.of(plates)
-    if plate.name in axes:
-        return plates_to_axes(Plated(data, frame, axes), [plate])[index]
-    return make_plated(data, frame.without([plate.name]).merge(frame_of(index)), axes)
+def _take(value: Plated, plate: Plate, index: Any, new: Frame) -> Any:
+    rest, (data, labels) = along.taken_from(value._frame, [plate.name]), plated.labelled(value)
+    frame = rest.merge(new)
+    if plate.name not in labels:
+        return make_plated(data, frame, data_and_axes(value)[1])
+    axis = labels.index(plate.name)
+    if isinstance(index, slice):
+        data = data[(slice(None),) * axis + (index,)]
+        if data.shape[axis] != 1:
+            return plated.from_labels(data, labels, frame)
+        index = 0
+    if isinstance(index, int):
+        return plated.from_labels(
+            data.select(axis, index), labels[:axis] + labels[axis + 1 :], frame
+        )
+    positions, names = data_and_axes(index)
+    if len(names) == 1 and rest.get(names[0]) is None:  # the usual case, and much quicker
+        labels[axis] = names[0]
+        return plated.from_labels(data.index_select(axis, positions.to(data.device)), labels, frame)
+    data, axes = plated.plates_first(value, [plate])
+    data, axes = data_and_axes(make_plated(data, rest, axes)[index])
+    return make_plated(data, frame, axes)
+
+
+def segment_sum(tree: Tree, plate: str | Plate, index: Plated, into: Plate) -> Tree:
+    """Sum the elements of a data plate into groups, as `take` spreads groups over elements.
+
+    Args:
+        tree: A plated value, or a tree of them. Values that lack `plate` stay as they are.
+        plate: The data plate to sum over.
+        index: For each element of `plate`, the position of its group. It may have more plates.
+        into: The plate of the groups.
+
+    Returns:
+        The sums along `into`, with 0 for an empty group. Bools are counted.
+
+    Raises:
+        PlateError: If `plate` is missing, has a draw in it, or has a total while `into` has none;
+            if `into` is there already; or if a position is outside it.
+
+    >>> price, county = tt.tag((torch.tensor([1.0, 2.0, 4.0]), torch.tensor([1, 1, 0])), "house")
+    >>> tt.untag(tt.segment_sum(price, "house", county, tt.Plate("county", 3)))
+    tensor([4., 3., 0.])
+    """
+    if not (isinstance(into, Plate) and not into._sample and isinstance(index, Plated)):
+        raise PlateError(
+            f"segment_sum needs a tagged index and a data plate with its size, as in tt.tag(index, "
+            f"'house') and tt.Plate('county', 85), but got {describe(index)} and {into!r}."
+        )
+    leaves, treedef, frame = along.values_of(tree, "segment_sum")
+    found = index._frame.find(frame.find(plate_list([plate])[0]))
+    frame = frame.merge(index._frame)
+    along.data_plates(frame, found, "segment_sum")
+    along.check_new(frame.without([found.name]), into, "segment_sum")
+    _check_total("segment_sum", found, [into])
+    positions, names = plated.plates_first(_checked_index(index, into), [found])
+
+    def summed(value: Plated) -> Any:
+        joint = value._frame.merge(index._frame)
+        data, axes = plated.expand_along(value, [joint.find(name) for name in names])
+        data, axes = plated.plates_first(Plated(data, joint, axes), [found])
+        groups = plated.align(positions.to(data.device), names, axes)
+        groups = groups[(slice(None), *[None] * (data.ndim - groups.ndim))].expand(data.shape)
+        is_whole = not (data.is_floating_point() or data.is_complex())
+        wide = data.long() if is_whole else plated.widened(data)
+        sums = wide.new_zeros([into.size, *data.shape[1:]]).scatter_add(0, groups, wide)
+        sums = sums if is_whole else sums.to(data.dtype)
+        return along.with_plate(make_plated(sums, joint.without([found.name]), axes), into)
+
+    sums = [summed(x) if along.has_any(x, [found]) else x for x in leaves]
+    return cast(Tree, treedef.unflatten(sums))

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from treetensor._errors import PlateError
 from treetensor._plates.core.gradient_guards import install_guards
-from treetensor._plates.core.plate import Plate, dump_plate, load_plate, unify
+from treetensor._plates.core.plate import POSTERIOR, Plate, dump_plate, load_plate, unify
 from treetensor._plates.core.size_one_plates import NO_SIZE_ONE, SizeOnePlates
 from treetensor._tree.shared_static import shared
 
@@ -172,13 +172,17 @@ def check_mixable(frame: Frame, names: Sequence[str], what: str) -> None:
                 "it with tt.expectation or tt.marginalize, or inspect it with "
                 f"tt.untag(x, {name!r})."
             )
-        inside = draws.get(name)
+        inside = [x for x in draws.get(name, ()) if not _is_posterior(frame.get(x))]
         if inside:
             raise PlateError(
                 f"{what} would mix the rows of plate {name!r}, in each of which the draw "
                 f"{inside[0]!r} is a variable of its own, so its weights would be wrong. Leave "
                 "the sum to tt.expectation; to couple rows, draw them as one joint variable."
             )
+
+
+def _is_posterior(plate: Plate | None) -> bool:
+    return plate is not None and plate._origin == POSTERIOR
 
 
 def draws_by_plate(frame: Frame) -> dict[str, list[str]]:

@@ -15,6 +15,8 @@ from treetensor._tree.shared_static import shared
 
 # The origins of a plate: one draw, several draws that were given one name, or a rank's part.
 DRAW, SEVERAL_DRAWS, SHARD = "draw", "several draws", "shard"
+# That of a draw's plate on its marginals, which are a table by outcome and no random variable.
+POSTERIOR = "posterior"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -137,6 +139,8 @@ def unify(a: Plate, b: Plate) -> Plate:
         )
     b_knows_more = (b._origin and not a._taken) or (a.total is None and b.total is not None)
     if a._links == b._links:
+        if POSTERIOR in (a._origin, b._origin):
+            return b if a._origin == POSTERIOR else a
         if a._sample and a._origin and b._origin:  # harmless until the draws' weights are needed
             return from_origin(Plate(a.name, a.size, _sample=True, _links=a._links), SEVERAL_DRAWS)
         return b if b._taken or b_knows_more else a

@@ -1,0 +1,221 @@
+"""Act on a tree along a plate: make it the first axis of each value, and a plate again after."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+from treetensor._errors import PlateError
+from treetensor._plates.core.frame import Frame, check_mixable
+from treetensor._plates.core.plate import (
+    POSTERIOR,
+    SHARD,
+    Plate,
+    Plates,
+    from_origin,
+    name_of,
+    plate_list,
+)
+from treetensor._plates.core.plated import (
+    Plated,
+    Unmappable,
+    axes_to_plates,
+    frame_of,
+    make_plated,
+    merged_frame,
+    plates_first,
+    plates_to_axes,
+)
+from treetensor._plates.core.tagging import has_hidden_lists, tag
+from treetensor._tree.walk import Tree, flatten_checked, tree_leaves
+from treetensor.func import _scan
+
+Carry = TypeVar("Carry")
+
+
+def is_whole(value: Any) -> bool:
+    return isinstance(value, (Plated, Unmappable)) or has_hidden_lists(value)
+
+
+def values_of(tree: Any, call: str, is_leaf: Any = is_whole) -> tuple[list[Any], Any, Frame]:
+    """The leaves of a tree, with plated values whole; its structure; and all its plates."""
+    leaves, treedef = flatten_checked(tree, is_leaf)
+    for leaf in leaves:
+        if not isinstance(leaf, Plated) and is_leaf(leaf):
+            raise PlateError(
+                f"{call} cannot act on a {type(leaf).__name__}, as only its tensors would follow. "
+                "Pass the plated values alone, such as a draw's .value or a wrapper's fields."
+            )
+    return leaves, treedef, merged_frame(leaves)
+
+
+def data_plates(frame: Frame, plates: Plates, call: str) -> list[Plate]:
+    """The named plates of `frame`. No draw's weights may depend on their elements staying apart."""
+    found = [frame.find(plate) for plate in plate_list(plates)]
+    check_mixable(frame, [plate.name for plate in found], call)
+    return found
+
+
+def source_plate(frame: Frame, plate: str | Plate, call: str) -> Plate:
+    """A data plate of `frame`. Draws may live in it, provided that `taken_from` can mark them."""
+    found = frame.find(plate_list([plate])[0])
+    if found._sample:
+        raise PlateError(
+            f"{found.name!r} is the plate of a draw, whose outcomes are weighted together. {call} "
+            "picks from a data plate."
+        )
+    if found._links:
+        raise PlateError(
+            f"The draw {found._links[0]!r} lives in the plate {found.name!r}, but tt.vmap hides it "
+            f"here. Call {call} outside tt.vmap."
+        )
+    return found
+
+
+def taken_from(frame: Frame, names: Sequence[str]) -> Frame:
+    """`frame` without these plates, and with a mark on each draw that lives in one of them."""
+    plates = list(frame.without(names).plates)
+    for i, plate in enumerate(plates):
+        if plate._origin != POSTERIOR and any([name in plate._links for name in names]):
+            plates[i] = dataclasses.replace(plate, _taken=True)
+    return Frame.of(plates)
+
+
+def has_any(value: Any, plates: Sequence[Plate]) -> bool:
+    return any([frame_of(value).get(plate.name) is not None for plate in plates])
+
+
+def is_scaled(plate: Plate) -> bool:
+    return plate.total is not None and plate.total != plate.size
+
+
+def successor(old: Sequence[Plate], new: str | Plate, size: int, total: float | None) -> Plate:
+    """The plate that takes the place of `old`. It is a shard if one of them is."""
+    if isinstance(new, Plate) and (new.size != size or new._sample):
+        raise PlateError(f"{new!r} must be a data plate of size {size}. Mend it, or give a name.")
+    total = new.total if isinstance(new, Plate) and new.total is not None else total
+    plate = Plate(new.name if isinstance(new, Plate) else new, size, total)
+    return from_origin(plate, SHARD) if any([x._origin == SHARD for x in old]) else plate
+
+
+def check_new(frame: Frame, plates: Plates, call: str) -> None:
+    """Refuse a name that `frame` has already."""
+    for name in [name_of(plate) for plate in plate_list(plates)]:
+        if frame.get(name) is not None:
+            raise PlateError(
+                f"{call} would make a second plate {name!r}: the plates are {frame}. Pick another "
+                "name, or tt.rename the one that is there."
+            )
+
+
+def with_plate(value: Any, plate: Plate) -> Any:
+    """`value` with its first axis as `plate`."""
+    return axes_to_plates(value, [plate], Frame.of_one(plate))
+
+
+def rename(tree: Tree, /, **names: str) -> Tree:
+    """Give data plates new names, as a plate needs to meet itself in all pairs.
+
+    Args:
+        tree: A plated value, or a tree of them.
+        **names: The new name for each old one. Names may be swapped.
+
+    Returns:
+        A view of the tree. Each plate keeps its size and total. Draws in it count as picked by
+            `take`.
+
+    Raises:
+        PlateError: If an old name is no data plate of the tree, or a new one is in use.
+
+    >>> x = tt.tag(torch.tensor([0.0, 2.0]), "point")
+    >>> tt.untag(x - tt.rename(x, point="other"), "point", "other")
+    tensor([[ 0., -2.],
+            [ 2.,  0.]])
+    """
+    leaves, treedef, frame = values_of(
+        tree, "rename", lambda x: isinstance(x, (Plated, Unmappable))
+    )
+    old = [source_plate(frame, name, "rename") for name in names]
+    check_new(frame.without(list(names)), list(names.values()), "rename")
+    new = {x.name: successor([x], names[x.name], x.size, x.total) for x in old}
+
+    def renamed(value: Any) -> Any:
+        own = [plate for plate in old if has_any(value, [plate])]
+        plates = [new[plate.name] for plate in own]
+        data, axes = plates_first(value, own)
+        rest = taken_from(value._frame, [plate.name for plate in own])
+        return axes_to_plates(make_plated(data, rest, axes), plates, Frame.of(plates))
+
+    return cast(Tree, treedef.unflatten([renamed(x) if has_any(x, old) else x for x in leaves]))
+
+
+def merge_plates(tree: Tree, names: Plates, into: str | Plate) -> Tree:
+    """Make one plate of several.
+
+    Args:
+        tree: A plated value, or a tree of them. One that has only some of the plates is expanded.
+        names: The data plates to merge. The first varies slowest.
+        into: The new plate, or its name. By default its total is the product of theirs.
+
+    Returns:
+        The tree with `into` in place of `names`: a view, where `reshape` would give one.
+
+    Raises:
+        PlateError: If a plate is missing, a draw lives in it, or `into` names another plate.
+
+    >>> x = tt.tag(torch.tensor([[1, 2], [3, 4]]), "chain", "draw")
+    >>> tt.untag(tt.merge_plates(x, ("chain", "draw"), "sample"), "sample")
+    tensor([1, 2, 3, 4])
+    """
+    leaves, treedef, frame = values_of(tree, "merge_plates")
+    old = data_plates(frame, names, "merge_plates")
+    if not old:
+        raise PlateError(f"merge_plates got no names. Give some of the plates {frame}.")
+    check_new(frame.without([plate.name for plate in old]), [into], "merge_plates")
+    size = math.prod([plate.size for plate in old])
+    total = math.prod([x.size if x.total is None else x.total for x in old])
+    new = successor(old, into, size, total if size and total != size else None)
+
+    def merged(value: Any) -> Any:
+        return with_plate(plates_to_axes(value, old).flatten(0, len(old) - 1), new)
+
+    return cast(Tree, treedef.unflatten([merged(x) if has_any(x, old) else x for x in leaves]))
+
+
+def scan(
+    fn: Callable[[Carry, Any], tuple[Carry, Any]],
+    init: Carry,
+    xs: Any,
+    along: str | Plate,
+    reverse: bool = False,
+) -> tuple[Carry, Any]:
+    """Loop along a plate as `func.scan` does along an axis, and carry a state.
+
+    Args:
+        fn: One step, as `fn(carry, x) -> (carry, y)`. It must keep the carry's form and plates.
+        init: The first carry.
+        xs: A tree whose elements are the `x` of each step. Values without the plate come whole.
+        along: The data plate, or its name. With a `Plate`, `xs` may be None.
+        reverse: Whether to go from the last element to the first.
+
+    Returns:
+        The last carry, and the `y` of all steps along the plate.
+
+    Raises:
+        PlateError: If the plate is missing, a draw lives in it, or a `y` has it already.
+        StructureError: If `func.scan` would refuse the step.
+
+    >>> x = tt.tag(torch.tensor([1, 2, 3]), "time")
+    >>> tt.untag(tt.scan(lambda total, x: (total + x, total), torch.tensor(0), x, "time")[1])
+    tensor([0, 1, 3])
+    """
+    leaves, treedef, frame = values_of(xs, "scan")
+    frame = frame.merge(Frame.of_one(along)) if isinstance(along, Plate) else frame
+    (plate,) = data_plates(frame, [along], "scan")
+    series = {i: plates_to_axes(x, [plate]) for i, x in enumerate(leaves) if has_any(x, [plate])}
+
+    def step(carry: Carry, row: dict[int, Any]) -> tuple[Carry, Any]:
+        return fn(carry, treedef.unflatten([row.get(i, x) for i, x in enumerate(leaves)]))
+
+    carry, ys = _scan.scan(step, init, series, plate.size, reverse)
+    return carry, tag(ys, plate) if tree_leaves(ys) else ys
