@@ -134,3 +134,44 @@ def test_an_empty_plate():
     assert tt.untag(x @ torch.ones(2, 5)).shape == (0, 5)
     assert tt.untag(tt.vmap(lambda x: x.sum(0, True) + torch.ones(3))(x)).shape == (0, 3)
     assert tt.untag(tt.deterministic(torch.neg, flatten_plates=True)(x)).shape == (0, 2)
+
+
+@pytest.mark.parametrize("keepdim", [False, True])
+@pytest.mark.parametrize(
+    "name", "aminmax argmax argmin kthvalue max median min mode nanmedian prod quantile".split()
+)
+def test_a_reduction_of_one_axis_merges_several_plates(name, keepdim):
+    x = arg(SIZES, "abuv", (2, 4))
+    merged = x.data.permute(0, 3, 5, 1, 4, 2).flatten(3)
+    expected = tt.tree_leaves(caller(name)(merged, -1))
+    result = caller(name)(x.plated(SIZES), ("b", 0, "u"), keepdim=keepdim)
+    found = [tt.untag(value, "a", "v") for value in tt.tree_leaves(result, tt.is_plated)]
+    assert_same(found, [y.unsqueeze(2) if keepdim else y for y in expected], [x.data])
+
+
+@pytest.mark.parametrize("keepdim", [False, True])
+@pytest.mark.parametrize("name", ["quantile", "nanquantile"])
+@pytest.mark.parametrize("dim", ["b", ("b", "u"), ("a", "b", "u")])
+@pytest.mark.parametrize(
+    ("shape", "plates"), [((), ""), ((2,), ""), ((2,), "q"), ((1, 2, 4), "pq")]
+)
+def test_a_tensor_of_quantiles(name, dim, shape, plates, keepdim):
+    x, q = arg(SIZES, "abu", (5,)), torch.rand(shape, dtype=torch.float64, requires_grad=True)
+    left = [n for n in "abu" if n not in dim]
+    data = tt.untag(x.plated(SIZES), *dim, *left).flatten(0, len(dim) - 1)
+    expected = getattr(data, name)(q.flatten(), 0)
+    expected = expected.reshape([*shape, *expected.shape[1:]])
+    result = getattr(x.plated(SIZES), name)(q=tt.tag(q, *plates), dim=dim, keepdim=keepdim)
+    found = tt.untag(result, *plates, *left)
+    if len(shape) > len(plates):  # the axis of q is the first of the element
+        found = found.movedim(len(plates) + len(left), len(plates))
+    assert_same([found], [expected], [x.data, q])
+
+
+def test_quantiles_that_share_a_plate_with_the_data_are_refused_and_the_fix_runs():
+    data, q = torch.randn(2, 9), torch.tensor([0.0, 1.0])
+    x, levels = tt.tag(data, "a", "b"), tt.tag(q, "a")
+    with pytest.raises(tt.PlateError, match=r"none of the plates.*tt\.vmap"):
+        x.quantile(levels, "b")
+    found = tt.vmap(lambda x, q: x.quantile(q, "b"), "a")(x, levels)
+    assert tt.untag(found).tolist() == [data[0].min(), data[1].max()]

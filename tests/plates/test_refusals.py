@@ -147,11 +147,9 @@ MISUSES = {
     "no plate 'c'": lambda: plated(3).sum("c"),
     "no plate 'd'": lambda: tt.vmap(torch.neg, "d")(plated(3)),
     "found 0": lambda: tt.vmap(torch.neg, 0),
-    "func.vmap": lambda: tt.vmap(torch.neg)(torch.ones(3)),
-    "no plate to map": lambda: tt.loop(torch.neg, [])(plated(3)),
     "empty plate": lambda: tt.loop(torch.neg)(plated(0)),
     "unsqueeze cannot name a plate": lambda: plated(3).unsqueeze(dim="a"),
-    "no other tensor": lambda: plated(3).quantile(torch.tensor(0.5), "a"),
+    "no other tensor": lambda: plated(3).roll(torch.tensor(1), "a"),
     "use tt.tree_map": lambda: tree_map(lambda x: x[..., :2], plated(3)) + 1,
 }
 

@@ -185,3 +185,15 @@ def test_a_failure_leaves_no_level_open():
 def test_the_lifted_function_keeps_its_name():
     for lift in (tt.vmap, tt.loop, tt.stochastic, tt.deterministic):
         assert lift(names_of).__name__ == "names_of"
+
+
+@pytest.mark.parametrize("lift", [tt.vmap, tt.loop, tt.stochastic])
+def test_with_no_plate_the_function_is_just_called(lift):
+    assert lift(lambda x, by: x * by)(torch.ones(2), by=3).tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("lift", [tt.vmap, tt.loop])
+def test_an_empty_list_maps_nothing_but_a_named_plate_must_be_there(lift):
+    assert lift(lambda x: x.sum("a"), [])(tt.tag(torch.ones(3), "a")) == 3
+    with pytest.raises(tt.PlateError, match="no plate 'a'"):
+        lift(torch.neg, "a")(torch.ones(3))

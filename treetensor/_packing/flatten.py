@@ -13,7 +13,7 @@ from treetensor._packing.gradient_matching import match_gradient
 from treetensor._packing.object_graph import ObjectGraph, Place
 from treetensor._packing.plan import Plan
 from treetensor._packing.vector_layout import VectorLayout
-from treetensor._tree.leaves import is_inexact, show_path
+from treetensor._tree.leaves import is_inexact, is_lifted, show_path
 from treetensor._tree.sharing import merge_shared
 from treetensor._tree.walk import Path
 
@@ -40,7 +40,7 @@ def flatten_params(
     Returns:
         The vector, and a function `unflatten` that builds a copy of `tree` from a tensor or NumPy
         array of shape `(..., N)`. It restores each dtype, and is differentiable under every
-        transform.
+        transform. The plates of a `Plated` vector go on each packed tensor.
 
     Raises:
         StructureError: If a tensor to pack is sparse or nested, `where` picks one place of a
@@ -67,6 +67,10 @@ def flatten_params(
         numbers = [by_tensor[id(place.tensor)] for place in graph.places]
     else:
         graph = by_path
+    for vertex in graph.vertices:
+        value: Any = vertex.value
+        if is_lifted(value) and vertex.parts is not None:  # the vector may have plates too
+            vertex.parts = vertex.parts._replace(build=value._from_leaf, aux=value._frame)
     plan = Plan(graph, numbers, len(packed))
 
     def unflatten(flat: Any) -> T:

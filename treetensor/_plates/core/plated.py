@@ -101,6 +101,19 @@ class Plated(_UntypedLifted):
             frame = frame.merge(argument._frame.without(shared))
         return from_labels(block, labels, frame)
 
+    @staticmethod
+    def _from_leaf(frame: Frame, children: list[Any]) -> Any:
+        """Unflatten, where the leaf may have gained plates of its own. The result has both."""
+        (leaf,) = children
+        if type(leaf) is not Plated or leaf._axes is None:
+            return _unflatten(frame, children)
+        if len(frame.beyond(leaf._frame)) < len(frame.plates):
+            raise PlateError(
+                f"The vector has the plates {leaf._frame}, and a packed value has {frame}. One "
+                "name cannot stand for both: rename the vector's with tt.rename."
+            )
+        return axes_to_plates(leaf, frame.axes, frame, leaf.ndim - len(frame.axes))
+
     def __repr__(self) -> str:
         data = self._data
         try:

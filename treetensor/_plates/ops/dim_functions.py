@@ -14,7 +14,15 @@ from torch import Tensor
 from treetensor._errors import PlateError
 from treetensor._plates.core.frame import check_mixable
 from treetensor._plates.core.plate import Plate, name_of, plate_list
-from treetensor._plates.core.plated import Plated, data_and_axes, expand_along, make_plated
+from treetensor._plates.core.plated import (
+    Plated,
+    axes_to_plates,
+    data_and_axes,
+    expand_along,
+    frame_of,
+    make_plated,
+    plates_first,
+)
 
 REDUCTIONS = {
     **dict.fromkeys(
@@ -34,6 +42,10 @@ SCANS = {
 }
 # With no dim, these reduce all the element's axes.
 _ALL_BY_DEFAULT = ("amax", "amin", "count_nonzero", "mean", "norm", "sum")
+# torch lets these reduce one axis only, so several plates are merged for them, the first slowest.
+_ONE_AXIS = frozenset(
+    "aminmax argmax argmin kthvalue max median min mode nanmedian nanquantile prod quantile".split()
+)
 DIM_KEYWORDS = ("dim", "dims", "axis")
 
 
@@ -46,10 +58,13 @@ def names_plates(dim: Any) -> bool:
     return any([isinstance(entry, (str, Plate)) for entry in _dim_entries(dim)])
 
 
-def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_with_dim(
+    fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any], new_axes: int = 0
+) -> Any:
     """Call a function of `REDUCTIONS` or `SCANS`, with `dim` translated to the stored axes.
 
-    The result is None if the call has to be mapped over the elements instead.
+    The result is None if the call has to be mapped over the elements instead. `new_axes` is the
+    number of axes that `fn` puts in front of its result.
     """
     position = REDUCTIONS.get(name) or SCANS[name]
     if name == "flip" and len(args) > 1 and not isinstance(args[1], (tuple, list)):
@@ -59,6 +74,10 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
     if name in _ALL_BY_DEFAULT and len(args) == 1 and not kwargs and args[0].ndim:
         takes_all = name != "norm" or args[0].ndim <= 2  # its default order takes two axes at most
         dim, keywords = (tuple(range(args[0].ndim)), ["dim"]) if takes_all else (None, [])
+    if "quantile" in name and names_plates(dim) and args and isinstance(args[0], Plated):
+        q = args[1] if len(args) > 1 else kwargs.get("q")
+        if isinstance(q, (Tensor, Plated)):
+            return _quantiles(fn, name, q, args, kwargs)
     more_tensors = any([isinstance(x, (Tensor, Plated)) for x in [*args[1:], *kwargs.values()]])
     if more_tensors or not (args and isinstance(args[0], Plated)):
         if names_plates(dim):
@@ -72,7 +91,12 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
     axes = [entry % rank for entry in entries if type(entry) is int and -rank <= entry < rank]
 
     def call(data: Tensor, raw_axes: list[int]) -> Any:
-        raw_dim = tuple(raw_axes) if isinstance(dim, (tuple, list)) else raw_axes[0]
+        is_several = isinstance(dim, (tuple, list))
+        if is_several and name in _ONE_AXIS and names_plates(dim):
+            return _over_merged_axes(call_along, data, raw_axes, new_axes)
+        return call_along(data, tuple(raw_axes) if is_several else raw_axes[0])
+
+    def call_along(data: Tensor, raw_dim: Any) -> Any:
         if keywords:
             return fn(data, *args[1:], **{**kwargs, keywords[0]: raw_dim})
         return fn(data, *args[1:position], raw_dim, *args[position + 1 :], **kwargs)
@@ -102,12 +126,46 @@ def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str
         # A plate that was reduced, or has size 1, takes no axis.
         kept = () if name in REDUCTIONS else value._frame.names
         gone = [n for n in have if n in names and n not in kept]
-        if gone and output.ndim == data.ndim:
-            output = output.squeeze([rank + have.index(n) for n in gone])
+        if gone and output.ndim == new_axes + data.ndim:
+            output = output.squeeze([new_axes + rank + have.index(n) for n in gone])
         frame = value._frame.without(names) if name in REDUCTIONS else value._frame
         return make_plated(output, frame, tuple([n for n in have if n not in gone]))
 
     return _map_outputs(result, relabel)
+
+
+def _over_merged_axes(call: Any, data: Tensor, axes: list[int], new_axes: int) -> Any:
+    """Reduce several `axes` by `call(data, axis)`, which takes one."""
+    merged = data.movedim(axes, list(range(len(axes)))).flatten(0, len(axes) - 1)
+    kept = [1 if i in axes else size for i, size in enumerate(data.shape)]
+
+    def restore(output: Tensor) -> Tensor:
+        has_kept_axis = output.ndim == new_axes + merged.ndim  # as with keepdim=True
+        return output.reshape([*output.shape[:new_axes], *kept]) if has_kept_axis else output
+
+    return _map_outputs(call(merged, 0), restore)
+
+
+def _quantiles(fn: Callable[..., Any], name: str, q: Any, args: Any, kwargs: Any) -> Any:
+    """Quantiles over plates, for a tensor or a `Plated` `q`. Its axis comes first, as in torch."""
+    frame = frame_of(q)
+    if q.ndim > 1 or len(frame.beyond(args[0]._frame)) < len(frame.plates):
+        raise PlateError(
+            f"{name} takes a q with at most one axis, and with none of the plates of the data, "
+            f"{args[0]._frame}. For a q of its own in each element, use tt.vmap."
+        )
+    levels = plates_first(q, frame.axes)[0]
+    options = {key: x for key, x in kwargs.items() if key != "q"}
+    result = call_with_dim(
+        lambda data, _, *rest, **options: fn(data, levels.reshape(-1), *rest, **options),
+        name,
+        (args[0], None, *args[2:]),
+        options,
+        new_axes=1,
+    )
+    data, axes = data_and_axes(result)
+    result = make_plated(data.reshape([*levels.shape, *data.shape[1:]]), frame_of(result), axes)
+    return axes_to_plates(result, frame.axes, frame)
 
 
 def _map_outputs(result: Any, fn: Callable[[Tensor], Any]) -> Any:

@@ -29,6 +29,8 @@ from treetensor._plates.transforms.vmap import stochastic
 from treetensor.func._shield import plated_shields
 
 _STORED_PROPERTIES = "dtype device layout requires_grad is_cpu is_cuda is_meta is_sparse is_nested"
+# This writes a vector into the lower triangle of the zeros that it has just made.
+_FILL_TRIANGLE = {"torch.distributions.utils": ["vec_to_tril_matrix"]}
 
 
 def _lifted_method(name: str) -> Callable[..., Any]:
@@ -118,10 +120,19 @@ def _get_item(self: Plated, index: Any) -> Any:
 
 def _set_item(self: Plated, mask: Any, value: Any) -> None:
     """`x[mask] = value`, allowed only where torch.distributions patches its own new tensor."""
+    if called_from(_FILL_TRIANGLE):
+        _replace_contents(self, call_without_expanding(_zeros_with, True, self, mask, value))
+        return
     if not _is_mask(mask) or not called_from(callers.WRITE_THROUGH_MASK):
         refuse_write("x[index] = value")
     mask = mask.reshape([*mask.shape, *[1] * (self.ndim - mask.ndim)])
     _replace_contents(self, torch.where(mask, value, self))  # type: ignore[call-overload]
+
+
+def _zeros_with(zeros: Tensor, index: Any, values: Tensor) -> Tensor:
+    filled = values.new_zeros(zeros.shape)  # under vmap, it is mapped as `values` are
+    filled[index] = values
+    return filled
 
 
 def _length(self: Plated) -> int:

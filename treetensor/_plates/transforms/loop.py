@@ -33,8 +33,8 @@ def loop(fn: Callable[..., Any], plates: Plates | None = None) -> Callable[..., 
         A function that takes plated arguments, and puts the plates on every tensor of its result.
 
     Raises:
-        PlateError: From the returned function, if there is no plate to loop over, a named plate is
-            missing or empty, or `fn` returns a `Draw` or a value that has a looped plate.
+        PlateError: From the returned function, if a named plate is missing or empty, or `fn`
+            returns a `Draw` or a value that has a looped plate.
         StructureError: From the returned function, if the elements' results differ in structure, in
             shape, or in a leaf that is not a tensor.
 
@@ -46,6 +46,8 @@ def loop(fn: Callable[..., Any], plates: Plates | None = None) -> Callable[..., 
 
     def lifted(*args: Any, **kwargs: Any) -> Any:
         leaves, call = vmap.flatten_call(fn, args, kwargs)
+        if vmap.maps_nothing(leaves, names):
+            return fn(*args, **kwargs)
         return loop_leaves(call, leaves, vmap.plates_to_map(leaves, names))
 
     return vmap.named_like(fn, lifted)

@@ -62,6 +62,11 @@ def plates_to_map(leaves: Sequence[Any], plates: Sequence[str | Plate] | None) -
     return frame
 
 
+def maps_nothing(leaves: Sequence[Any], plates: Sequence[str | Plate] | None) -> bool:
+    """Whether a call has no plate to map over, and so is the call of one element."""
+    return not any([isinstance(x, Plated) for x in leaves]) if plates is None else not plates
+
+
 def inner_frame(frame: Frame, mapped: Frame) -> Frame:
     """The frame that a value has inside a function that is mapped over the plates `mapped`.
 
@@ -285,11 +290,12 @@ def vmap(
 
     Returns:
         A function that takes plated arguments, and puts the plates on every tensor of its result.
+        With no plate to map over, it just calls `fn`.
 
     Raises:
         ValueError: If `randomness` is none of the three, or `chunk_size` is not a positive int.
-        PlateError: From the returned function, if there is no plate to map over, a named plate is
-            missing, or `fn` returns a `Draw` or a value that has a mapped plate.
+        PlateError: From the returned function, if a named plate is missing, or `fn` returns a
+            `Draw` or a value that has a mapped plate.
 
     >>> weights, x = tt.tag(torch.ones(4, 2), "model"), tt.tag(torch.ones(3, 2), "data")
     >>> tt.vmap(torch.dot)(weights, x)
@@ -303,6 +309,8 @@ def vmap(
 
     def lifted(*args: Any, **kwargs: Any) -> Any:
         leaves, call = flatten_call(fn, args, kwargs)
+        if maps_nothing(leaves, names):
+            return fn(*args, **kwargs)
         mapped = plates_to_map(leaves, names)
         run = with_mended_rules(call, mapped)
         if chunk_size is None:
