@@ -118,13 +118,30 @@ def test_a_plate_is_a_value():
 
 def test_repr_shows_one_element_and_is_safe_anywhere():
     x = tt.tag(torch.ones(3, 1, 2), "a", "u")
-    text = "Plated(float32[2], plates={'a': 3, 'u': 1})"
+    text = "Plated(float32[2], plates={'a': 3, 'u': 1}, values=[[1, 1], [1, 1], [1, 1]])"
     assert repr(x) == f"{x}" == text
     assert tt.vmap(repr, "u")(x) == "Plated(float32[2], plates={'a': 3})"
     assert (
         repr(torch.utils._pytree.tree_map(lambda _: 0, x))
         == "Plated(leaf=0, plates={'a': 3, 'u': 1})"
     )
+
+
+def test_repr_lists_a_few_numbers_in_the_order_of_its_plates():
+    x = tt.tag(torch.tensor([[0.5, 1 / 3, -2e9], [1.0, torch.nan, 3.0]]), "b", "a")
+    assert str(x).endswith("values=[[0.5, 1], [0.33333, nan], [-2e+09, 3]])")
+    assert str(tt.tag(torch.tensor([True]), "u")).endswith("values=True)")
+    assert str(tt.tag(torch.tensor([1234567, 0]), "a")).endswith("values=[1234567, 0])")
+
+
+def test_repr_reads_no_numbers_that_are_many_or_hidden_nor_for_a_message():
+    x = tt.tag(torch.ones(3), "a")
+    texts = [repr(tt.tag(y, "a")) for y in (torch.ones(13), torch.ones(3, device="meta"))]
+    for transform in (tt.func.grad, torch.func.grad):
+        transform(lambda x: texts.append(repr(x)) or x.sum("a"))(x)
+    with pytest.raises(tt.PlateError, match="Plated") as caught:
+        tt.func.grad(torch.neg)(x)
+    assert not any("values=" in text for text in [*texts, str(caught.value)])
 
 
 def test_a_thousand_plates_of_size_one():

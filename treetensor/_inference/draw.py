@@ -42,8 +42,8 @@ class Draw(Unmappable):
     """The outcomes of a random variable along their own plate. `sample` makes one.
 
     >>> z = tt.sample("z", torch.distributions.Normal(torch.zeros(2), 1.0))
-    >>> z.value, z.log_prob
-    (Plated(float32[2], plates={'z': 1}), Plated(float32[], plates={'z': 1}))
+    >>> z.value.plates, z.value.shape, z.log_prob.shape
+    ((Plate('z', 1, kind='sample'),), torch.Size([2]), torch.Size([]))
     """
 
     __module__ = "treetensor"

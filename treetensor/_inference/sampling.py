@@ -85,8 +85,8 @@ def sample(
             another state of `generator`.
 
     >>> coin = torch.distributions.Bernoulli(0.5)
-    >>> tt.sample("z", coin, plates=[tt.Plate("data", 3)]).value
-    Plated(float32[], plates={'data': 3, 'z': 1})
+    >>> tt.sample("z", coin, plates=[tt.Plate("data", 3)]).value.plates
+    (Plate('data', 3), Plate('z', 1, kind='sample'))
     """
     _check_arguments(name, dist, estimator, generator)
     logits = _plated_logits(dist, estimator) if generator is None else None

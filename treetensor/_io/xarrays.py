@@ -114,7 +114,7 @@ def from_xarray(data: Any) -> Any:
         TypeError: If `data` is anything else, or a variable holds text, dates or objects.
 
     >>> tt.from_xarray(tt.to_xarray({"x": tt.tag(torch.arange(3), "bird")}))
-    {'x': Plated(int64[], plates={'bird': 3})}
+    {'x': Plated(int64[], plates={'bird': 3}, values=[0, 1, 2])}
     """
     import xarray  # noqa: PLC0415
 

@@ -36,8 +36,8 @@ class ScoreFunction:
 
     >>> from treetensor.estimators import ScoreFunction
     >>> z = tt.sample("z", torch.distributions.Poisson(3.0), ScoreFunction(8, baseline=3.0))
-    >>> z.value
-    Plated(float32[], plates={'z': 8})
+    >>> z.value.plates
+    (Plate('z', 8, kind='sample'),)
     """
 
     __module__ = "treetensor.estimators"

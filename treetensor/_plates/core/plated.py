@@ -10,6 +10,7 @@ expands it to the leaf. `ops/tensor_methods.py` gives the class its tensor metho
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -33,6 +34,7 @@ T = TypeVar("T", bound=Any)
 Names = tuple[str, ...]
 # With a base of type Any, type checkers accept a Plated where a Tensor is expected, as torch does.
 _UntypedLifted: Any = Lifted
+_MAX_SHOWN = 12  # the most numbers that a repr lists
 
 
 # It is a dataclass because DDP and FSDP look inside those for a module's output tensors.
@@ -115,13 +117,15 @@ class Plated(_UntypedLifted):
         return axes_to_plates(leaf, frame.axes, frame, leaf.ndim - len(frame.axes))
 
     def __repr__(self) -> str:
-        data = self._data
+        """Users also see the numbers, if they are few. Our messages and summaries read none."""
+        data, numbers = self._data, ""
         try:
             shape = str(list(self.shape))
+            numbers = _few_numbers(self) if called_by_user() else ""
             element = describe(data).replace(str(list(data.shape)), shape, 1)
         except PlateError:
             element = f"leaf={describe(data)}"
-        return f"Plated({element}, plates={self._frame})"
+        return f"Plated({element}, plates={self._frame}{numbers})"
 
     def __getstate__(self) -> tuple[Any, Any]:
         return raw_leaf(self), dump_frame(self._frame)
@@ -138,6 +142,25 @@ class Plated(_UntypedLifted):
         __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __add__
         __rtruediv__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __add__
         __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = __add__
+
+
+def _few_numbers(value: Plated) -> str:
+    """The end of a repr: the numbers, with the plates first, if they are few and safe to read."""
+    data = value._data
+    # A subclass may be fake, or sharded so that reading it would wait for the other ranks.
+    if type(data) not in (Tensor, torch.nn.Parameter) or _compat.in_any_transform():
+        return ""
+    count = math.prod([*value.shape, *[plate.size for plate in value._frame.axes]])
+    is_readable = data.layout is torch.strided and not (data.is_meta or _compat.is_wrapped(data))
+    if not (is_readable and 0 < count <= _MAX_SHOWN):
+        return ""
+    return f", values={_show_numbers(plates_first(value, value._frame.axes)[0].tolist())}"
+
+
+def _show_numbers(numbers: Any) -> str:
+    if isinstance(numbers, list):
+        return f"[{', '.join([_show_numbers(x) for x in numbers])}]"
+    return str(numbers) if isinstance(numbers, int) else f"{numbers:.5g}"
 
 
 class Unmappable:
@@ -162,7 +185,7 @@ def is_plated(value: Any) -> bool:
 
     >>> x = tt.tag(torch.ones(3, 2), "data")
     >>> tt.tree_leaves([x], is_leaf=tt.is_plated)
-    [Plated(float32[2], plates={'data': 3})]
+    [Plated(float32[2], plates={'data': 3}, values=[[1, 1], [1, 1], [1, 1]])]
     """
     return isinstance(value, Plated)
 

@@ -61,7 +61,7 @@ def tag(tree: Any, *plates: str | Plate) -> Any:
             axes, has another size than the plate, or has the plate already.
 
     >>> tt.tag({"x": torch.ones(3, 2)}, "data")
-    {'x': Plated(float32[2], plates={'data': 3})}
+    {'x': Plated(float32[2], plates={'data': 3}, values=[[1, 1], [1, 1], [1, 1]])}
     """
     for plate in plate_list(plates):
         if isinstance(tree, (Tensor, Plated)):

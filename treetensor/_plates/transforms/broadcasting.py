@@ -264,7 +264,7 @@ def reduce(fn: Callable[..., Any], plates: Plates) -> Callable[..., Any]:
 
     >>> x = tt.tag(torch.ones(3, 4, 2), "data", "model")
     >>> tt.reduce(lambda x: x.sum(0), "model")(x)
-    Plated(float32[2], plates={'data': 3})
+    Plated(float32[2], plates={'data': 3}, values=[[4, 4], [4, 4], [4, 4]])
     """
     given = plate_list(plates)
     names = [name_of(plate) for plate in given]

@@ -297,9 +297,9 @@ def vmap(
         PlateError: From the returned function, if a named plate is missing, or `fn` returns a
             `Draw` or a value that has a mapped plate.
 
-    >>> weights, x = tt.tag(torch.ones(4, 2), "model"), tt.tag(torch.ones(3, 2), "data")
+    >>> weights, x = tt.tag(torch.ones(2, 2), "model"), tt.tag(torch.ones(3, 2), "data")
     >>> tt.vmap(torch.dot)(weights, x)
-    Plated(float32[], plates={'data': 3, 'model': 4})
+    Plated(float32[], plates={'data': 3, 'model': 2}, values=[[2, 2], [2, 2], [2, 2]])
     """
     if randomness not in ("error", "different", "same"):
         raise ValueError(f"randomness is 'error', 'different' or 'same', not {randomness!r}.")
