@@ -20,7 +20,9 @@ from treetensor._inference import (
     segment_sum,
     take,
 )
+from treetensor._inference.constraints import constrain, unconstrain
 from treetensor._io import from_json, load, save, to_json
+from treetensor._io.xarrays import from_xarray, to_xarray
 from treetensor._packing import Packer, flatten_params
 from treetensor._plates import (
     MultiFrameTensor,
@@ -83,11 +85,13 @@ __all__ = [
     "cat",
     "chain",
     "combine",
+    "constrain",
     "deterministic",
     "expectation",
     "field",
     "flatten_params",
     "from_json",
+    "from_xarray",
     "is_distribution",
     "is_plated",
     "load",
@@ -117,6 +121,7 @@ __all__ = [
     "tag",
     "take",
     "to_json",
+    "to_xarray",
     "tree_allclose",
     "tree_at",
     "tree_detach",
@@ -134,6 +139,7 @@ __all__ = [
     "tree_unflatten",
     "tree_where",
     "tree_zeros_like",
+    "unconstrain",
     "unstack",
     "untag",
     "vmap",
