@@ -101,6 +101,34 @@ def test_attributes_of_post_init_stay_beside_new_fields(define, store):
         load()
 
 
+@pytest.mark.parametrize("init", [True, False])
+def test_the_last_field_renamed_in_a_class_with_post_init(define, store, init):
+    def post_init(self):
+        self.mask = self.ids > 1
+
+    def fields(name):
+        return OLD | {name: tt.field(default=None, init=init)}
+
+    load = store(define(fields("mask"), __post_init__=post_init)(IDS, TOKENS))
+    assert load().mask.equal(IDS > 1)
+    define(fields("valid"), __post_init__=post_init)
+    with pytest.raises(tt.FormatError, match=r"Declare \['mask'\]"):
+        load()
+
+
+def test_a_field_renamed_in_a_dataclass_with_post_init(define):
+    def post_init(self):
+        self.doubled = self.ids * 2
+
+    def dataclass(name):
+        return tt.register_dataclass(define(OLD | {name: None}, (), {}, __post_init__=post_init))
+
+    text = tt.to_json(dataclass("mask")(IDS, TOKENS, IDS))
+    dataclass("valid")
+    with pytest.raises(tt.FormatError, match="field 'mask'"):
+        tt.from_json(text)
+
+
 @pytest.mark.parametrize(
     ("fields", "fix"),
     [

@@ -368,4 +368,5 @@ def test_the_static_data_in_files_is_stable():
             (),
             False,
         ),
+        [],
     )

@@ -1,10 +1,11 @@
 """The static data of a TensorWrapper, and its form in files.
 
-`dump` gives `(fields, lost)`, which files and exported programs store, so it must stay as it is:
+`dump` gives `(fields, lost, extras)`, which files and exported programs store, so it must stay:
 
     fields   {name: outline}
     outline  None for a child, ("data", value), ("dict", {key: outline}) or ("tuple", [outline])
     lost     None, "batch" if `batched`, or ([(path, batch, sequence, rank)], gone, hidden, flat)
+    extras   The names in `fields` that are attributes of the instance. Version 0.1.0 left it out.
 """
 
 import dataclasses
@@ -62,13 +63,14 @@ class Blueprint:
         return f"({', '.join(parts)})"
 
 
-def dump(blueprint: Blueprint) -> tuple[Any, Any]:
+def dump(cls: Any, blueprint: Blueprint) -> tuple[Any, Any, Any]:
     fields = {name: _dump_outline(outline) for name, outline in blueprint.outlines.items()}
-    lost = blueprint.lost
+    lost, declared = blueprint.lost, schema_of(cls).axes
+    extras = [name for name in fields if name not in declared]
     if lost is None:
-        return fields, _BATCHED if blueprint.batched else None
+        return fields, _BATCHED if blueprint.batched else None, extras
     roles = [(path, *role) for path, role in lost.roles.items()]
-    return fields, (roles, lost.gone, lost.hidden, lost.flat)
+    return fields, (roles, lost.gone, lost.hidden, lost.flat), extras
 
 
 def _dump_outline(outline: Any) -> Any:
@@ -84,11 +86,11 @@ def _dump_outline(outline: Any) -> Any:
 def load(cls: Any, data: Any) -> Blueprint:
     """Undo `dump`, and check the result against the class. Fields with a default may be absent."""
     match data:
-        case (dict(fields), lost) if all(type(name) is str for name in fields):
+        case (dict(fields), lost, *extras) if all(type(name) is str for name in fields):
             pass
         case _:
             raise _malformed("fields and lost axes", data)
-    _check_names(cls, fields)
+    _check_names(cls, fields, *extras)
     batched = type(lost) is str and lost == _BATCHED
     outlines = {name: _load_outline(fields[name]) for name in fields}
     blueprint = Blueprint(outlines, None if batched else _load_lost_axes(lost))
@@ -96,14 +98,17 @@ def load(cls: Any, data: Any) -> Blueprint:
     return blueprint
 
 
-def _check_names(cls: Any, saved: Collection[str]) -> None:
+def _check_names(cls: Any, saved: Collection[str], extras: Collection[str] | None = None) -> None:
     """Refuse saved fields from which the class, as it is defined, cannot be rebuilt."""
     declared = schema_of(cls).axes
     gained = [f for f in dataclasses.fields(cls) if f.init and f.name not in saved]
     required = [f.name for f in gained if not has_default(f)]
     undeclared = [name for name in saved if name not in declared]
     # The default of a renamed field must not take the place of its saved value.
-    renamed = gained and undeclared and not _are_attributes(cls, undeclared, saved)
+    if extras is None:
+        renamed = bool(gained and undeclared) and not _are_attributes(cls, undeclared, saved)
+    else:
+        renamed = not {*declared} <= {*saved} and not {*undeclared} <= {*extras}
     if renamed or not all(_can_store(cls, name) for name in undeclared):
         fix = f"Declare {reprlib.repr(undeclared)} in the class"
     elif required:

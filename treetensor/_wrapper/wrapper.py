@@ -60,7 +60,7 @@ class TensorWrapper(fields.WrapperBase):
             lambda aux, children: field_slots.unflatten(cls, aux, children),
             keys=lambda aux: aux.keys,
             attributes=True,
-            dump=blueprint.dump,
+            dump=functools.partial(blueprint.dump, cls),
             load=functools.partial(blueprint.load, cls),
             rows=field_slots.along_dim,
             complete=functools.partial(fields.complete, cls),
@@ -106,7 +106,7 @@ class TensorWrapper(fields.WrapperBase):
     def __getstate__(self) -> Any:
         refuse_pickled_shards(self, tree_leaves)
         children, aux = fields.flatten(self)
-        return blueprint.dump(aux), children
+        return blueprint.dump(type(self), aux), children
 
     def __setstate__(self, state: Any) -> None:
         cls = type(self)
