@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import treetensor as tt
 from tests.distributed.world import on_each_rank
+from treetensor.distributed import all_reduce, once, shard
 
 
 class Features(tt.TensorWrapper):
@@ -76,6 +77,52 @@ def test_training_matches_one_process(rank, size, how, kind):
     torch.testing.assert_close(found, list(alone.parameters()))
 
 
+class Objective(nn.Linear):
+    def forward(self, rows, reduce, share=lambda term: term):
+        logits = nn.functional.linear(rows, self.weight, self.bias)[0]
+        z = tt.sample("z", torch.distributions.Bernoulli(logits=logits), tt.estimators.Enumerate())
+        return reduce([z.value * rows.sum(), share(self.weight.square().sum())], z)
+
+
+@pytest.mark.parametrize("how", ["ddp", "fsdp", "by hand"])
+@on_each_rank
+def test_the_backward_pass_of_a_shard_gives_the_gradient_of_one_process(rank, size, how):
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+    for reduce, count in [(tt.expectation, 7), (tt.marginalize, 7), (tt.expectation, 1)]:
+        alone, rows = Objective(4, 1), tt.tag(torch.randn(count, 4), tt.Plate("data", count, 20))
+        model = copy.deepcopy(alone)
+        alone(rows, reduce).backward()
+        with pytest.raises(tt.PlateError, match=r"averaged=True.*averaged=False"):
+            model(shard(rows, "data"), reduce, once)
+        with pytest.raises(tt.PlateError, match="without once"):
+            model(shard(rows, "data", averaged=True), reduce, once)
+        if how == "by hand":
+            model(shard(rows, "data", averaged=False), reduce, once).backward()
+            found = all_reduce([p.grad for p in model.parameters()])
+        else:
+            mesh = init_device_mesh("cpu", (size,))
+            model = (
+                fully_shard(model, mesh=mesh) if how == "fsdp" else DistributedDataParallel(model)
+            )
+            model(shard(rows, "data", averaged=True), reduce).backward()
+            found = [p.grad.full_tensor() if how == "fsdp" else p.grad for p in model.parameters()]
+        torch.testing.assert_close(found, [p.grad for p in alone.parameters()])
+
+
+@on_each_rank
+def test_the_expectation_of_a_shard_outside_ddp(rank, size):
+    alone, rows = nn.Linear(4, 2), tt.tag(torch.randn(7, 4), "data")
+    model, whole = DistributedDataParallel(copy.deepcopy(alone)), alone(tt.untag(rows)).sum()
+    with torch.no_grad():
+        found = all_reduce(tt.expectation(model(shard(rows, "data")).sum()))
+    torch.testing.assert_close(found, whole)
+    whole.backward()
+    tt.expectation(model(shard(rows, "data", averaged=True)).sum()).backward()
+    torch.testing.assert_close(model.module.weight.grad, alone.weight.grad)
+    with pytest.raises(tt.PlateError, match="averaged=True"):
+        tt.expectation(model(shard(rows, "data")).sum())
+
+
 class Doubled(tt.TensorWrapper):
     hidden: torch.Tensor
 
@@ -120,7 +167,7 @@ def test_dtensors_are_not_sent_or_saved_in_part(rank, size):
     whole, x = sharded(size)
     tree = {"w": x}
     assert tt.from_json(tt.to_json(tt.tree_map(DTensor.full_tensor, tree)))["w"].equal(whole)
-    assert tt.distributed.all_reduce(x.full_tensor(), "max").equal(whole)
-    for call in (tt.distributed.all_reduce, tt.distributed.broadcast, tt.to_json):
+    assert all_reduce(x.full_tensor(), "max").equal(whole)
+    for call in (all_reduce, tt.distributed.broadcast, tt.to_json):
         with pytest.raises(ValueError, match=r"DTensor at path \('w',\).*full_tensor"):
             call(tree)

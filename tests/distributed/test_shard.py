@@ -91,7 +91,17 @@ def test_derivatives_pass_through_shard(rank, size):
         return tt.expectation(shard(tt.tag(x, "data"), "data") ** 2)
 
     x = torch.randn(5)
-    torch.testing.assert_close(all_reduce(tt.func.grad(total)(x)), 2 * x)
+    compiled = torch.compile(
+        tt.func.grad(lambda w, x: tt.expectation(w * x)), backend="eager", fullgraph=True
+    )
+    for gradient in (
+        tt.func.grad(total),
+        torch.func.grad(total),
+        tt.func.grad(tt.func.checkpoint(total)),
+    ):
+        torch.testing.assert_close(all_reduce(gradient(x)), 2 * x)
+    found = compiled(torch.ones(()), shard(tt.tag(x, "data"), "data"))
+    torch.testing.assert_close(all_reduce(found), x.sum())
 
 
 @on_each_rank

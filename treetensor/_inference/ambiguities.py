@@ -3,13 +3,16 @@
 import torch
 
 from treetensor import _compat
+from treetensor._compat.backward_pass import in_backward_pass
+from treetensor._compat.levels import derivative_depth, is_tracked
 from treetensor._compat.rules.samplers import hides_derivatives
 from treetensor._errors import PlateError
 from treetensor._inference.chains import Chain
 from treetensor._inference.draw import NO_ESTIMATOR, NO_PLATES
 from treetensor._inference.draw_graph import DrawGraph, Factor
-from treetensor._plates.core.plate import SHARD, Plate
+from treetensor._plates.core.plate import SHARDS, Plate
 from treetensor._plates.core.plated import data_and_axes
+from treetensor._tree.walk import tree_leaves
 from treetensor.estimators._kinds import PATHWISE
 
 # The name of the plate of size 1 that `distributed.once` gives to a rank's share of a term.
@@ -18,18 +21,29 @@ ONCE = "distributed.once"
 
 def is_share(plate: Plate) -> bool:
     """Whether a term with this plate is one rank's share of a sum over the ranks."""
-    return plate._origin == SHARD or plate.name == ONCE
+    return plate._origin in SHARDS.values() or plate.name == ONCE
 
 
 def check_shares(graph: DrawGraph, terms: list[Factor]) -> None:
-    """Refuse a term that lies outside a sharded plate, as each rank would count it."""
-    sharded = [name for name, plate in graph.plates.items() if plate._origin == SHARD]
+    """Refuse terms that would not count once when the ranks' results are combined."""
+    origins = {plate._origin: name for name, plate in graph.plates.items()}
+    if SHARDS[True] in origins and ONCE in graph.plates:
+        raise PlateError("With averaged=True each term counts once. Pass it without once().")
+    if SHARDS[None] in origins and not derivative_depth() and not in_backward_pass():
+        leaves = tree_leaves([graph.draws, [term.data for term in terms]])
+        if torch.is_grad_enabled() and any([torch.is_tensor(x) and is_tracked(x) for x in leaves]):
+            raise PlateError(
+                f"The sum over the sharded plate {origins[SHARDS[None]]!r} requires grad. If the "
+                "ranks' gradients are averaged, as by DDP and FSDP, call shard with averaged=True. "
+                "If you add them up yourself, or take none, pass averaged=False."
+            )
+    sharded = origins.get(SHARDS[None]) or origins.get(SHARDS[False])
     for term in terms if sharded else ():
         if not any([is_share(graph.plates[name]) for name in term.plates]):
             raise PlateError(
-                f"A term lies outside the sharded plate {sharded[0]!r}. If it is the same on all "
-                "ranks, as a prior is, pass tt.distributed.once(term), or each would count it. If "
-                "it is a sum over this rank's rows, leave that sum to this call."
+                f"A term lies outside the sharded plate {sharded!r}. If it is the same on "
+                "all ranks, as a prior is, pass tt.distributed.once(term), or each would count it. "
+                "If it is a sum over this rank's rows, leave that sum to this call."
             )
 
 

@@ -16,7 +16,7 @@ from treetensor._inference.draw_graph import DrawGraph, Factor, common_device
 from treetensor._inference.zero_probabilities import with_zero_probabilities
 from treetensor._plates.core.plate import (
     POSTERIOR,
-    SHARD,
+    SHARDS,
     Plate,
     Plates,
     from_origin,
@@ -70,11 +70,11 @@ def _marginalize(log_weight: Any, draws: Sequence[Draw], keep: Plates) -> Any:
     check_estimators_given(graph, terms)
     check_shares(graph, terms)
     result = contract(graph, factors, kept_plates(graph, keep))
-    sharded = [name for name, plate in graph.plates.items() if plate._origin == SHARD]
+    sharded = [plate for plate in graph.plates.values() if plate._origin in SHARDS.values()]
     if sharded and result.draws and not any([is_share(graph.plates[x]) for x in result.plates]):
         # The result goes on to `expectation`, which must know that it is one rank's share.
-        name = f"{sharded[0]}.summed"
-        graph.plates[name] = from_origin(Plate(name, 1), SHARD)
+        name = f"{sharded[0].name}.summed"
+        graph.plates[name] = from_origin(Plate(name, 1), sharded[0]._origin)
         result.plates = merge_names(result.plates, (name,))
     return graph.value(result)
 

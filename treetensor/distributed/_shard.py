@@ -10,7 +10,7 @@ from treetensor._errors import PlateError
 from treetensor._inference.ambiguities import ONCE
 from treetensor._plates import Plate, is_plated, plates_of, tag, untag
 from treetensor._plates.core.frame import Frame
-from treetensor._plates.core.plate import SHARD, from_origin, name_of, plate_list, unify
+from treetensor._plates.core.plate import SHARDS, from_origin, name_of, plate_list, unify
 from treetensor._plates.core.plated import (
     axes_to_plates,
     data_and_axes,
@@ -27,7 +27,7 @@ from treetensor.distributed._channel import position_in
 T = TypeVar("T")
 
 
-def shard(tree: T, plate: str | Plate, group: Any = None) -> T:
+def shard(tree: T, plate: str | Plate, group: Any = None, *, averaged: bool | None = None) -> T:
     """Take this rank's part of a data plate.
 
     The parts are consecutive, and their sizes differ by at most one. Each gets its share of the
@@ -38,6 +38,9 @@ def shard(tree: T, plate: str | Plate, group: Any = None) -> T:
         tree: A tree that is the same on all ranks.
         plate: The data plate to split, or its name.
         group: The process group. The default is all ranks.
+        averaged: Whether the ranks' results are averaged, as DDP and FSDP do with gradients, rather
+            than added. True multiplies each share by the number of ranks, and needs no `once`. If
+            it is left out, an expectation that requires grad is refused outside a transform.
 
     Returns:
         A tree of the same structure, in which the plate has only this rank's rows.
@@ -59,8 +62,9 @@ def shard(tree: T, plate: str | Plate, group: Any = None) -> T:
     size, extra = whole.size // ranks, whole.size % ranks
     start = rank * size + min(rank, extra)
     size += rank < extra
-    part = dataclasses.replace(whole, size=size, total=_share_of_total(whole, size))
-    frame, rows = Frame.of([from_origin(part, SHARD)]), slice(start, start + size)
+    total = _share_of_total(whole, size) * (ranks if averaged else 1)
+    part = dataclasses.replace(whole, size=size, total=total)
+    frame, rows = Frame.of([from_origin(part, SHARDS[averaged])]), slice(start, start + size)
 
     def take(value: Any) -> Any:
         if has_hidden_lists(value):

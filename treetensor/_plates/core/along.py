@@ -9,7 +9,7 @@ from treetensor._errors import PlateError
 from treetensor._plates.core.frame import Frame, check_mixable
 from treetensor._plates.core.plate import (
     POSTERIOR,
-    SHARD,
+    SHARDS,
     Plate,
     Plates,
     from_origin,
@@ -95,7 +95,8 @@ def successor(old: Sequence[Plate], new: str | Plate, size: int, total: float | 
         raise PlateError(f"{new!r} must be a data plate of size {size}. Mend it, or give a name.")
     total = new.total if isinstance(new, Plate) and new.total is not None else total
     plate = Plate(new.name if isinstance(new, Plate) else new, size, total)
-    return from_origin(plate, SHARD) if any([x._origin == SHARD for x in old]) else plate
+    origins = [x._origin for x in old if x._origin in SHARDS.values()]
+    return from_origin(plate, origins[0]) if origins else plate
 
 
 def check_new(frame: Frame, plates: Plates, call: str) -> None:

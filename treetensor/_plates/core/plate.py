@@ -14,7 +14,8 @@ from treetensor._plates.core.gradient_guards import install_guards
 from treetensor._tree.shared_static import shared
 
 # The origins of a plate: one draw, several draws that were given one name, or a rank's part.
-DRAW, SEVERAL_DRAWS, SHARD = "draw", "several draws", "shard"
+DRAW, SEVERAL_DRAWS = "draw", "several draws"
+SHARDS = {None: "shard", False: "summed shard", True: "averaged shard"}  # by `averaged=`
 # That of a draw's plate on its marginals, which are a table by outcome and no random variable.
 POSTERIOR = "posterior"
 
