@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -32,6 +33,11 @@ RELEASED = {
         GumbelSoftmax Rebar Relax RaoBlackwell Vimco""",
     tt.distributed: "all_reduce broadcast all_gather shard once",
 }
+# The default of these was (), which could give a wrong number. CHANGELOG.md has the upgrade step.
+NOW_ASKED_FOR = {
+    **dict.fromkeys(["treetensor.chain", "treetensor.sample"], "plates"),
+    **dict.fromkeys(["treetensor.tree_dot", "treetensor.tree_norm", "treetensor.tree_sum"], "keep"),
+}
 
 
 @pytest.mark.parametrize("module", RELEASED, ids=lambda module: module.__name__)
@@ -44,6 +50,9 @@ def test_every_released_name_and_argument_is_still_there():
     today = surface(RELEASED)
     assert released.keys() - today.keys() == set()
     for name, before in released.items():
+        if name in NOW_ASKED_FOR:
+            parameter = NOW_ASKED_FOR[name]
+            before = [re.sub(rf"^({parameter} .*) = \(\)$", r"\1 = None", x) for x in before]
         added = [parameter for parameter in today[name] if parameter not in before]
         assert [parameter for parameter in today[name] if parameter in before] == before, name
         # A new argument has a default, and does not shift those that are passed by position.

@@ -46,7 +46,7 @@ def _alias(tensor: Tensor) -> Tensor:
         return torch.nn.Parameter(alias, False) if type(tensor) is not Tensor else alias
 
 
-class StandIns:
+class Aliases:
     """What the function gets in place of the tensors of its arguments.
 
     Each has a storage of its own. So a use of an argument differs from a use of the same tensor
@@ -81,7 +81,7 @@ class StandIns:
         return any([Geometry.of(new) != geometry for _, new, geometry, _ in pairs])
 
     def restore(self, tensor: Tensor) -> Tensor:
-        """A result, with the original in place of any stand-in that it is or is a view of."""
+        """A result, with the original in place of any alias that it is or is a view of."""
         if not is_ordinary(tensor) or storage_id(tensor) not in self._pairs:
             return tensor
         original, new, geometry, _ = self._pairs[storage_id(tensor)]

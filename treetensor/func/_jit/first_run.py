@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from treetensor._axes.rows import Rows
-from treetensor._compat.recording.memory import StandIns
+from treetensor._compat.recording.memory import Aliases
 from treetensor._compat.recording.program import Program
 from treetensor._compat.recording.python_reads import watching_reads
 from treetensor._compat.recording.record import Unrecordable
@@ -102,7 +102,7 @@ def first_run(fn: Callable[..., Any], call: Call, backend: str | None) -> tuple[
         surroundings = Surroundings(
             _roots(fn, call), getattr(inspect.unwrap(fn), "__module__", None)
         )
-        stand_ins = StandIns(call.tensors, surroundings.of_class(Tensor))
+        aliases = Aliases(call.tensors, surroundings.of_class(Tensor))
     except Unrecordable as problem:
         result = fn(*call.args, **call.kwargs)
         return result, Version(
@@ -111,11 +111,11 @@ def first_run(fn: Callable[..., Any], call: Call, backend: str | None) -> tuple[
     version = Version(surroundings.snapshot, numbers=static_numbers(call.treedef))
     states = surroundings.random_states()
     for is_tentative in (True, False):
-        recorder = Recorder(stand_ins.tensors, surroundings.of_class(torch.Generator))
+        recorder = Recorder(aliases.tensors, surroundings.of_class(torch.Generator))
         recorder.is_tentative, recorder.context = is_tentative, surroundings
-        given = _given_leaves(call, stand_ins, version.texts)
+        given = _given_leaves(call, aliases, version.texts)
         try:
-            result, (leaves, treedef) = _run(fn, call.treedef, given, stand_ins, recorder)
+            result, (leaves, treedef) = _run(fn, call.treedef, given, aliases, recorder)
             break
         except StartAgain:
             recorder.generators.rewind_to_start()
@@ -125,7 +125,7 @@ def first_run(fn: Callable[..., Any], call: Call, backend: str | None) -> tuple[
                 raise Unrecordable("draws from Python's or NumPy's generator. Draw with torch")
             _check_result(leaves, treedef, surroundings)
             parts = Result((leaves, treedef), given, surroundings.found)
-            reachable = [*stand_ins.tensors, *surroundings.of_class(Tensor)]
+            reachable = [*aliases.tensors, *surroundings.of_class(Tensor)]
             record, closed_over = recorder.finish(parts.outputs, reachable)
             if record.generators and surroundings.may_seed():
                 raise Unrecordable("seeds torch's generator. Draw inside random.seeded")
@@ -140,7 +140,7 @@ def first_run(fn: Callable[..., Any], call: Call, backend: str | None) -> tuple[
         except Unrecordable as problem:
             version.problem = str(problem)
     version.texts = dict(version.texts)  # the reads from here on are not the function's
-    restored = [stand_ins.restore(x) if isinstance(x, Tensor) else x for x in leaves]
+    restored = [aliases.restore(x) if isinstance(x, Tensor) else x for x in leaves]
     is_same = all([x is y and type(x) is not Rows for x, y in zip(restored, leaves)])
     return result if is_same else treedef.unflatten(restored), version
 
@@ -156,13 +156,13 @@ def _could_gain(leaves: list[Any]) -> bool:
     return not any([isinstance(x, Tensor) and (x.requires_grad or x.is_meta) for x in leaves])
 
 
-def _given_leaves(call: Call, stand_ins: StandIns, texts: dict[int, str]) -> list[Any]:
+def _given_leaves(call: Call, aliases: Aliases, texts: dict[int, str]) -> list[Any]:
     """The leaves of the arguments, as the function is to get them."""
 
     def note_read(position: int, rows: Rows) -> None:
         texts[position] = repr(rows.value)
 
-    tensors = iter(stand_ins.tensors)
+    tensors = iter(aliases.tensors)
     leaves: list[Any] = [next(tensors) if isinstance(x, Tensor) else x for x in call.leaves]
     return [
         text.watched(x, functools.partial(note_read, i, x)) if text.is_text(x) else x
@@ -170,7 +170,7 @@ def _given_leaves(call: Call, stand_ins: StandIns, texts: dict[int, str]) -> lis
     ]
 
 
-def _run(fn: Any, treedef: Any, leaves: list[Any], stand_ins: StandIns, recorder: Recorder) -> Any:
+def _run(fn: Any, treedef: Any, leaves: list[Any], aliases: Aliases, recorder: Recorder) -> Any:
     """The result, and its leaves and structure."""
     torch.clear_autocast_cache()  # a cast from the cache would look like a tensor from outside
     try:
@@ -180,7 +180,7 @@ def _run(fn: Any, treedef: Any, leaves: list[Any], stand_ins: StandIns, recorder
             result = fn(*given[0], **given[1])
             flat, after = text.flatten_with_boxes(result), text.flatten_with_boxes(given)
     finally:
-        is_reshaped = stand_ins.pass_on_writes()
+        is_reshaped = aliases.pass_on_writes()
     if is_reshaped or before[1] != after[1] or not all(map(_is_unchanged, before[0], after[0])):
         raise StructureError(
             "The function of func.jit changed a dict, list or other node among its arguments, or "

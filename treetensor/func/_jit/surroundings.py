@@ -4,12 +4,8 @@ import collections
 import functools
 import io
 import logging
-import os
 import pickle
 import random
-import site
-import sys
-import sysconfig
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +15,7 @@ import torch
 from torch import Tensor
 
 from treetensor._axes.rows import Rows
+from treetensor._compat.recording.installed import IMPORTED, is_installed
 from treetensor._compat.recording.record import Unrecordable
 from treetensor._tree.registry import NODES
 from treetensor._tree.walk import tree_flatten
@@ -28,10 +25,6 @@ from treetensor.func._jit.variable_uses import Hop, nested_code, uses_in
 # How many items and attributes deep a value is followed. Functions and modules start anew.
 MAX_DEPTH = 8
 MAX_OBJECTS = 200_000
-_INSTALLED = tuple(
-    os.path.join(path, "")
-    for path in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-)
 _SEEDING = frozenset(["manual_seed", "manual_seed_all", "set_rng_state", "set_state"])
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 # The attributes by which Python's own wrappers hold a function.
@@ -104,10 +97,7 @@ class Surroundings:
 
     def _is_users(self, module: Any) -> bool:
         package = _package_of(module)
-        if package == "treetensor" or package in sys.builtin_module_names:
-            return False
-        file = getattr(sys.modules.get(module), "__file__", None) or ""
-        return package == self._home or not file.startswith(_INSTALLED)
+        return package != "treetensor" and (package == self._home or not is_installed(module))
 
     def _add(self, value: Any, label: str, depth: int, is_watched: bool = True) -> None:
         if not issubclass(type(value), ATOMS):
@@ -223,8 +213,8 @@ class Surroundings:
         self._add((fn.__defaults__, fn.__kwdefaults__), f"a default of {fn.__name__}", 0)
         names = {name for part in nested_code(code) for name in part.co_names}
         self.names |= names
-        for name in names & sys.modules.keys() - fn.__globals__.keys():  # an import inside it
-            self._add(sys.modules[name], name, 0)
+        for name in names & IMPORTED.keys() - fn.__globals__.keys():  # an import inside it
+            self._add(IMPORTED[name], name, 0)
         own = code.co_varnames[0] if code.co_argcount else None
         if instance is not MISSING and (own is None or "super" in names):
             self._add(instance, "self", 0)
