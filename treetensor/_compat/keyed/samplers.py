@@ -14,7 +14,7 @@ from torch import Tensor
 
 from treetensor._compat import levels
 from treetensor._compat.keyed.stream import Stream
-from treetensor._compat.names import all_true
+from treetensor._compat.names import all_true, assert_async
 from treetensor._compat.rules import samplers
 from treetensor._compat.rules.widening import mapped_like
 from treetensor._compat.widest_float import float64_device
@@ -26,6 +26,14 @@ def require(condition: bool | Tensor, message: str) -> None:
         condition = condition.is_meta or bool(all_true(condition))
     if not condition:
         raise RuntimeError(message)
+
+
+def _require_without_wait(condition: bool | Tensor, message: str) -> None:
+    """On an accelerator, let the device assert it, as torch's kernel does. MPS may lack that."""
+    if isinstance(condition, Tensor) and condition.device.type not in ("cpu", "meta", "mps"):
+        assert_async(all_true(condition), message)
+    else:
+        require(condition, message)
 
 
 def _integers(
@@ -154,7 +162,7 @@ def _cauchy(stream: Stream, input: Tensor, median: float, sigma: float, **_: Any
 
 def _bernoulli(stream: Stream, input: Tensor, p: Any = None, **_: Any) -> Tensor:
     p = input if p is None else p
-    require((p >= 0) & (p <= 1), "bernoulli needs p from 0 to 1.")
+    _require_without_wait((p >= 0) & (p <= 1), "bernoulli needs p from 0 to 1.")
     if not isinstance(p, Tensor):
         return stream.draw_mask(input.shape, input.dtype, input.device, p, 1.0)
     noise = _fine_uniform(stream, input)
@@ -169,7 +177,8 @@ def _multinomial(
     _float_for(input)
     weights = input.detach().to(float64_device(input.device)).double()
     is_valid = (weights >= 0).all(-1) & (weights.sum(-1) > 0) & weights.isfinite().all(-1)
-    require(is_valid, "multinomial needs finite weights of 0 or more, with a positive sum.")
+    problem = "multinomial needs finite weights of 0 or more, with a positive sum."
+    _require_without_wait(is_valid, problem)
     if not replacement and num_samples > 1:
         require(num_samples <= input.shape[-1], "multinomial has too few categories to draw from.")
         scores = weights / _unit_exponential(stream, weights)
