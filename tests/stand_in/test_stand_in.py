@@ -31,10 +31,10 @@ def run_checks(folder):
 
 
 @pytest.fixture(scope="session")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, pytestconfig):
     """Where the child has run. The workers of xdist share it."""
     base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "stand_in"
+    folder = (base.parent if hasattr(pytestconfig, "workerinput") else base) / "stand_in"
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             folder.mkdir()
