@@ -27,8 +27,8 @@ def check_outputs(notebook):
     assert not re.search(r"Warning|\.py\b", printed)
 
 
-def test_all_five_are_there():
-    assert [path.name[0] for path in NOTEBOOKS] == list("12345")
+def test_all_six_are_there():
+    assert [path.name[0] for path in NOTEBOOKS] == list("123456")
 
 
 @each_notebook

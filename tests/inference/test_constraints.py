@@ -8,8 +8,7 @@ from torch.distributions import biject_to, constraints
 import treetensor as tt
 from tests.jit.support import check
 from tests.plates.oracle import arg, assert_agrees
-from treetensor import func
-from treetensor._inference.constraints import constrain, unconstrain
+from treetensor import constrain, func, unconstrain
 
 SIZES = {"a": 3, "b": 2, "u": 1}
 SUPPORTS = {

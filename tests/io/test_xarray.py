@@ -7,8 +7,7 @@ import xarray as xr
 from torch.distributions import Normal
 
 import treetensor as tt
-from treetensor import func
-from treetensor._io.xarrays import from_xarray, to_xarray
+from treetensor import from_xarray, func, to_xarray
 
 DATA = torch.arange(24.0).reshape(4, 3, 2)
 X = tt.tag(DATA, "draw", "chain")
