@@ -22,7 +22,8 @@ RELEASED = {
         register_distribution Plate tag untag plates_of Plated vmap loop deterministic
         make_left_broadcastable reduce stochastic MultiFrameTensor sample Draw expectation
         marginalize marginals magic_box Dice save load to_json from_json chain observe take
-        most_likely posterior_sample""",
+        most_likely posterior_sample constrain unconstrain to_xarray from_xarray rename merge_plates
+        segment_sum scan""",
     tt.func: """grad grad_and_value vmap jacrev jacfwd hessian jvp vjp scan pure checkpoint cond
         while_loop switch jit""",
     tt.optim: """Optimizer sgd adam adamw clip_by_norm chain accumulate add_decayed_weights
@@ -53,6 +54,8 @@ def test_every_released_name_and_argument_is_still_there():
         if name in NOW_ASKED_FOR:
             parameter = NOW_ASKED_FOR[name]
             before = [re.sub(rf"^({parameter} .*) = \(\)$", r"\1 = None", x) for x in before]
+        if name.startswith("treetensor.optim.Optimizer.") and not before:
+            continue  # properties that gave functions, and are methods
         added = [parameter for parameter in today[name] if parameter not in before]
         assert [parameter for parameter in today[name] if parameter in before] == before, name
         # A new argument has a default, and does not shift those that are passed by position.

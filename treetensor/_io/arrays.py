@@ -66,7 +66,13 @@ def bytes_of(array: Any) -> Tensor:
 
 
 def _order_of(tensor: Tensor) -> list[int]:
-    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return sorted(range(tensor.ndim), key=lambda i: (-tensor.stride(i), -tensor.shape[i]))
+
+
+def _follows_from_order(tensor: Tensor) -> bool:
+    """Whether the order of its axes gives all strides of `tensor`, those of size 1 too."""
+    ordered = tensor.permute(_order_of(tensor))
+    return ordered.stride() == torch.empty(ordered.shape, device="meta").stride()
 
 
 def check_array(array: Any, path: Path, error: type[Exception] = FormatError) -> None:
@@ -170,8 +176,7 @@ def _plan_blocks(tensors: Mapping[int, Tensor]) -> Iterator[tuple[int, Tensor, V
     """
     for group, start, end in _overlapping(tensors):
         first = tensors[group[0]]
-        is_dense = first.is_contiguous() or first.permute(_order_of(first)).is_contiguous()
-        if len(group) == 1 and is_dense:
+        if len(group) == 1 and (first.is_contiguous() or _follows_from_order(first)):
             yield group[0], first, {}
             continue
         if start < end <= start + sum(_unexpanded(tensors[i]).numel() for i in group):
