@@ -395,3 +395,12 @@ def test_compiled_code_is_refused(compiled, fullgraph):
     with pytest.raises(RuntimeError, match="cannot serve compiled"):
         random.seeded(noisy)(KEY, x)
     assert torch.equal(random.seeded(torch.compile(lambda x: x * 2, **options()))(KEY, x), x * 2)
+
+
+@pytest.mark.parametrize("make", [torch.zeros_like, torch.ones_like, lambda x: x.new_full((2,), 3)])
+def test_a_constant_like_a_plated_value_beside_plated_keys(make):
+    x = tt.tag(torch.ones(4, 2), "data")
+    draw = random.seeded(lambda: make(x) + torch.rand(2))
+    found = tt.untag(draw(tt.tag(KEYS, "key")) + 0 * x, "key", "data")
+    noise = torch.stack([random.seeded(torch.rand)(key, 2) for key in KEYS])
+    assert_close(found, (noise[:, None] + make(torch.ones(2))).expand(3, 4, 2))

@@ -50,7 +50,7 @@ class _MappedBuffers(WideningMode):
         if func in _FILLS and type(args[0]) is Tensor and not args[0].requires_grad:
             self.widen(args[0], stream.mapped_zero(args[0]))
         result = func(*args, **kwargs)
-        if func in _CONSTANTS and kwargs.get("out") is None:
+        if func in _CONSTANTS and isinstance(result, Tensor) and kwargs.get("out") is None:
             self.note(result)
         return result
 
