@@ -57,6 +57,8 @@ FILL_NEW_TENSOR: Table = {
     "torch.nn.functional": ["_canonical_mask"],
     "torch.nn.modules.adaptive": ["AdaptiveLogSoftmaxWithLoss.forward"],
 }
+# This writes a vector into the lower triangle of the zeros that it has just made.
+FILL_TRIANGLE = _distributions(utils="vec_to_tril_matrix")
 # This asks whether a mask is causal, in order to drop it. For a mapped mask, it is told no.
 DETECT_CAUSAL_MASK: Table = {"torch.nn.modules.transformer": ["_detect_is_causal_mask"]}
 # These ask whether a padding mask is all true, in order to drop it.

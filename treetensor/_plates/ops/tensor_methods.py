@@ -29,8 +29,6 @@ from treetensor._plates.transforms.vmap import stochastic
 from treetensor.func._shield import plated_shields
 
 _STORED_PROPERTIES = "dtype device layout requires_grad is_cpu is_cuda is_meta is_sparse is_nested"
-# This writes a vector into the lower triangle of the zeros that it has just made.
-_FILL_TRIANGLE = {"torch.distributions.utils": ["vec_to_tril_matrix"]}
 
 
 def _lifted_method(name: str) -> Callable[..., Any]:
@@ -120,7 +118,7 @@ def _get_item(self: Plated, index: Any) -> Any:
 
 def _set_item(self: Plated, mask: Any, value: Any) -> None:
     """`x[mask] = value`, allowed only where torch.distributions patches its own new tensor."""
-    if called_from(_FILL_TRIANGLE):
+    if called_from(callers.FILL_TRIANGLE):
         _replace_contents(self, call_without_expanding(_zeros_with, True, self, mask, value))
         return
     if not _is_mask(mask) or not called_from(callers.WRITE_THROUGH_MASK):
