@@ -10,17 +10,20 @@ from treetensor._errors import StructureError
 from treetensor._tree.foreign import KINDS, OUTPUT
 from treetensor._tree.leaves import is_inexact, show_path
 from treetensor._tree.packed import packing_positions
-from treetensor._tree.pairing import pair_subtrees
-from treetensor._tree.walk import Tree, is_node, one_level, tree_flatten
+from treetensor._tree.pairing import pair_subtrees, pair_with_prefix
+from treetensor._tree.walk import Tree, is_node, one_level, tree_flatten, tree_leaves
 
 
-def tree_at(tree: Tree, path: Sequence[Any] | str | int, value: Any) -> Tree:
+def tree_at(
+    tree: Tree, path: Sequence[Any] | str | int, value: Any = ..., *, fn: Callable | None = None
+) -> Tree:
     """Replace one part of a tree, and leave the original as it is.
 
     Args:
         tree: Any tree.
         path: The keys that lead to the part, as a tuple or a list. A single key is a path too.
         value: The leaf or subtree to put there.
+        fn: In place of `value`, a function from the old part to the new one.
 
     Returns:
         A new tree, which shares all its other parts with `tree`.
@@ -38,6 +41,8 @@ def tree_at(tree: Tree, path: Sequence[Any] | str | int, value: Any) -> Tree:
         and not isinstance(path, (tuple, list))
     ):
         raise StructureError("Call tree_at(tree, path, value), with a tuple of keys as the path.")
+    if (value is ...) == (fn is None):
+        raise TypeError("tree_at needs either a value or fn=, and not both.")
     keys = tuple(path) if isinstance(path, (tuple, list)) else (path,)
     ancestors = []
     for depth, key in enumerate(keys):
@@ -52,17 +57,18 @@ def tree_at(tree: Tree, path: Sequence[Any] | str | int, value: Any) -> Tree:
             )
         ancestors.append((children, key, rebuild))
         tree = children[key]
+    value = value if fn is None else fn(tree)
     for children, key, rebuild in reversed(ancestors):
         value = rebuild(list({**children, key: value}.values()))
     return value
 
 
-def partition(tree: Any, predicate: Callable[[Any], bool] | None = None) -> tuple[Any, Any]:
+def partition(tree: Any, predicate: Any = None) -> tuple[Any, Any]:
     """Split a tree in two: the leaves for which `predicate` holds, and the rest.
 
     Args:
         tree: Any tree.
-        predicate: A function of one leaf. The default picks floating and complex tensors.
+        predicate: A function of one leaf, or a prefix tree of bools. The default picks floats.
 
     Returns:
         Two trees, `(picked, rest)`. Each has `None` where the other has a leaf.
@@ -71,7 +77,15 @@ def partition(tree: Any, predicate: Callable[[Any], bool] | None = None) -> tupl
     ({'w': tensor([1.]), 'step': None}, {'w': None, 'step': 3})
     """
     leaves, treedef = tree_flatten(tree)
-    picks = [bool((predicate or is_inexact)(leaf)) for leaf in leaves]
+    if predicate is None or (callable(predicate) and not is_node(predicate)):
+        picks = [bool((predicate or is_inexact)(leaf)) for leaf in leaves]
+    else:
+        picks, numbered = [False] * len(leaves), treedef.unflatten([*range(len(leaves))])
+        for path, part, pick in pair_with_prefix(numbered, predicate, "bools")[0]:
+            for i in tree_leaves(part):
+                if not isinstance(pick, bool):
+                    raise StructureError(f"At {show_path(path)} give True or False, not {pick!r}.")
+                picks[i] = pick
     picked = [leaf if pick else None for leaf, pick in zip(leaves, picks)]
     rest = [None if pick else leaf for leaf, pick in zip(leaves, picks)]
     for i in packing_positions(tree, leaves):
