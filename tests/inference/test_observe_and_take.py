@@ -134,8 +134,100 @@ def test_other_draws_in_the_plate_are_refused_and_so_are_ancestors(estimator, in
         (tt.marginalize, coin.value, [coin]),
         (tt.marginalize, child.value, [child]),
     ]:
+        if isinstance(estimator, Enumerate) and index is INDEX and value is coin.value:
+            continue  # each house has one coin, so the sum is exact: see below
         with pytest.raises(tt.PlateError, match=r"tt\.take has picked"):
             call(tt.take(value, COUNTY, index), *draws)
+
+
+def coins(logits):
+    return tt.sample("z", D.Bernoulli(logits=tt.tag(logits, COUNTY)), Enumerate())
+
+
+def long_format(logits, x, houses):
+    z, (x, index) = coins(logits), tt.tag((x, houses), "house")
+    fit = tt.take(z.value, COUNTY, index) * x + tt.take(z.value.exp(), COUNTY, index) * x.sin()
+    return [fit, z.value / 2], z
+
+
+def all_coins(logits):
+    """Each joint outcome, and its log-probability."""
+    z = torch.cartesian_prod(*[torch.arange(2.0)] * 3)
+    return z, D.Bernoulli(logits=logits).log_prob(z).sum(1)
+
+
+def test_an_enumerated_draw_in_long_format_is_summed_exactly(compiled):
+    def brute_force(logits, x, houses):
+        z, log_p = all_coins(logits)
+        cost = (z[:, houses] * x + z[:, houses].exp() * x.sin()).sum(1) + z.sum(1) / 2
+        return (log_p + cost).logsumexp(0), log_p.exp() @ cost, (log_p + cost).softmax(0) @ z
+
+    def ours(*args):
+        model = long_format(*args)
+        posterior = tt.untag(tt.marginals(*model)["z"], "z", "county")[1]
+        return tt.marginalize(*model), tt.expectation(*model), posterior
+
+    calls = [(torch.randn(3), torch.randn(5), torch.randint(3, (5,))) for _ in range(3)]
+    jitted, likelihood = func.jit(ours), compiled(lambda *a: tt.marginalize(*long_format(*a)))
+    for args in calls:
+        close(jitted(*args), brute_force(*args))
+        close(likelihood(*args), brute_force(*args)[0])
+    close(*[func.jacrev(f, (0, 1))(*calls[0]) for f in (ours, brute_force)])
+    close(func.vmap(ours)(*tt.stack(calls)), tt.stack([brute_force(*args) for args in calls]))
+
+
+def test_draws_in_the_rows_are_marginalized_first():
+    logits, x = torch.randn(3), torch.randn(5)
+    z = coins(logits)
+    y = tt.sample("y", D.Bernoulli(logits=tt.take(z.value, COUNTY, INDEX)), Enumerate())
+    term, (joint, log_p) = y.value * tt.tag(x, "house"), all_coins(logits)
+    rows = (1 + joint[:, HOUSES].sigmoid() * x.expm1()).log().sum(1)
+    close(tt.marginalize(tt.marginalize(term, y), z), (log_p + rows).logsumexp(0))
+    with pytest.raises(tt.PlateError, match="own draws first"):
+        tt.marginalize(term, y, z)
+
+
+def test_a_row_with_several_variables_of_an_enumerated_draw_is_refused():
+    z = coins(torch.zeros(3))
+    taken, other = tt.take(z.value, COUNTY, INDEX), tt.take(z.value, COUNTY, 2 - INDEX)
+    part = tt.tag(torch.ones(5), tt.Plate("house", 5, total=50))
+    for terms in [
+        lambda: taken * other,
+        lambda: taken * z.value,
+        lambda: taken * tt.tag(torch.ones(3), COUNTY),
+        lambda: taken - taken.mean("house"),
+        lambda: taken * tt.take(taken, "house", slice(None, None, -1)),
+        lambda: tt.stack([taken, other]).prod(),
+        lambda: tt.stack([taken, other], "pair").prod("pair"),
+        lambda: through_file(taken),
+        lambda: taken * part,
+        lambda: [taken, part],
+    ]:
+        with pytest.raises(tt.PlateError):
+            tt.marginalize(terms(), z)
+    counts = (torch.bincount(HOUSES) + torch.bincount(2 - HOUSES)) * 1.0
+    close(tt.marginalize([taken, other], z), ((1 + counts.exp()) / 2).log().sum())
+
+
+@pytest.mark.parametrize("boundary", ["result", "argument", "loop"])
+def test_an_earlier_index_is_never_used_for_a_later_one(boundary):
+    z, x = coins(torch.zeros(3)), tt.tag(torch.randn(5), "house")
+    indices = [tt.tag(torch.tensor(i), "house") for i in ([0, 0, 1, 1, 2], [0, 1, 0, 1, 1])]
+
+    def spread(index):
+        return tt.take(z.value, COUNTY, index) * x
+
+    def total(term):
+        return tt.marginalize(term, z)
+
+    if boundary == "loop":
+        with pytest.raises(tt.PlateError):
+            total(tt.loop(spread, "model")(tt.stack(indices, "model")))
+        return
+    first = func.jit(spread) if boundary == "result" else spread
+    second = func.jit(total) if boundary == "argument" else total
+    for index in indices:
+        close(second(first(index)), total(spread(index)))
 
 
 def test_a_draw_outside_the_plate_may_use_any_estimator():

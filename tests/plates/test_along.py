@@ -170,6 +170,14 @@ def test_scan_is_a_loop(reverse):
     _, counts = tt.scan(lambda c, _: (c + 1, c), torch.tensor(0), None, GROUP)
     close(tt.untag(counts, "a"), torch.arange(4))
     assert tt.scan(lambda c, _: (c + 1, None), torch.tensor(0), None, GROUP) == (4, None)
+    assert tt.scan(lambda c, _: (c + 1, "a"), torch.tensor(0), None, GROUP) == (4, "a")
+
+
+@pytest.mark.parametrize("name", ["rename", "slice", "list", "cat", "merge", "segment_sum", "scan"])
+def test_calls_compile(name, compiled):
+    (call, names, plain), x = CALLS[name], torch.randn(5, 2, 3)
+    ours = compiled(lambda x: tt.untag(call(tt.tag(x, "row", "model")), *names.split()))
+    close(ours(x), plain(x))
 
 
 def test_totals_are_kept_or_asked_for():
@@ -215,6 +223,20 @@ def test_a_wrong_name_lists_the_plates(call, names, plain):
 def test_refusals(call, message):
     with pytest.raises(tt.PlateError, match=message):
         call(tt.tag(torch.ones(5, 2), "row", "model"))
+
+
+def test_calls_match_xarray():
+    x = tt.tag(torch.randn(5, 2), "row", "model")
+    array = tt.to_xarray(x)
+    groups = array.assign_coords(a=("row", OF_ROW.numpy())).groupby("a").sum()
+    for found, expected in [
+        (tt.take(x, "row", slice(-3, None)), array.isel(row=slice(-3, None))),
+        (tt.take(x, "row", [-1, 2]), array.isel(row=[-1, 2])),
+        (x - tt.rename(x, row="a"), array - array.rename(row="a")),
+        (tt.merge_plates(x, ("model", "row"), "a"), array.stack(a=("model", "row"))),
+        (CALLS["segment_sum"][0](x), groups.reindex(a=range(4), fill_value=0)),
+    ]:
+        close(tt.untag(found, *expected.dims), torch.tensor(expected.values))
 
 
 def test_cat_passes_on_only_what_agrees():

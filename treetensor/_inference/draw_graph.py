@@ -16,7 +16,9 @@ from torch.distributions import Distribution
 from treetensor._errors import PlateError
 from treetensor._inference.chains import Chain
 from treetensor._inference.draw import Draw
+from treetensor._inference.taking import regrouped
 from treetensor._plates.core import plated
+from treetensor._plates.core.along import is_scaled
 from treetensor._plates.core.frame import EMPTY, Frame, check_size
 from treetensor._plates.core.plate import SEVERAL_DRAWS, Plate, unify
 from treetensor._plates.core.plated import Names, Plated
@@ -24,7 +26,7 @@ from treetensor._plates.core.size_one_plates import SizeOnePlates, set_bits
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import show_path
 from treetensor._tree.walk import tree_flatten, tree_paths
-from treetensor.estimators._kinds import PATHWISE
+from treetensor.estimators._kinds import ENUMERATED, PATHWISE
 
 
 class Factor:
@@ -159,7 +161,7 @@ class DrawGraph:
                 )
             if name not in self.bits:
                 self._add_draw(plate)
-            elif plate._taken:
+            elif self.plates[name]._taken:
                 self._mark_taken(self.bits[name])
             draws |= self.bits[name]
         return draws, data
@@ -220,6 +222,8 @@ class DrawGraph:
                 if info.method == PATHWISE:
                     fix = "Leave it out here and pass it to tt.expectation"
                 fix = f"{fix}, or draw the elements as one joint variable and index that"
+                if info.method == ENUMERATED:
+                    fix = "Use one index in each term, and marginalize the rows' own draws first"
                 if self.chain_bits >> index & 1:
                     fix = "Use the chain's .previous, or mask a term to the step that you want"
                 raise PlateError(
@@ -239,7 +243,7 @@ class DrawGraph:
 
     def terms(self, tree: Any) -> list[Factor]:
         """A factor for each term of a cost: a tree of tensors, plated values and numbers."""
-        factors = []
+        factors, summed, given = [], [], {draw.plate.name for draw in self.draws}
         leaves = [tree] if isinstance(tree, Plated) else tree_flatten(tree, _is_term)[0]
         dtype = None
         for i, leaf in enumerate(leaves):
@@ -252,6 +256,8 @@ class DrawGraph:
                         f"A term is {describe(leaf)}. Pass tensors, plated values or numbers; "
                         "for a draw, its .value or .log_prob."
                     )
+                leaf, plates = regrouped(leaf, given)
+                summed += plates
                 factor = self.factor(leaf, "A term")
             except PlateError as error:
                 if is_compiling():  # torch 2.11 cannot trace `from None`
@@ -263,6 +269,12 @@ class DrawGraph:
                 factor = factor.like(factor.data.to(dtype))
                 self.in_whole_numbers |= 1 << factor.draws.bit_length() >> 1
             factors.append(factor)
+        for name in self._add_plates(summed, 0, ())[1]:
+            if is_scaled(self.plates[name]):
+                raise PlateError(
+                    f"tt.take has spread a draw over rows, but {self.plates[name]!r} is "
+                    "subsampled, so a variable may lack some of its rows. Use the whole plate."
+                )
         return factors
 
     def _float_type(self, terms: list[Any]) -> torch.dtype:

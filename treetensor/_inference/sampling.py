@@ -31,7 +31,7 @@ from treetensor._inference.draw import (
 from treetensor._inference.precision import in_model_dtype, outside_autocast, wide_leaves
 from treetensor._plates.core import plated
 from treetensor._plates.core.frame import MAX_ELEMENTS, Frame, check_size
-from treetensor._plates.core.plate import DRAW, Plate, Plates, from_origin, plate_list
+from treetensor._plates.core.plate import ALL_OUTCOMES, DRAW, Plate, Plates, from_origin, plate_list
 from treetensor._plates.core.plated import Plated, axes_to_plates, is_narrow, widened
 from treetensor._tree.describe import describe
 from treetensor._tree.leaves import unregistered_error
@@ -131,7 +131,7 @@ def sample(
     if wide:
         value = in_model_dtype(value, dist, plain, kind in (ENUMERATED, SUBSET))
 
-    plate = sample_plate(name, log_prob.shape[0], lives_in)
+    plate = sample_plate(name, log_prob.shape[0], lives_in, ALL_OUTCOMES if enumerated else DRAW)
     full, leading = frame.merge(Frame.of_one(plate)), [plate, *axes]
     children = [
         axes_to_plates(value, leading, Frame.of([plate, *lives_in]) if enumerated else full),
@@ -156,10 +156,10 @@ def sample(
     return make_draw(info, children)
 
 
-def sample_plate(name: str, size: int, lives_in: Sequence[Plate]) -> Plate:
+def sample_plate(name: str, size: int, lives_in: Sequence[Plate], origin: str = DRAW) -> Plate:
     """The plate of a new draw."""
     links = tuple([plate.name for plate in lives_in])
-    return from_origin(Plate(name, size, _sample=True, _links=links), DRAW)
+    return from_origin(Plate(name, size, _sample=True, _links=links), origin)
 
 
 def _plated_logits(dist: Any, estimator: Any) -> Plated | None:
@@ -180,7 +180,7 @@ def _list_categories(name: str, logits: Plated, frame: Frame, no_plates: bool) -
     The stored logits are the table of outcomes already, so no plain distribution is needed.
     """
     (data, axes), lives_in = plated.data_and_axes(logits), _data_plates_of_draw(name, frame)
-    plate = sample_plate(name, data.shape[0], lives_in)
+    plate = sample_plate(name, data.shape[0], lives_in, ALL_OUTCOMES)
     full = frame.merge(Frame.of_one(plate))
     states = torch.arange(plate.size, device=data.device)
     value = Plated(states, Frame.of([plate, *lives_in]), (name,))

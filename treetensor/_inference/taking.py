@@ -1,7 +1,8 @@
 """Pick elements of a data plate by an index, and sum them into groups by one."""
 
+import dataclasses
 import numbers
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, cast
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 from treetensor import _compat
 from treetensor._errors import PlateError
 from treetensor._plates.core import along, plated
-from treetensor._plates.core.frame import Frame
-from treetensor._plates.core.plate import Plate, plate_list
+from treetensor._plates.core.frame import Frame, draws_by_plate
+from treetensor._plates.core.plate import ALL_OUTCOMES, DRAW, Plate, Route, from_origin, plate_list
 from treetensor._plates.core.plated import Plated, data_and_axes, frame_of, make_plated
 from treetensor._tree.describe import describe
 from treetensor._tree.walk import Tree
@@ -20,9 +21,9 @@ from treetensor._tree.walk import Tree
 def take(tree: Tree, plate: str | Plate, index: Tensor | Plated | slice | list[int] | int) -> Tree:
     """Pick elements of a data plate.
 
-    Draws that live in `plate` are no longer independent from one element of the result to the next.
-    `expectation` is then unbiased for `Pathwise`, and refuses every other estimator for those
-    draws and for their ancestors in `plate`. `marginalize` refuses to sum over them.
+    An enumerated draw in `plate` is still summed exactly if each row of a term has one of its
+    variables. Otherwise `expectation` refuses all draws in `plate` but those that use `Pathwise`,
+    and `marginalize` refuses all.
 
     Args:
         tree: A plated value, or a tree of them. Values that lack `plate` stay as they are.
@@ -46,8 +47,7 @@ def take(tree: Tree, plate: str | Plate, index: Tensor | Plated | slice | list[i
     found = along.source_plate(frame, plate, "take")
     positions, new = _positions(index, found)
     _check_total("take", found, new.plates)
-    picked = [_take(x, found, positions, new) if along.has_any(x, [found]) else x for x in leaves]
-    return cast(Tree, treedef.unflatten(picked))
+    return cast(Tree, treedef.unflatten([_take(x, found, index, positions, new) for x in leaves]))
 
 
 def _positions(index: Any, plate: Plate) -> tuple[Any, Frame]:
@@ -131,9 +131,43 @@ def _check_total(call: str, plate: Plate, new: Sequence[Plate]) -> None:
         )
 
 
-def _take(value: Plated, plate: Plate, index: Any, new: Frame) -> Any:
-    rest, (data, labels) = along.taken_from(value._frame, [plate.name]), plated.labelled(value)
-    frame = rest.merge(new)
+def _routed(frame: Frame, plate: Plate, index: Any) -> Frame | None:
+    """`frame` without `plate`, if its draws are enumerated and can live in the rows of `index`."""
+    draws = [x for x in frame.plates if plate.name in x._links]
+    if not draws or any([x._origin != ALL_OUTCOMES for x in draws]):
+        return None
+    rows = frame_of(index).plates
+    if len(rows) != 1 or rows[0]._sample or frame.get(rows[0].name) is not None:
+        return None
+    positions, moved = index.clone(), []
+    for x in draws:
+        links = tuple(sorted({*x._links, rows[0].name} - {plate.name}))
+        route = Route(x, plate, index, positions)
+        moved.append(from_origin(dataclasses.replace(x, _links=links, _route=route), DRAW))
+    return frame.without([x.name for x in [plate, *draws]]).merge(Frame.of(moved))
+
+
+def regrouped(term: Any, given: Container[str]) -> tuple[Any, list[Plate]]:
+    """Undo the `take` of a term's given draws by a sum, if possible, and list the two plates."""
+    routes = [x._route for x in frame_of(term).axes if x._route and x._origin and x.name in given]
+    if not routes:
+        return term, []
+    route = routes[0]
+    back = {x.draw.name: x.draw for x in routes if x == dataclasses.replace(route, draw=x.draw)}
+    frame = Frame.of([back.get(x.name, x) for x in term.plates])
+    rows = frame.get(route.index.plates[0].name)
+    if rows is None or rows.name in draws_by_plate(frame) or frame.get(route.source.name):
+        return term, []
+    term = make_plated(data_and_axes(plated.widened(term))[0], frame, data_and_axes(term)[1])
+    return segment_sum(term, rows, route.positions, route.source), [rows, route.source]
+
+
+def _take(value: Any, plate: Plate, given: Any, index: Any, new: Frame) -> Any:
+    """`value` at the index that was `given`, of which `_positions` has made `index` and `new`."""
+    if not along.has_any(value, [plate]):
+        return value
+    rest = _routed(value._frame, plate, given) or along.taken_from(value._frame, [plate.name])
+    (data, labels), frame = plated.labelled(value), rest.merge(new)
     if plate.name not in labels:
         return make_plated(data, frame, data_and_axes(value)[1])
     axis = labels.index(plate.name)

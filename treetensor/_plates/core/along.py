@@ -1,40 +1,33 @@
 """Act on a tree along a plate: make it the first axis of each value, and a plate again after."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from treetensor._errors import PlateError
+from treetensor._plates.core import plated
 from treetensor._plates.core.frame import Frame, check_mixable
 from treetensor._plates.core.plate import (
     POSTERIOR,
     SHARDS,
     Plate,
     Plates,
+    as_taken,
     from_origin,
-    name_of,
     plate_list,
 )
-from treetensor._plates.core.plated import (
-    Plated,
-    Unmappable,
-    axes_to_plates,
-    frame_of,
-    make_plated,
-    merged_frame,
-    plates_first,
-    plates_to_axes,
-)
+from treetensor._plates.core.plated import Plated, Unmappable, frame_of, plates_to_axes
 from treetensor._plates.core.tagging import has_hidden_lists, tag
-from treetensor._tree.walk import Tree, flatten_checked, tree_leaves
+from treetensor._tree.leaves import ARRAYS
+from treetensor._tree.walk import Tree, flatten_checked
 from treetensor.func import _scan
 
 Carry = TypeVar("Carry")
+_WHOLE = (Plated, Unmappable)
 
 
 def is_whole(value: Any) -> bool:
-    return isinstance(value, (Plated, Unmappable)) or has_hidden_lists(value)
+    return isinstance(value, _WHOLE) or has_hidden_lists(value)
 
 
 def values_of(tree: Any, call: str, is_leaf: Any = is_whole) -> tuple[list[Any], Any, Frame]:
@@ -46,7 +39,7 @@ def values_of(tree: Any, call: str, is_leaf: Any = is_whole) -> tuple[list[Any],
                 f"{call} cannot act on a {type(leaf).__name__}, as only its tensors would follow. "
                 "Pass the plated values alone, such as a draw's .value or a wrapper's fields."
             )
-    return leaves, treedef, merged_frame(leaves)
+    return leaves, treedef, plated.merged_frame(leaves)
 
 
 def data_plates(frame: Frame, plates: Plates, call: str) -> list[Plate]:
@@ -77,7 +70,7 @@ def taken_from(frame: Frame, names: Sequence[str]) -> Frame:
     plates = list(frame.without(names).plates)
     for i, plate in enumerate(plates):
         if plate._origin != POSTERIOR and any([name in plate._links for name in names]):
-            plates[i] = dataclasses.replace(plate, _taken=True)
+            plates[i] = as_taken(plate)
     return Frame.of(plates)
 
 
@@ -100,8 +93,7 @@ def successor(old: Sequence[Plate], new: str | Plate, size: int, total: float | 
 
 
 def check_new(frame: Frame, plates: Plates, call: str) -> None:
-    """Refuse a name that `frame` has already."""
-    for name in [name_of(plate) for plate in plate_list(plates)]:
+    for name in [x if isinstance(x, str) else x.name for x in plate_list(plates)]:
         if frame.get(name) is not None:
             raise PlateError(
                 f"{call} would make a second plate {name!r}: the plates are {frame}. Pick another "
@@ -111,7 +103,7 @@ def check_new(frame: Frame, plates: Plates, call: str) -> None:
 
 def with_plate(value: Any, plate: Plate) -> Any:
     """`value` with its first axis as `plate`."""
-    return axes_to_plates(value, [plate], Frame.of_one(plate))
+    return plated.axes_to_plates(value, [plate], Frame.of_one(plate))
 
 
 def rename(tree: Tree, /, **names: str) -> Tree:
@@ -122,8 +114,7 @@ def rename(tree: Tree, /, **names: str) -> Tree:
         **names: The new name for each old one. Names may be swapped.
 
     Returns:
-        A view of the tree. Each plate keeps its size and total. Draws in it count as picked by
-            `take`.
+        A view of the tree. Totals stay, and draws in a renamed plate count as moved by `take`.
 
     Raises:
         PlateError: If an old name is no data plate of the tree, or a new one is in use.
@@ -133,9 +124,7 @@ def rename(tree: Tree, /, **names: str) -> Tree:
     tensor([[ 0., -2.],
             [ 2.,  0.]])
     """
-    leaves, treedef, frame = values_of(
-        tree, "rename", lambda x: isinstance(x, (Plated, Unmappable))
-    )
+    leaves, treedef, frame = values_of(tree, "rename", lambda x: isinstance(x, _WHOLE))
     old = [source_plate(frame, name, "rename") for name in names]
     check_new(frame.without(list(names)), list(names.values()), "rename")
     new = {x.name: successor([x], names[x.name], x.size, x.total) for x in old}
@@ -143,9 +132,9 @@ def rename(tree: Tree, /, **names: str) -> Tree:
     def renamed(value: Any) -> Any:
         own = [plate for plate in old if has_any(value, [plate])]
         plates = [new[plate.name] for plate in own]
-        data, axes = plates_first(value, own)
+        data, axes = plated.plates_first(value, own)
         rest = taken_from(value._frame, [plate.name for plate in own])
-        return axes_to_plates(make_plated(data, rest, axes), plates, Frame.of(plates))
+        return plated.axes_to_plates(plated.make_plated(data, rest, axes), plates, Frame.of(plates))
 
     return cast(Tree, treedef.unflatten([renamed(x) if has_any(x, old) else x for x in leaves]))
 
@@ -193,7 +182,7 @@ def scan(
     """Loop along a plate as `func.scan` does along an axis, and carry a state.
 
     Args:
-        fn: One step, as `fn(carry, x) -> (carry, y)`. It must keep the carry's form and plates.
+        fn: One step, as `fn(carry, x) -> (carry, y)`. It must keep the carry's form.
         init: The first carry.
         xs: A tree whose elements are the `x` of each step. Values without the plate come whole.
         along: The data plate, or its name. With a `Plate`, `xs` may be None.
@@ -204,7 +193,6 @@ def scan(
 
     Raises:
         PlateError: If the plate is missing, a draw lives in it, or a `y` has it already.
-        StructureError: If `func.scan` would refuse the step.
 
     >>> x = tt.tag(torch.tensor([1, 2, 3]), "time")
     >>> tt.untag(tt.scan(lambda total, x: (total + x, total), torch.tensor(0), x, "time")[1])
@@ -215,8 +203,13 @@ def scan(
     (plate,) = data_plates(frame, [along], "scan")
     series = {i: plates_to_axes(x, [plate]) for i, x in enumerate(leaves) if has_any(x, [plate])}
 
-    def step(carry: Carry, row: dict[int, Any]) -> tuple[Carry, Any]:
-        return fn(carry, treedef.unflatten([row.get(i, x) for i, x in enumerate(leaves)]))
+    def step(carry: Carry, row: dict[int, Any]) -> Any:
+        result = fn(carry, treedef.unflatten([row.get(i, x) for i, x in enumerate(leaves)]))
+        if not (isinstance(result, (tuple, list)) and len(result) == 2):
+            return result  # for func.scan to refuse
+        # A wrapper may have no axis left to stack along, so its leaves are stacked.
+        return result[0], flatten_checked(result[1], plated.is_plated)
 
     carry, ys = _scan.scan(step, init, series, plate.size, reverse)
-    return carry, tag(ys, plate) if tree_leaves(ys) else ys
+    tagged = ys and [tag(y, plate) if isinstance(y, ARRAYS) else y for y in ys[0]]
+    return carry, ys and ys[1].unflatten(tagged)

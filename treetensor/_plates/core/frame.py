@@ -89,8 +89,8 @@ class Frame:
             return self
         if self is EMPTY:
             return other
-        if is_compiling():
-            merged = _merge_axes(self.axes, other.axes)
+        if is_compiling() or any([plate._route for plate in self.axes + other.axes]):
+            merged = _merge_axes(self.axes, other.axes)  # the cache would keep an index alive
         else:  # equal plates may differ in origin. The cache keeps them alive, and so their ids.
             ids = [plate._origin and id(plate) for plate in self.axes + other.axes]
             merged = _merge_axes_cached(self.axes, other.axes, *ids)
@@ -165,6 +165,7 @@ def check_mixable(frame: Frame, names: Sequence[str], what: str) -> None:
     operation in the error message.
     """
     draws = draws_by_plate(frame) if names else {}
+    tables = [plate.name for plate in frame.plates if plate._origin == POSTERIOR] if draws else []
     for name in names:
         if frame.find(name)._sample:
             raise PlateError(
@@ -172,17 +173,13 @@ def check_mixable(frame: Frame, names: Sequence[str], what: str) -> None:
                 "it with tt.expectation or tt.marginalize, or inspect it with "
                 f"tt.untag(x, {name!r})."
             )
-        inside = [x for x in draws.get(name, ()) if not _is_posterior(frame.get(x))]
+        inside = [x for x in draws.get(name, ()) if x not in tables]
         if inside:
             raise PlateError(
                 f"{what} would mix the rows of plate {name!r}, in each of which the draw "
                 f"{inside[0]!r} is a variable of its own, so its weights would be wrong. Leave "
                 "the sum to tt.expectation; to couple rows, draw them as one joint variable."
             )
-
-
-def _is_posterior(plate: Plate | None) -> bool:
-    return plate is not None and plate._origin == POSTERIOR
 
 
 def draws_by_plate(frame: Frame) -> dict[str, list[str]]:

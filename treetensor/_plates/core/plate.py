@@ -16,8 +16,22 @@ from treetensor._tree.shared_static import shared
 # The origins of a plate: one draw, several draws that were given one name, or a rank's part.
 DRAW, SEVERAL_DRAWS = "draw", "several draws"
 SHARDS = {None: "shard", False: "summed shard", True: "averaged shard"}  # by `averaged=`
-# That of a draw's plate on its marginals, which are a table by outcome and no random variable.
-POSTERIOR = "posterior"
+# Or a draw that lists all its outcomes; or its marginals, which are a table and no variable.
+ALL_OUTCOMES, POSTERIOR = "all outcomes", "posterior"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Route:
+    """How `take` spread an enumerated `draw` from the plate `source` over the rows of `index`."""
+
+    draw: "Plate"
+    source: "Plate"
+    index: Any
+    positions: Any  # a copy of `index`, which later writes do not reach
+
+    def __eq__(self, other: Any) -> bool:
+        is_same = type(other) is Route and self.draw is other.draw and self.index is other.index
+        return is_same and self.source == other.source
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -50,6 +64,8 @@ class Plate:
     _links: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
     # Whether `take` has moved a draw's variables between the elements of a plate that it lives in.
     _taken: bool = dataclasses.field(default=False, kw_only=True)
+    # Set while each row of an index has just one of the draw's variables. `_links` has those rows.
+    _route: Route | None = dataclasses.field(default=None, kw_only=True)
     # What made this very object. It is no field, so it is not compared, saved or replaced.
     _origin = ""
 
@@ -125,6 +141,11 @@ def from_origin(new: Plate, origin: str) -> Plate:
     return new
 
 
+def as_taken(plate: Plate) -> Plate:
+    """A draw's plate, marked as moved between elements in a way that is not known."""
+    return dataclasses.replace(plate if plate._route is None else plate._route.draw, _taken=True)
+
+
 def unify(a: Plate, b: Plate) -> Plate:
     """Merge two plates of the same name into one, or raise if they disagree.
 
@@ -138,6 +159,8 @@ def unify(a: Plate, b: Plate) -> Plate:
             f"The name {a.name!r} stands for two plates: {a!r} and {b!r}. Within one call a name "
             "has one size, kind and total: make them agree, or rename one."
         )
+    if a._route is not None or b._route is not None:
+        return a if a._route == b._route else unify(as_taken(a), as_taken(b))
     b_knows_more = (b._origin and not a._taken) or (a.total is None and b.total is not None)
     if a._links == b._links:
         if POSTERIOR in (a._origin, b._origin):
@@ -155,6 +178,7 @@ def unify(a: Plate, b: Plate) -> Plate:
 
 def dump_plate(plate: Plate) -> tuple[Any, ...]:
     """The plate as builtin values, for pickles and files. `load_plate` reads them back."""
+    plate = plate if plate._route is None else as_taken(plate)
     kind = "taken" if plate._taken else plate.kind
     return plate.name, plate.size, plate.total, kind, plate._links
 
