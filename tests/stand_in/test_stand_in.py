@@ -16,8 +16,6 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not CAN_INSTALL, reason="this torch cannot define a device in Python"),
 ]
-# Decoding does not yet move a draw of CPU scalars to the device of its terms.
-AWAITING = ["example-treetensor.most_likely", "a_draw_of_cpu_scalars_is_decoded_on_the_device"]
 
 
 def run_checks(folder):
@@ -49,7 +47,5 @@ def test_on_the_stand_in(name, folder):
     if name not in report:
         output = (folder / "output.txt").read_text()
         pytest.fail(f"The process ended before this check:\n{output[-3000:]}", pytrace=False)
-    if report[name] is not None and name in AWAITING:
-        pytest.xfail("decoding leaves the outcomes on the CPU")
     if report[name] is not None:
         pytest.fail(report[name], pytrace=False)

@@ -200,10 +200,11 @@ class _Backtracking:
         plates = merge_names(draw.plate._links, self.extra)
         only = Factor(torch.zeros((), dtype=torch.long, device=data.device), (), 0, plates)
         index = self.graph.value(self.chosen.get(name, only))
+        # A draw of CPU scalars may meet terms on a device, where the choice is then made.
         if axes == (name,) and isinstance(index, Plated):
-            values = data.movedim(-1, 0)[index._data]
+            values = data.to(index.device).movedim(-1, 0)[index._data]
             return from_labels(values, [*index._axes, *[None] * (data.ndim - 1)], index._frame)  # type: ignore[misc]
-        return plates_to_axes(draw.value, [draw.plate])[index]
+        return plates_to_axes(draw.value, [draw.plate]).to(index.device)[index]
 
 
 def _check_possible(scores: list[Tensor]) -> None:
