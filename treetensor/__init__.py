@@ -1,8 +1,8 @@
 """Pytrees, named plates and gradients through random draws for PyTorch."""
 
 from treetensor import _display, _old_pickles, distributed, estimators, func, optim, random  # noqa: F401
-from treetensor._axes.indexing import tree_index
-from treetensor._axes.joining import tree_where
+from treetensor._axes.indexing import tree_index, unstack
+from treetensor._axes.joining import cat, stack, tree_where
 from treetensor._distributions import is_distribution, register_distribution
 from treetensor._errors import FormatError, PlateError, StructureError
 from treetensor._inference import (
@@ -40,7 +40,6 @@ from treetensor._plates import (
     vmap,
 )
 from treetensor._plates.core.along import merge_plates, rename, scan
-from treetensor._plates.core.joining import cat, stack, unstack
 from treetensor._struct.struct import TensorStruct
 from treetensor._tree.arithmetic import (
     apply_updates,

@@ -249,7 +249,7 @@ def test_cat_passes_on_only_what_agrees():
 def test_pickles_of_the_functions_load():
     assert pickle.loads(pickle.dumps(tt.stack)) is tt.stack
     stack = pickle.loads(b"ctreetensor._tree.join\nstack\n.")
-    close(stack([torch.tensor(1)]), torch.tensor([1]))
+    assert stack is tt.stack
 
 
 def test_marginals_sum_to_expected_counts():

@@ -9,6 +9,7 @@ from torch import Tensor
 from treetensor._axes import foreign_slots
 from treetensor._axes.rows import Rows, derive_rows, python_values
 from treetensor._axes.slots import (
+    ALONG_PLATE,
     DROP,
     KEEP,
     Slot,
@@ -16,6 +17,7 @@ from treetensor._axes.slots import (
     common_size,
     has_own_rules,
     is_foreign,
+    is_plate,
     leaf_columns,
     slots_along,
 )
@@ -282,8 +284,25 @@ def _index_list(lists: list[Any], axis: int, index: Any, path: Path) -> Any:
     return picked if axis else picked[0]
 
 
-def unstack(tree: Tree, dim: int = 0) -> list[Tree]:
-    """`tt.unstack` along an axis."""
+def unstack(tree: Tree, dim: Any = 0) -> list[Tree]:
+    """Take a tree apart along an axis or plate. This undoes `stack`.
+
+    Args:
+        tree: A tree whose tensors have one size along `dim`.
+        dim: The axis to remove, counted as in `tree_index`; or a data plate, or its name.
+
+    Returns:
+        One tree for each entry along the axis. Constants and 0-D tensors are repeated in each.
+
+    Raises:
+        StructureError: If the sizes differ, `dim` is out of range, or no tensor has an axis.
+        PlateError: If the tree lacks the plate, or a draw lives in it.
+
+    >>> tt.unstack({"x": torch.tensor([1, 2]), "name": "a"})
+    [{'x': tensor(1), 'name': 'a'}, {'x': tensor(2), 'name': 'a'}]
+    """
+    if is_plate(dim):
+        return list(ALONG_PLATE[DROP](tree, dim))
     slots, rebuild = slots_along([tree], dim, DROP)
     size = common_size(slots)
     if size is None:

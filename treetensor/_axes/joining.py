@@ -9,20 +9,64 @@ import torch
 from torch import Tensor
 
 from treetensor._axes.rows import Rows, defers_rows, derive_rows, python_values
-from treetensor._axes.slots import ADD, JOIN, KEEP, Slot, sizes_by_owner, slots_along
+from treetensor._axes.slots import (
+    ADD,
+    ALONG_PLATE,
+    JOIN,
+    KEEP,
+    Slot,
+    is_plate,
+    sizes_by_owner,
+    slots_along,
+)
 from treetensor._errors import PlateError, StructureError
 from treetensor._tree.leaves import ARRAYS, Lifted, has_roles, same_values, show_path
 from treetensor._tree.lifted_values import raw_of, with_raw
 from treetensor._tree.walk import Path, Tree, tree_leaves
 
 
-def stack(trees: Iterable[Tree], dim: int = 0) -> Tree:
-    """`tt.stack` along an axis."""
+def stack(trees: Iterable[Tree], dim: Any = 0) -> Tree:
+    """Stack the tensors of several trees along a new axis or plate.
+
+    Args:
+        trees: Trees of one structure. Their constants must be equal, and are passed on.
+        dim: The position of the new axis, counted as in `tree_index`; or a new plate, or its
+            name.
+
+    Returns:
+        One tree of that structure.
+
+    Raises:
+        StructureError: If there is no tree, `dim` is out of range, or the trees differ in their
+            structure, their constants or their shapes.
+        PlateError: If the trees have the plate already.
+
+    >>> tt.stack([{"x": torch.tensor(1), "name": "a"}, {"x": torch.tensor(2), "name": "a"}])
+    {'x': tensor([1, 2]), 'name': 'a'}
+    """
     return _join(trees, dim, ADD)
 
 
-def cat(trees: Iterable[Tree], dim: int = 0) -> Tree:
-    """`tt.cat` along an axis."""
+def cat(trees: Iterable[Tree], dim: Any = 0) -> Tree:
+    """Concatenate the tensors of several trees along an existing axis or plate.
+
+    Args:
+        trees: Trees of one structure. Their constants and 0-D tensors must be equal, and are passed
+            on.
+        dim: The axis to join along, counted as in `tree_index`; or the name of a data plate; or
+            the result's `Plate`, to give it a total.
+
+    Returns:
+        One tree of that structure.
+
+    Raises:
+        StructureError: If there is no tree, `dim` is out of range, or the trees differ in their
+            structure, their constants or the sizes of their other axes.
+        PlateError: If a tree lacks the plate, a draw lives in it, or its total would be lost.
+
+    >>> tt.cat([{"x": torch.tensor([1])}, {"x": torch.tensor([2, 3])}])
+    {'x': tensor([1, 2, 3])}
+    """
     return _join(trees, dim, JOIN)
 
 
@@ -30,6 +74,8 @@ def _join(given: Iterable[Any], dim: int, change: str) -> Any:
     trees = list(given)
     if not trees:
         raise StructureError("There is nothing to join. Pass at least one tree.")
+    if is_plate(dim):
+        return ALONG_PLATE[change](trees, dim)
     fast_join = getattr(type(trees[0]), "_join_tensors", None)
     if fast_join is not None:
         joined = fast_join(trees, torch.stack if change == ADD else torch.cat, dim)

@@ -29,6 +29,12 @@ from treetensor._tree.registry import NODES
 from treetensor._tree.walk import Path, flatten_checked
 
 KEEP, JOIN, DROP, ADD, HIDE, REVEAL = "keep", "join", "drop", "add", "hide", "reveal"
+# What ADD, JOIN and DROP do along a plate. `_plates`, which lies above this package, fills it.
+ALONG_PLATE: dict[str, Callable[[Any, Any], Any]] = {}
+
+
+def is_plate(dim: Any) -> bool:
+    return not isinstance(dim, int) and (isinstance(dim, str) or hasattr(dim, "total"))
 
 
 class Slot:

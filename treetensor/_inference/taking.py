@@ -133,11 +133,9 @@ def _check_total(call: str, plate: Plate, new: Sequence[Plate]) -> None:
 
 def _routed(frame: Frame, plate: Plate, index: Any) -> Frame | None:
     """`frame` without `plate`, if its draws are enumerated and can live in the rows of `index`."""
-    draws = [x for x in frame.plates if plate.name in x._links]
-    if not draws or any([x._origin != ALL_OUTCOMES for x in draws]):
-        return None
-    rows = frame_of(index).plates
-    if len(rows) != 1 or rows[0]._sample or frame.get(rows[0].name) is not None:
+    draws, rows = [x for x in frame.plates if plate.name in x._links], frame_of(index).plates
+    is_new = len(rows) == 1 and not rows[0]._sample and frame.get(rows[0].name) is None
+    if not is_new or any([x._origin != ALL_OUTCOMES for x in draws]) or not draws:
         return None
     positions, moved = index.clone(), []
     for x in draws:
@@ -228,10 +226,9 @@ def segment_sum(tree: Tree, plate: str | Plate, index: Plated, into: Plate) -> T
         data, axes = plated.plates_first(Plated(data, joint, axes), [found])
         groups = plated.align(positions.to(data.device), names, axes)
         groups = groups[(slice(None), *[None] * (data.ndim - groups.ndim))].expand(data.shape)
-        is_whole = not (data.is_floating_point() or data.is_complex())
-        wide = data.long() if is_whole else plated.widened(data)
-        sums = wide.new_zeros([into.size, *data.shape[1:]]).scatter_add(0, groups, wide)
-        sums = sums if is_whole else sums.to(data.dtype)
+        dtype = data.dtype if data.is_floating_point() or data.is_complex() else torch.long
+        wide = plated.widened(data.to(dtype))
+        sums = wide.new_zeros([into.size, *data.shape[1:]]).scatter_add(0, groups, wide).to(dtype)
         return along.with_plate(make_plated(sums, joint.without([found.name]), axes), into)
 
     sums = [summed(x) if along.has_any(x, [found]) else x for x in leaves]

@@ -67,7 +67,7 @@ def source_plate(frame: Frame, plate: str | Plate, call: str) -> Plate:
 
 def taken_from(frame: Frame, names: Sequence[str]) -> Frame:
     """`frame` without these plates, and with a mark on each draw that lives in one of them."""
-    plates = list(frame.without(names).plates)
+    plates = [plate for plate in frame.plates if plate.name not in names]
     for i, plate in enumerate(plates):
         if plate._origin != POSTERIOR and any([name in plate._links for name in names]):
             plates[i] = as_taken(plate)

@@ -89,11 +89,12 @@ class Frame:
             return self
         if self is EMPTY:
             return other
-        if is_compiling() or any([plate._route for plate in self.axes + other.axes]):
-            merged = _merge_axes(self.axes, other.axes)  # the cache would keep an index alive
-        else:  # equal plates may differ in origin. The cache keeps them alive, and so their ids.
-            ids = [plate._origin and id(plate) for plate in self.axes + other.axes]
-            merged = _merge_axes_cached(self.axes, other.axes, *ids)
+        if is_compiling():
+            merged = _merge_axes(self.axes, other.axes)
+        else:  # equal plates may differ in origin. The cache keeps ids, and indices, alive.
+            ids = [None if x._route else x._origin and id(x) for x in self.axes + other.axes]
+            merge: Any = _merge_axes if None in ids else _merge_axes_cached
+            merged = merge(self.axes, other.axes, *ids)
         if not (self.units.mask or other.units.mask):
             return merged
         units = self.units.union(other.units)

@@ -143,7 +143,8 @@ def from_origin(new: Plate, origin: str) -> Plate:
 
 def as_taken(plate: Plate) -> Plate:
     """A draw's plate, marked as moved between elements in a way that is not known."""
-    return dataclasses.replace(plate if plate._route is None else plate._route.draw, _taken=True)
+    links = (plate if plate._route is None else plate._route.draw)._links
+    return Plate(plate.name, plate.size, _sample=True, _links=links, _taken=True)
 
 
 def unify(a: Plate, b: Plate) -> Plate:

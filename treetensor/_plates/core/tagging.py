@@ -81,7 +81,7 @@ def _tag_tree(tree: Any, plate: str | Plate) -> Any:
         if isinstance(value, ARRAYS) and (slot.axis is not None or slot.owner is None):
             array = torch.tensor(value) if isinstance(value, np.ndarray) else value
             plate = _plate_for_axis(array, slot.axis, plate, slot.path)
-            frame = frame or Frame.of([plate])
+            frame = frame or Frame.of_one(plate)
             value = plated.axes_to_plates(array, [plate], frame, slot.axis or 0)
         values.append(value)
     if frame is None:
