@@ -17,7 +17,6 @@ from treetensor._axes.slots import (
     common_size,
     has_own_rules,
     is_foreign,
-    is_plate,
     leaf_columns,
     slots_along,
 )
@@ -301,7 +300,7 @@ def unstack(tree: Tree, dim: Any = 0) -> list[Tree]:
     >>> tt.unstack({"x": torch.tensor([1, 2]), "name": "a"})
     [{'x': tensor(1), 'name': 'a'}, {'x': tensor(2), 'name': 'a'}]
     """
-    if is_plate(dim):
+    if isinstance(dim, str) or hasattr(dim, "total"):  # a name, or a Plate
         return list(ALONG_PLATE[DROP](tree, dim))
     slots, rebuild = slots_along([tree], dim, DROP)
     size = common_size(slots)

@@ -9,16 +9,7 @@ import torch
 from torch import Tensor
 
 from treetensor._axes.rows import Rows, defers_rows, derive_rows, python_values
-from treetensor._axes.slots import (
-    ADD,
-    ALONG_PLATE,
-    JOIN,
-    KEEP,
-    Slot,
-    is_plate,
-    sizes_by_owner,
-    slots_along,
-)
+from treetensor._axes.slots import ADD, ALONG_PLATE, JOIN, KEEP, Slot, sizes_by_owner, slots_along
 from treetensor._errors import PlateError, StructureError
 from treetensor._tree.leaves import ARRAYS, Lifted, has_roles, same_values, show_path
 from treetensor._tree.lifted_values import raw_of, with_raw
@@ -74,7 +65,7 @@ def _join(given: Iterable[Any], dim: int, change: str) -> Any:
     trees = list(given)
     if not trees:
         raise StructureError("There is nothing to join. Pass at least one tree.")
-    if is_plate(dim):
+    if isinstance(dim, str) or hasattr(dim, "total"):  # a name, or a Plate
         return ALONG_PLATE[change](trees, dim)
     fast_join = getattr(type(trees[0]), "_join_tensors", None)
     if fast_join is not None:

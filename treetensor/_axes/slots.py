@@ -33,10 +33,6 @@ KEEP, JOIN, DROP, ADD, HIDE, REVEAL = "keep", "join", "drop", "add", "hide", "re
 ALONG_PLATE: dict[str, Callable[[Any, Any], Any]] = {}
 
 
-def is_plate(dim: Any) -> bool:
-    return not isinstance(dim, int) and (isinstance(dim, str) or hasattr(dim, "total"))
-
-
 class Slot:
     """One place in several trees: the value that each has there, and the axis to act on.
 

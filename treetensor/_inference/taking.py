@@ -11,7 +11,7 @@ from torch import Tensor
 from treetensor import _compat
 from treetensor._errors import PlateError
 from treetensor._plates.core import along, plated
-from treetensor._plates.core.frame import Frame, draws_by_plate
+from treetensor._plates.core.frame import Frame, draws_by_plate, taken_from
 from treetensor._plates.core.plate import ALL_OUTCOMES, DRAW, Plate, Route, from_origin, plate_list
 from treetensor._plates.core.plated import Plated, data_and_axes, frame_of, make_plated
 from treetensor._tree.describe import describe
@@ -57,9 +57,8 @@ def _positions(index: Any, plate: Plate) -> tuple[Any, Frame]:
     if isinstance(index, slice):
         steps = range(plate.size)[index]
         if steps.step > 0:
-            return slice(steps.start, steps.stop, steps.step), Frame.of_one(
-                _part(plate, len(steps))
-            )
+            part = _part(plate, len(steps))
+            return slice(steps.start, steps.stop, steps.step), Frame.of_one(part)
         index = list(steps)
     is_list = isinstance(index, list)
     if is_list and all([type(i) is int for i in index]):
@@ -133,9 +132,11 @@ def _check_total(call: str, plate: Plate, new: Sequence[Plate]) -> None:
 
 def _routed(frame: Frame, plate: Plate, index: Any) -> Frame | None:
     """`frame` without `plate`, if its draws are enumerated and can live in the rows of `index`."""
-    draws, rows = [x for x in frame.plates if plate.name in x._links], frame_of(index).plates
-    is_new = len(rows) == 1 and not rows[0]._sample and frame.get(rows[0].name) is None
-    if not is_new or any([x._origin != ALL_OUTCOMES for x in draws]) or not draws:
+    draws = [x for x in frame.plates if plate.name in x._links]
+    if not draws or any([x._origin != ALL_OUTCOMES for x in draws]):
+        return None
+    rows = frame_of(index).plates
+    if len(rows) != 1 or rows[0]._sample or frame.get(rows[0].name) is not None:
         return None
     positions, moved = index.clone(), []
     for x in draws:
@@ -164,7 +165,7 @@ def _take(value: Any, plate: Plate, given: Any, index: Any, new: Frame) -> Any:
     """`value` at the index that was `given`, of which `_positions` has made `index` and `new`."""
     if not along.has_any(value, [plate]):
         return value
-    rest = _routed(value._frame, plate, given) or along.taken_from(value._frame, [plate.name])
+    rest = _routed(value._frame, plate, given) or taken_from(value._frame, [plate.name])
     (data, labels), frame = plated.labelled(value), rest.merge(new)
     if plate.name not in labels:
         return make_plated(data, frame, data_and_axes(value)[1])
@@ -175,9 +176,8 @@ def _take(value: Any, plate: Plate, given: Any, index: Any, new: Frame) -> Any:
             return plated.from_labels(data, labels, frame)
         index = 0
     if isinstance(index, int):
-        return plated.from_labels(
-            data.select(axis, index), labels[:axis] + labels[axis + 1 :], frame
-        )
+        del labels[axis]
+        return plated.from_labels(data.select(axis, index), labels, frame)
     positions, names = data_and_axes(index)
     if len(names) == 1 and rest.get(names[0]) is None:  # the usual case, and much quicker
         labels[axis] = names[0]

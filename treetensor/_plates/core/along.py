@@ -6,16 +6,8 @@ from typing import Any, TypeVar, cast
 
 from treetensor._errors import PlateError
 from treetensor._plates.core import plated
-from treetensor._plates.core.frame import Frame, check_mixable
-from treetensor._plates.core.plate import (
-    POSTERIOR,
-    SHARDS,
-    Plate,
-    Plates,
-    as_taken,
-    from_origin,
-    plate_list,
-)
+from treetensor._plates.core.frame import Frame, check_mixable, taken_from
+from treetensor._plates.core.plate import SHARDS, Plate, Plates, from_origin, plate_list
 from treetensor._plates.core.plated import Plated, Unmappable, frame_of, plates_to_axes
 from treetensor._plates.core.tagging import has_hidden_lists, tag
 from treetensor._tree.leaves import ARRAYS
@@ -63,15 +55,6 @@ def source_plate(frame: Frame, plate: str | Plate, call: str) -> Plate:
             f"here. Call {call} outside tt.vmap."
         )
     return found
-
-
-def taken_from(frame: Frame, names: Sequence[str]) -> Frame:
-    """`frame` without these plates, and with a mark on each draw that lives in one of them."""
-    plates = [plate for plate in frame.plates if plate.name not in names]
-    for i, plate in enumerate(plates):
-        if plate._origin != POSTERIOR and any([name in plate._links for name in names]):
-            plates[i] = as_taken(plate)
-    return Frame.of(plates)
 
 
 def has_any(value: Any, plates: Sequence[Plate]) -> bool:

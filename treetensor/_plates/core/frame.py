@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from treetensor._errors import PlateError
 from treetensor._plates.core.gradient_guards import install_guards
-from treetensor._plates.core.plate import POSTERIOR, Plate, dump_plate, load_plate, unify
+from treetensor._plates.core.plate import POSTERIOR, Plate, as_taken, dump_plate, load_plate, unify
 from treetensor._plates.core.size_one_plates import NO_SIZE_ONE, SizeOnePlates
 from treetensor._tree.shared_static import shared
 
@@ -181,6 +181,15 @@ def check_mixable(frame: Frame, names: Sequence[str], what: str) -> None:
                 f"{inside[0]!r} is a variable of its own, so its weights would be wrong. Leave "
                 "the sum to tt.expectation; to couple rows, draw them as one joint variable."
             )
+
+
+def taken_from(frame: Frame, names: Sequence[str]) -> Frame:
+    """`frame` without these plates, and with a mark on each draw that lives in one of them."""
+    plates = [plate for plate in frame.plates if plate.name not in names]
+    for i, plate in enumerate(plates):
+        if plate._origin != POSTERIOR and any([name in plate._links for name in names]):
+            plates[i] = as_taken(plate)
+    return Frame.of(plates)
 
 
 def draws_by_plate(frame: Frame) -> dict[str, list[str]]:

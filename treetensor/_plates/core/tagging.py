@@ -67,6 +67,11 @@ def tag(tree: Any, *plates: str | Plate) -> Any:
         if isinstance(tree, (Tensor, Plated)):
             found = _plate_for_axis(tree, 0 if tree.ndim else None, plate, ())
             tree = plated.axes_to_plates(tree, [found], Frame.of_one(found))
+        elif type(tree) is tuple and tree and all([type(x) is Tensor for x in tree]):
+            for i, x in enumerate(tree):  # a batch of columns needs no walk of the tree
+                plate = found = _plate_for_axis(x, 0 if x.ndim else None, plate, (i,))
+            frame = Frame.of_one(found)
+            tree = tuple([plated.axes_to_plates(x, [found], frame) for x in tree])
         else:
             tree = _tag_tree(tree, plate)
     return tree
