@@ -157,6 +157,16 @@ def test_a_program_is_replayed(name):
     check(PROGRAMS[name], normals(3))
 
 
+@torch.no_grad()
+def test_attention_keeps_its_fused_path():
+    """For a row that is all masked, its two paths give different values."""
+    layer, mask = (
+        nn.MultiheadAttention(4, 2, batch_first=True).eval(),
+        torch.tensor([[False], [True]]),
+    )
+    check(lambda x: layer(x, x, x, mask.expand(2, 3), need_weights=False)[0], normals((2, 3, 4)))
+
+
 def test_a_generator_from_outside_moves_on():
     ours, theirs = torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
     jitted = counted(lambda: torch.rand(2, generator=ours))

@@ -76,7 +76,7 @@ READS = {
     "one_hot without a count": lambda x, n: x[0] * F.one_hot(n),
     "tensor_split": lambda x, n: x.tensor_split(n[None])[0] * 2,
     "tensor_split in sections": lambda x, n: torch.tensor_split(x, n)[0] * 2,
-    "packed sequence": lambda x, n: rnn.pad_packed_sequence(GRU(packed(x, n))[0])[0],
+    "packed sequence": lambda x, n: rnn.pad_packed_sequence(GRU(packed(x, n))[0]),
     "pickle": lambda x, n: (x * 2, pickle.dumps(n).count(struct.pack("qq", 1, 2))),
 }
 

@@ -14,7 +14,7 @@ from tests.jit.support import assert_same, counted
 from treetensor import func
 
 SETUP = """
-import collections, dataclasses, functools, types
+import collections, contextvars, dataclasses, functools, threading, types, weakref
 import numpy as np, torch
 from torch import nn
 import treetensor as tt
@@ -115,6 +115,23 @@ CELLS = {
         "def f(x):\n from settings import lr\n return x * lr",
         "import settings; settings.lr = 3",
     ),
+    "new class attribute": (
+        "class B: lr = 2\nclass C(B): pass\nf = lambda x: x * C.lr",
+        "C.lr = 3",
+    ),
+    "attribute of a tensor": ("w = torch.ones(2); f = lambda x: x * getattr(w, 'a', 2)", "w.a = 3"),
+    "gradient hook": (
+        "w = torch.ones(2, requires_grad=True); f = lambda x: torch.autograd.grad(w @ x, w)",
+        "w.register_hook(torch.neg)",
+    ),
+    "cached result": (
+        "get = functools.cache(lambda: [2]); get(); f = lambda x: x * get()[0]",
+        "get()[0] = 3",
+    ),
+    "thread's variable": ("c = threading.local(); c.lr = 2; f = lambda x: x * c.lr", "c.lr = 3"),
+    "context variable": ("c = contextvars.ContextVar('c'); f = lambda x: x * c.get(2)", "c.set(3)"),
+    "weak reference": ("s = {2}; c = [weakref.ref(s)]; f = lambda x: x * sum(c[0]())", "s.add(3)"),
+    "view of a dict": ("d = {1: 2}; c = d.values(); f = lambda x: x * sum(c)", "d[1] = 3"),
     "default dtype": ("f = lambda x: torch.ones(2)", "torch.set_default_dtype(torch.float64)"),
 }
 # Cells that need no new record.
@@ -157,6 +174,36 @@ def test_a_later_cell_takes_effect(name, notebook):
     exec(later, notebook)
     assert_same(jitted(x), fn(x))
     assert len(jitted.runs) == (2 if name in CELLS else 1)
+
+
+def test_a_hook_on_all_modules_takes_effect():
+    jitted, x = func.jit(nn.Tanh()), torch.ones(())
+    jitted(x)
+    with nn.modules.module.register_module_forward_hook(lambda module, args, y: -y):
+        assert jitted(x) == -x.tanh()
+    assert jitted(x) == x.tanh()
+
+
+def test_the_attributes_of_an_argument_are_part_of_the_signature():
+    jitted, x = func.jit(lambda x: x * getattr(x, "scale", 1)), torch.ones(())
+    assert jitted(x) == 1
+    for x.scale in (2, 3):
+        assert jitted(x) == x.scale
+
+
+def test_a_jitted_method_is_checked_for_the_attributes_that_it_uses():
+    runs = []
+
+    class Trainer:
+        @func.jit
+        def step(self, x):
+            runs.append(None)
+            return x * self.lr
+
+    trainer = Trainer()
+    for trainer.steps, trainer.lr in enumerate([2, 2, 2, 3, 3]):
+        assert trainer.step(torch.tensor(1)) == trainer.lr
+    assert len(runs) == 2
 
 
 def test_a_flag_that_goes_back_and_forth_keeps_both_records():
@@ -203,7 +250,7 @@ def test_a_function_that_changes_what_it_reads_is_called_each_time():
         return x * count
 
     jitted = func.jit(fn)
-    with pytest.warns(UserWarning, match="it changes count, which it also reads") as caught:
+    with pytest.warns(UserWarning, match="it changes count, which it also uses") as caught:
         assert [jitted(torch.tensor(1)).item() for _ in range(8)] == list(range(1, 9))
     assert len(caught) == 1
 

@@ -66,6 +66,7 @@ class Aliases:
             )
         new = {key: x if x.requires_grad else _alias(x) for key, x in distinct.items()}
         for key, x in distinct.items():
+            vars(new[key]).update(vars(x))
             if not x.requires_grad and x.grad is not None:
                 new[key].grad = x.grad
         self.tensors = [new[id(x)] for x in originals]

@@ -1,5 +1,6 @@
 """Run a record again, and leave no trace if that fails."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,13 @@ from treetensor._compat.recording.simplify import simplify
 from treetensor._compat.recording.source import Differs, write_function
 
 form_of = operator.attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
+_GLOBAL_HOOKS = [
+    x
+    for name, x in vars(torch.nn.modules.module).items()
+    if name.startswith("_global_") and name.endswith("_hooks")
+]
+# The attribute in which a tensor keeps the hooks on its gradient.
+GRADIENT_HOOKS = "_backward_hooks"
 
 
 def _places(tensors: Sequence[Tensor]) -> list[Any]:
@@ -50,6 +58,7 @@ def settings() -> tuple[Any, ...]:
         is_casting
         and tuple([_autocast(x) for x in ("cpu", "cuda", "mps", "xpu", "privateuseone")]),
         torch.distributions.Distribution._validate_args,
+        tuple(itertools.chain(*_GLOBAL_HOOKS)),
         torch._C._get_deterministic_algorithms(),
         torch._C._get_mkldnn_enabled(),
         torch._C._get_cudnn_enabled(),

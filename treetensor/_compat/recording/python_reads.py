@@ -19,6 +19,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from treetensor._compat import levels
+from treetensor._compat.interrupts import function_modes
 from treetensor._compat.names import all_true
 from treetensor._compat.recording.recorder import Recorder, current_recorder, unrecorded, users_line
 
@@ -30,6 +31,7 @@ _EXPORTS = ("__dlpack__", "data_ptr", "numpy")
 _BASIC_INDICES = (int, slice, type(None), type(...))
 _PYTHON_KEY = torch._C.DispatchKey.Python
 
+_has_torch_function = torch.overrides.has_torch_function
 _lock = threading.Lock()
 _recordings: set[Recorder] = set()
 _restore = contextlib.ExitStack()
@@ -96,8 +98,28 @@ def _wrap_methods() -> None:
         own, watched = vars(Tensor).get(name), _watched(name, getattr(Tensor, name))
         setattr(Tensor, name, watched)
         _restore.callback(*((setattr, Tensor, name, own) if own else (delattr, Tensor, name)))
+    _restore.callback(setattr, torch.overrides, "has_torch_function", _has_torch_function)
+    torch.overrides.has_torch_function = _has_other_torch_function  # type: ignore[assignment]
     if "torch._dynamo" in sys.modules:  # compiled code would run kernels that no mode sees
         _restore.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def _has_other_torch_function(values: Any) -> bool:
+    """Attention leaves its fused path under any mode, and then gives other values for padding."""
+    modes = function_modes()
+    if len(modes) != 1 or type(modes[0]) is not _HiddenReads:
+        return _has_torch_function(values)
+    with torch.overrides._pop_mode_temporarily():
+        return _has_torch_function(values)
+
+
+def _pad_packed(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
+    """It writes the lengths straight to memory. They follow from the sizes, which are checked."""
+    _check_integers(recorder, func, args, kwargs)
+    padded, lengths = func(*args, **kwargs)
+    with unrecorded():
+        numbers = levels.physical(lengths).tolist()
+    return padded, torch.tensor(numbers, device=lengths.device)
 
 
 def _check_integers(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
@@ -173,7 +195,8 @@ def _replace_memory(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> An
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.tensor_split, Tensor.tensor_split], _check_integers),
     **dict.fromkeys([torch.gru, torch.lstm, torch.rnn_relu, torch.rnn_tanh], _check_integers),
-    **dict.fromkeys([torch._pack_padded_sequence, torch._pad_packed_sequence], _check_integers),
+    torch._pack_padded_sequence: _check_integers,
+    torch._pad_packed_sequence: _pad_packed,
     **dict.fromkeys([Tensor.grad.__get__, Tensor.grad.__set__], _touch_gradient),  # type: ignore[union-attr]
     **dict.fromkeys([Tensor.backward, torch.autograd.backward], _backward),
     Tensor.data.__set__: _replace_memory,  # type: ignore[attr-defined]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -99,9 +100,7 @@ class Version:
 def first_run(fn: Callable[..., Any], call: Call, backend: str | None) -> tuple[Any, Version]:
     """The result of `fn`, and the version that stands for this run."""
     try:
-        surroundings = Surroundings(
-            _roots(fn, call), getattr(inspect.unwrap(fn), "__module__", None)
-        )
+        surroundings = Surroundings(_roots(fn, call), _home_of(fn))
         aliases = Aliases(call.tensors, surroundings.of_class(Tensor))
     except Unrecordable as problem:
         result = fn(*call.args, **call.kwargs)
@@ -145,8 +144,20 @@ def first_run(fn: Callable[..., Any], call: Call, backend: str | None) -> tuple[
     return result if is_same else treedef.unflatten(restored), version
 
 
+def _home_of(fn: Callable[..., Any]) -> str | None:
+    """The module of a function that someone wrote to be jitted, even in an installed package."""
+    fn = inspect.unwrap(fn)
+    return (
+        fn.__module__
+        if inspect.isfunction(fn) and not str(fn.__module__).startswith("torch.")
+        else None
+    )
+
+
 def _roots(fn: Callable[..., Any], call: Call) -> dict[str, Any]:
     others = [(i, x) for i, x in enumerate(call.leaves) if not isinstance(x, (Tensor, *ATOMS))]
+    if inspect.isfunction(fn) and others and call.args and others[0][1] is call.args[0]:
+        fn = types.MethodType(fn, others.pop(0)[1])  # so that only the attributes it uses count
     roots = {call.show(i): x for i, x in others if not text.is_text(x)}
     return {**roots, "a static field": tuple(static_data(call.treedef)), "the function": fn}
 

@@ -75,6 +75,8 @@ class Call:
         others: tuple[Any, ...] = ()
         if len(tensors) < len(self.leaves):
             others = tuple([None if isinstance(x, Tensor) else _key(x) for x in self.leaves])
+        if any(map(vars, tensors)):
+            others += tuple([tuple([(k, _key(v)) for k, v in vars(x).items()]) for x in tensors])
         addresses = list(map(Tensor.data_ptr, tensors))
         shared: Any = None
         if len(set(addresses)) < len(addresses):
@@ -92,8 +94,8 @@ class Call:
         treedef, others, forms, strides, shared, _ = signature
         if treedef != self.treedef or len(forms) != len(self.tensors):
             return "the structure of its arguments changes"
-        for i, (a, b) in enumerate(zip(others, self.signature[1])):
-            if a != b:
+        for i, (a, b) in enumerate(zip(others[: len(self.leaves)], self.signature[1])):
+            if a != b and not isinstance(self.leaves[i], Tensor):
                 return f"{self.show(i)} is no tensor, and changes. Pass a tensor"
         positions = [i for i, x in enumerate(self.leaves) if isinstance(x, Tensor)]
         for i, *pair in zip(positions, zip(forms, strides), zip(*self.signature[2:4])):

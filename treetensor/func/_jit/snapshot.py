@@ -32,6 +32,7 @@ class Snapshot:
         self._objects: list[Any] = []
         self._attributes: list[str] = []
         self._collections: list[Collection[Any]] = []
+        self._parts: list[list[Any]] = []
         self._summaries: list[tuple[Callable[[], Any], Any, str]] = []
         self._labels: tuple[list[str], list[str], list[str]] = [], [], []
         self._watched: set[tuple[int, Any]] = set()
@@ -53,7 +54,9 @@ class Snapshot:
             self._attributes.append(name)
             self._labels[1].append(label)
 
-    def watch_items(self, collection: Collection[Any], label: str) -> None:
+    def watch_items(self, collection: Collection[Any], label: str, parts: Any = None) -> None:
+        """`parts` has what follows the label for each item."""
+        self._parts.append(parts or [""] * len(collection))
         self._collections.append(collection)
         self._labels[2].append(label)
 
@@ -83,7 +86,9 @@ class Snapshot:
         except ValueError:  # a closure's variable was deleted
             return "a variable", False
         if not all(map(operator.is_, values, self._values)):
-            items = [x for x, size in zip(self._labels[2], sizes) for _ in range(size)]
+            items = [
+                f"{x}{part}" for x, parts in zip(self._labels[2], self._parts) for part in parts
+            ]
             labels = [*self._labels[0], *self._labels[1], *items]
             for label, new, old in zip(labels, values, self._values):
                 is_atom = isinstance(old, ATOMS)

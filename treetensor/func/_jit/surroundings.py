@@ -1,12 +1,16 @@
 """Find what a function can see beside the tensors of its arguments, and watch it for changes."""
 
 import collections
+import contextvars
 import functools
+import gc
 import io
 import logging
 import pickle
 import random
+import threading
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +20,7 @@ from torch import Tensor
 
 from treetensor._axes.rows import Rows
 from treetensor._compat.recording.installed import IMPORTED, is_installed
+from treetensor._compat.recording.program import GRADIENT_HOOKS
 from treetensor._compat.recording.record import Unrecordable
 from treetensor._tree.registry import NODES
 from treetensor._tree.walk import tree_flatten
@@ -26,18 +31,16 @@ from treetensor.func._jit.variable_uses import Hop, nested_code, uses_in
 MAX_DEPTH = 8
 MAX_OBJECTS = 200_000
 _SEEDING = frozenset(["manual_seed", "manual_seed_all", "set_rng_state", "set_state"])
+# These change by themselves, or lead to the whole interpreter.
+_CLOSED = (
+    torch.Generator,
+    logging.Logger,
+    io.IOBase,
+    types.FrameType,
+    types.CodeType,
+    threading.Thread,
+)
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
-# The attributes by which Python's own wrappers hold a function.
-_WRAPPED = {
-    functools.partial: ("func", "args", "keywords"),
-    property: ("fget",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    functools.cached_property: ("func",),
-    types.MethodType: ("__func__", "__self__"),
-    types.BuiltinMethodType: ("__self__",),
-    types.MethodWrapperType: ("__self__",),
-}
 
 
 class Unwatched:
@@ -119,9 +122,15 @@ class Surroundings:
                 f"reaches more than {MAX_OBJECTS:,} Python objects, such as {label}. Pass what it "
                 "needs as tensors"
             )
-        if issubclass(cls, (Tensor, torch.Generator, logging.Logger, io.IOBase)):
+        if issubclass(cls, _CLOSED):
             return
-        if issubclass(cls, Unwatched):
+        if issubclass(cls, Tensor):
+            self._visit_tensor(value, label, depth, is_watched)
+        elif cls in (contextvars.ContextVar, weakref.ref):
+            read = value if cls is weakref.ref else functools.partial(value.get, None)
+            self.snapshot.watch_summary(lambda: id(read()), label)
+            self._add(read(), label, depth + 1, is_watched)
+        elif issubclass(cls, Unwatched):
             self._add(value.fn, label, 0)
         elif cls is Rows:
             self._add(value._value, label, 0)
@@ -140,6 +149,13 @@ class Surroundings:
         else:
             self._visit_object(value, label, depth, is_watched)
 
+    def _visit_tensor(self, tensor: Tensor, label: str, depth: int, is_watched: bool) -> None:
+        """Its values are read at each replay. Its attributes and hooks are not."""
+        self._visit_mapping(vars(tensor), label, depth, is_watched, is_attribute=True)
+        if is_watched and tensor.requires_grad:
+            self.snapshot.watch_attribute(tensor, GRADIENT_HOOKS, f"a hook on {label}")
+            self._add(getattr(tensor, GRADIENT_HOOKS), f"a hook on {label}", depth)
+
     def _visit_node(self, node: Any, label: str, depth: int) -> None:
         """A struct or a distribution is its leaves. Its other attributes are caches."""
         leaves, treedef = tree_flatten(node)
@@ -157,11 +173,14 @@ class Surroundings:
                 self.snapshot.watch_items(value, label)
             for item in value:
                 self._add(item, f"{label}[...]", depth + is_watched, is_watched)
-        for name in _WRAPPED.get(cls, ()):
-            self._add(getattr(value, name), label, depth)
-        is_watched = not _is_ours(value)
-        if cls.__dictoffset__:
-            self._visit_mapping(vars(value), label, depth, is_watched, is_attribute=True)
+        is_watched, attributes = not _is_ours(value), None
+        if cls.__dictoffset__ or issubclass(cls, threading.local):
+            attributes = vars(value)
+            self._visit_mapping(attributes, label, depth, is_watched, is_attribute=True)
+        if is_watched and not issubclass(cls, (dict, *_COLLECTIONS, Iterator, torch.nn.Module)):
+            for part in gc.get_referents(value):  # what C code holds, as a cache or a partial does
+                if part is not attributes:
+                    self._add(part, label, depth + 1)
         for base in cls.__mro__[:-1]:
             for name, member in vars(base).items() if "__slots__" in vars(base) else ():
                 if type(member) is types.MemberDescriptorType:
@@ -176,7 +195,9 @@ class Surroundings:
         if is_watched:
             self.snapshot.watch_items(mapping.keys(), label)
             if mapping:
-                self.snapshot.watch_items(mapping.values(), label)
+                self.snapshot.watch_items(
+                    mapping.values(), label, [Hop(is_attribute, x) for x in mapping]
+                )
         for key, item in mapping.items():
             if not issubclass(type(item), ATOMS):
                 hop = Hop(is_attribute, key if type(key) in (int, str) else ...)
@@ -187,6 +208,7 @@ class Surroundings:
         is_class = isinstance(value, type)
         for owner in value.__mro__ if is_class else [value]:
             if self._is_users(owner.__module__ if is_class else owner.__name__):
+                self.snapshot.watch_items(vars(owner).keys(), label)
                 for name, member in list(vars(owner).items()):
                     if not name.startswith("__") or (is_class and callable(member)):
                         if not is_class or not hasattr(type(member), "__get__"):

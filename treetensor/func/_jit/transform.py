@@ -137,7 +137,7 @@ class _Records(Unwatched):
         if change is not None:  # a cache may have been filled, which the next run leaves alone
             self.debt += _WASTED_RECORDING
             if self.debt >= _MAX_DEBT:
-                self.warn(f"it changes {change[0]}, which it also reads. Pass it in, and return it")
+                self.warn(f"it changes {change[0]}, which it also uses. Pass it in, and return it")
             return result
         self.debt += _RECORDING
         self.replace(versions, None, version)
