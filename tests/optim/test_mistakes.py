@@ -194,3 +194,10 @@ def test_other_views_of_one_buffer_are_trained():
     flat = torch.randn(4)
     views, opt = [flat[:2], flat[2:], flat[:1]], optim.adam(0.1)
     assert_close(train(opt, views), train(opt, [x.clone() for x in views]))
+
+
+def test_a_rate_before_adam_would_be_lost():
+    with pytest.raises(ValueError, match="Put scale_by_adam before scale_by_lr"):
+        optim.chain(optim.scale_by_lr(0.1), optim.scale_by_adam())
+    opt, w = optim.chain(optim.scale_by_adam(), optim.scale_by_lr(0.1)), torch.ones(())
+    assert opt.update(w, opt.init(w), w)[0].item() == pytest.approx(-0.1)

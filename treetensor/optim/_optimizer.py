@@ -185,7 +185,7 @@ def chain(*optimizers: Optimizer) -> Optimizer:
 
     Raises:
         TypeError: If an argument is not an `Optimizer`.
-        ValueError: If a rate or a weight decay follows the optimizer that gives the sign.
+        ValueError: If a rate, a decay or `scale_by_adam` follows the optimizer that gives the sign.
 
     >>> from treetensor import optim
     >>> opt = optim.chain(optim.clip_by_norm(1.0), optim.sgd(0.1))
@@ -197,6 +197,13 @@ def chain(*optimizers: Optimizer) -> Optimizer:
     for i, optimizer in enumerate(optimizers):
         parts = checked_optimizer(optimizer, f"Argument {i} of chain")._parts()
         decays = any(["weight_decay" in part._settings for part in parts])
+        if signed is not None and any(
+            ["beta2" in x._settings and "lr" not in x._settings for x in parts]
+        ):
+            raise ValueError(
+                f"Argument {i} of chain would divide out the rate that argument {signed} gives. "
+                "Put scale_by_adam before scale_by_lr."
+            )
         if signed is not None and (decays or optimizer._gives_sign()):
             raise ValueError(
                 f"Argument {signed} of chain turns gradients into steps downhill, so argument {i} "

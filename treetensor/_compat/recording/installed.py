@@ -5,9 +5,11 @@ import site
 import sys
 import sysconfig
 
+import torch
+
 IMPORTED = sys.modules
 _FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
-_PREFIXES = tuple(os.path.join(folder, "") for folder in _FOLDERS)
+_PREFIXES = tuple(os.path.join(folder, "") for folder in (*_FOLDERS, *torch.__path__))
 
 
 def is_installed(module: str) -> bool:

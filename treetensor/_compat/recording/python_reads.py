@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from treetensor._compat import levels
 from treetensor._compat.interrupts import function_modes
 from treetensor._compat.names import all_true
+from treetensor._compat.recording.memory import is_ordinary
 from treetensor._compat.recording.recorder import Recorder, current_recorder, unrecorded, users_line
 
 # `torch.tensor([a, b])` calls the conversions with all dispatch modes off.
@@ -188,7 +189,14 @@ def _backward(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _replace_memory(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
-    recorder.give_up("assigns to .data. Write with copy_ instead")
+    """`module.to(dtype)` assigns each parameter to itself if it has that dtype already."""
+    with unrecorded():
+        old, new = map(levels.physical, args)
+        is_same = (
+            is_ordinary(old) and is_ordinary(new) and old.dtype == new.dtype and old.is_set_to(new)
+        )
+    if not is_same:
+        recorder.give_up("assigns to .data. Write with copy_ instead")
     return NotImplemented
 
 
