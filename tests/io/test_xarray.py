@@ -39,6 +39,10 @@ def test_a_tree_is_a_dataset(container):
     assert tt.tree_allclose(back["w"], X) and back["inner.n"].tolist() == [0, 1]
 
 
+def test_an_axis_stays_an_axis_when_the_others_are_reduced():
+    assert torch.equal(from_xarray(to_xarray(DATA).sum(["dim_0", "dim_1"])), DATA.sum((0, 1)))
+
+
 def test_constant_small_and_narrow_values_with_a_history():
     one = tt.tag(torch.ones(1, dtype=torch.bfloat16, requires_grad=True), "one")
     found = to_xarray({"x": tt.vmap(lambda x, _: x)(one, X), "step": 7})

@@ -21,7 +21,8 @@ def to_xarray(tree: Any, coords: Mapping[str, Any] | None = None) -> Any:
     the CPU the arrays are read-only views, without autograd history. 16-bit floats become float32.
 
     Args:
-        tree: A `Plated`, a tensor, or a tree of them. Nested keys are joined with dots.
+        tree: A `Plated`, a tensor, or a tree of them. Nested keys are joined with dots. What is no
+            leaf, such as a wrapper's strings, is left out.
         coords: The labels along any of the dimensions, by name.
 
     Returns:
@@ -67,9 +68,10 @@ def to_xarray(tree: Any, coords: Mapping[str, Any] | None = None) -> Any:
     return xarray.Dataset(dict(zip(names, variables)), labels)
 
 
-def _axis_names(name: Any, count: int) -> list[str]:
-    """The dimensions for the axes of an element, by ArviZ's convention."""
-    return [f"{name}_dim_{i}" if name else f"dim_{i}" for i in range(count)]
+def _axis_names(name: Any, count: int = 64) -> list[str]:
+    """The dimensions for an element's axes, by ArviZ's convention. NumPy has at most 64."""
+    prefix = f"{name}_" if name else ""
+    return [f"{prefix}dim_{i}" for i in range(count)]
 
 
 def _dims_and_array(name: str, leaf: Any) -> tuple[list[str], np.ndarray]:
@@ -101,7 +103,7 @@ def from_xarray(data: Any) -> Any:
 
     Labels and attributes are dropped, and plates are matched by position. So call `xarray.align`
     first on arrays whose labels may differ. The dimensions that `to_xarray` made of an element's
-    axes become those axes again.
+    axes become those axes again, as long as the variable has its name.
 
     Args:
         data: A `DataArray` or a `Dataset`.
@@ -122,7 +124,7 @@ def from_xarray(data: Any) -> Any:
         return {name: from_xarray(array) for name, array in data.data_vars.items()}
     if not isinstance(data, xarray.DataArray):
         raise TypeError(f"Pass an xarray DataArray or Dataset, not a {type(data).__name__}.")
-    axes = [dim for dim in _axis_names(data.name, data.ndim) if dim in data.dims]
+    axes = [dim for dim in _axis_names(data.name) if dim in data.dims]
     plates: list[Any] = [dim for dim in data.dims if dim not in axes]
     array = data.transpose(*plates, *axes).to_numpy()
     try:
