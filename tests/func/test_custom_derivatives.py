@@ -147,9 +147,9 @@ def test_closing_over_a_mapped_tensor(kind):
 @pytest.mark.parametrize("derive", [func.jacrev, func.hessian, func.jacfwd])
 def test_closing_over_a_differentiated_tensor(derive):
     close(derive(lambda w: scalers(w)["root"](w))(A), derive(torch.square)(A))
-    with pytest.raises(tt.StructureError, match="as an argument"):
+    with pytest.raises(tt.StructureError, match="Pass it in"):
         derive(lambda w: scalers(w)["jvp"](w))(A)
-    with pytest.raises(tt.StructureError, match=r"as an argument|forward mode"):
+    with pytest.raises(tt.StructureError, match=r"Pass it in|forward mode"):
         derive(lambda w: scalers(w)["vjp"](w))(A)
     close(derive(lambda w: scalers(w)["jvp"](A))(A), derive(lambda w: A * w)(A))
 
@@ -213,6 +213,7 @@ def _root(residual=torch.sub, solve=lambda x0, a: a, x0=A):
         (_jvp(lambda xs, ts: (xs[0].add_(1), ts[0])), "writes to"),
         (_jvp(lambda xs, ts: (torch.dropout(xs[0], 0.5, True), ts[0])), "draws random"),
         (_vjp(lambda x, g: g), "tuple is expected"),
+        (_vjp(lambda x, g: None), "gradients from backward"),
         (_vjp(lambda x, g: ([g],)), "gradients from backward"),
         (_root(residual=lambda x, a: (x - a).sum()), "3 real entries"),
         (_root(residual=lambda x, a: x - torch.rand_like(a)), "draws random"),
@@ -375,11 +376,11 @@ def test_compiled_rules_are_one_graph_under_backward(compiled):
         close(a.grad, func.grad(loss_of(truth))(A))
 
 
-@pytest.mark.filterwarnings("ignore:Dynamo")  # as at any graph break inside func.grad
+@pytest.mark.filterwarnings("ignore:Dynamo", "ignore:The .grad")  # the compiler, at a graph break
 def test_compiled_code_keeps_the_rule_where_it_breaks_the_graph():
     torch.compiler.reset()
     expected, a = func.grad(loss_of(truth))(A), A.clone().requires_grad_()
-    close(torch.compile(func.grad(loss_of(by_vjp)), backend="eager")(A), expected)
+    close(torch.compile(func.grad(loss_of(by_vjp)), backend="aot_eager")(A), expected)
     close(torch.autograd.grad(torch.compile(loss_of(by_root), backend="eager")(a), a)[0], expected)
 
 

@@ -27,8 +27,11 @@ def with_rule(rule: Any, inputs: list[Tensor], outputs: list[Tensor]) -> list[Te
     """
     if is_compiling():  # it takes no `jvp`, and no tensor twice
         return list(_Reverse.apply(rule, len(inputs), *[x.view_as(x) for x in inputs + outputs]))
-    rule = torch.compiler.disable(rule) if "_dynamo" in vars(torch) else rule
-    return list(_BothModes.apply(rule, len(inputs), *inputs, *outputs))
+    return list(_BothModes.apply(uncompiled(rule), len(inputs), *inputs, *outputs))
+
+
+def uncompiled(fn: Any) -> Any:  # after a graph break, the compiler would trace each call in it
+    return torch.compiler.disable(fn) if "_dynamo" in vars(torch) else fn
 
 
 class _Reverse(torch.autograd.Function):
@@ -65,8 +68,8 @@ class _BothModes(_Reverse):
             inputs, outputs = saved[: ctx.count], saved[ctx.count :]
             floats = [i for i, x in enumerate(outputs) if x.is_floating_point() or x.is_complex()]
             zeros = {i: torch.zeros_like(outputs[i]) for i in floats}
-            found, pull = torch.func.vjp(lambda cs: ctx.rule(inputs, outputs, cs, [*given]), zeros)
-            found = pull({i: given.get(i, torch.zeros_like(x)) for i, x in found.items()})[0]
+            pair: Any = torch.func.vjp(lambda cs: ctx.rule(inputs, outputs, cs, [*given]), zeros)
+            (found,) = pair[1]({i: given.get(i, torch.zeros_like(x)) for i, x in pair[0].items()})
         return tuple([found.get(i) for i in range(len(outputs))])
 
     @staticmethod
@@ -148,8 +151,7 @@ class Closure:
     """Finds the `tensors` that a function closes over, so that its rule can take them as inputs."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.draws = name, False
-        self.tensors: list[Tensor] = []
+        self.name, self.draws, self.tensors = name, False, []  # type: ignore[var-annotated]
 
     def first_run(self, fn: Any, tensors: list[Tensor]) -> Any:
         if is_compiling():

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from treetensor._compat import all_true, levels
-from treetensor._compat.own_rules import Closure, Opaque, with_rule
+from treetensor._compat.own_rules import Closure, Opaque, uncompiled, with_rule
 from treetensor._errors import StructureError
 from treetensor._tree.leaves import is_inexact, is_lifted, same_values
 from treetensor._tree.lifted_values import widen
@@ -79,9 +79,9 @@ def custom_root(residual: Callable[..., Any], solve: Callable[..., Any]) -> Call
 def _run(call: Any, functions: Any, args: Any) -> Any:
     plated = [x for x in tree_leaves(args, is_lifted) if is_lifted(x)]
     is_transformed = plated or levels.in_transform() or levels.in_dual_level()
-    if is_compiling() and (is_transformed or call is _root):  # the compiler would drop the rule
-        return torch.compiler.disable(_run)(call, functions, args)
-    element = partial(call, *functions)
+    if is_compiling() and not is_transformed and call is not _root:  # else it would drop the rule
+        return call(*functions, *args)
+    element = uncompiled(partial(call, *functions))
     return plated[0]._call_per_element(element, *args) if plated else element(*args)
 
 
@@ -112,14 +112,14 @@ def _call_with_vjp(fn: Any, forward: Any, backward: Any, *args: Any) -> Any:
     if levels_seen and not any([x.requires_grad for level in levels_seen for x in level]):
         raise StructureError("custom_vjp has no forward mode. Use func.jacrev, or func.custom_jvp.")
 
-    def pull(tensors: Any, output: Any, saved: Any, cotangents: Any) -> Any:
+    def pull(tensors: Any, cotangents: Any, output: Any, saved: Any) -> Any:
         found = backward(saved, _as_tree(cotangents, output))
-        return _as_dict(found, fill(tensors), "gradients from backward")
+        return _as_dict(() if found is None else found, fill(tensors), "gradients from backward")
 
     def first_run(tensors: Any) -> Any:
         output, saved = _pair(closure, forward(*fill(tensors)))
         if not is_compiling() and levels.in_transform():  # to see what it closes over
-            pull(tensors, output, saved, {})
+            pull(tensors, {}, output, saved)
         return output, saved
 
     result = closure.first_run(first_run, given)
@@ -129,7 +129,7 @@ def _call_with_vjp(fn: Any, forward: Any, backward: Any, *args: Any) -> Any:
     def gradients(inputs: Any, outputs: Any, cotangents: Any, wanted: list[int]) -> Any:
         found, of_saved = {}, {i: x for i, x in cotangents.items() if i >= width}
         if len(of_saved) < len(cotangents):
-            found = closure.run(lambda xs: pull(xs, *rebuild(outputs), cotangents), inputs)
+            found = closure.run(lambda xs: pull(xs, cotangents, *rebuild(outputs)), inputs)
         if of_saved and not is_compiling():  # this is a second derivative
             closure.refuse_draws()
             again = partial(
@@ -170,9 +170,7 @@ def _as_dict(derivative: Any, tree: Any, name: str) -> dict[int, Tensor]:
 
 def _attach(closure: Closure, rule: Any, given: list[Any], outputs: list[Any]) -> Any:
     if _any_differentiated(outputs):
-        raise StructureError(
-            f"{closure.name} closes over a differentiated tensor. Pass that as an argument."
-        )
+        raise StructureError(f"{closure.name} closes over a differentiated tensor. Pass it in.")
     return with_rule(rule, given + closure.tensors, outputs)
 
 
