@@ -181,7 +181,10 @@ def test_compiled(compiled):
 @pytest.mark.parametrize("is_parent", [True, False])
 def test_it_is_refused_beneath_another_given_draw(outer, is_parent):
     y = tt.sample(
-        "y", D.Normal(0.0, 1.0) if isinstance(outer, Pathwise) else D.Bernoulli(0.5), outer
+        "y",
+        D.Normal(0.0, 1.0) if isinstance(outer, Pathwise) else D.Bernoulli(0.5),
+        outer,
+        plates=(),
     )
     terms, z = draw(y.value if is_parent else X[0], tt.tag(X, "data"), Vimco(2))
     with pytest.raises(tt.PlateError, match="'z' uses Vimco beneath 'y'"):

@@ -37,6 +37,22 @@ def test_rows_share_a_draw_only_if_told_to(call):
     call(*hmm(plates=()))
 
 
+@pytest.mark.parametrize("family", [Bernoulli, Categorical])
+def test_a_draw_with_plated_parameters_is_shared_only_if_told_to(family):
+    logits = torch.zeros(4, 2) if family is Categorical else torch.zeros(4)
+    prior = family(logits=tt.tag(logits, "restart"))
+    with pytest.raises(tt.PlateError, match=r"no plates=, but affects a term in the plate 'data'"):
+        tt.marginalize(*mixture(prior))
+    for plates in ((), [tt.Plate("data", 3)]):
+        alone = tt.marginalize(*mixture(Bernoulli(0.5), plates=plates))
+        close(tt.marginalize(*mixture(prior, plates=plates)), 4 * alone)
+
+
+def test_a_new_plate_cannot_be_given_by_name():
+    with pytest.raises(tt.PlateError, match=r"plates=x\.plates"):
+        mixture(Bernoulli(0.5), plates=["data"])
+
+
 def test_a_saved_draw_without_the_note_is_shared():
     for model in (lambda **options: mixture(Bernoulli(logits=0.0), **options), hmm):
         terms, z = model()

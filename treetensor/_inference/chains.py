@@ -172,7 +172,7 @@ def chain(
     values = [Plated(x._data, x._frame.merge(known), x._axes) for x in values]
     labels = {name: state, draft.name: earlier}
     children = [*values, *[_relabel(draw.log_prob, labels) for draw in (start, moves)], mask]
-    notes = [NO_PLATES] if plates is None and len(state._links) == 1 else []
+    notes = [NO_PLATES] if plates is None else []
     if FROM_PROBS in start._aux.notes + moves._aux.notes:
         notes.append(FROM_PROBS)
         children += [_relabel(draw._weight, labels) for draw in (start, moves)]

@@ -13,7 +13,7 @@ from treetensor.estimators._kinds import KINDS
 _CHILDREN = ("value", "log_prob", "_weight", "_offset")
 
 # What `sample` notes about its call. Saved draws hold these strings, so they must stay.
-NO_PLATES = "no plates"  # an enumerated draw got no `plates=`, and lives in no data plate
+NO_PLATES = "no plates"  # an enumerated draw got no `plates=`
 NO_ESTIMATOR = "no estimator"  # `Pathwise` was chosen as the default
 FROM_PROBS = "from probs"  # an enumerated draw was given probabilities, of which some may be 0
 

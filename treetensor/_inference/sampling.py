@@ -99,7 +99,7 @@ def sample(
     enumerated = kind == ENUMERATED
     axes = _varying_plates(frame, leaves) if enumerated else list(frame.axes)
     wide = wide_leaves(leaves)
-    notes = [NO_PLATES] if enumerated and plates is None and not lives_in else []
+    notes = [NO_PLATES] if enumerated and plates is None else []
     with outside_autocast(leaves):
         plain = _plain_distribution(rebuild(wide) if wide else dist, wide or leaves, rebuild, axes)
         if estimator is None:
@@ -186,7 +186,7 @@ def _list_categories(name: str, logits: Plated, frame: Frame, no_plates: bool) -
     value = Plated(states, Frame.of([plate, *lives_in]), (name,))
     log_prob = plated.from_labels(data.log_softmax(0), [name, *axes], full)
     weight = Plated(log_prob._data.exp(), full, log_prob._axes)
-    notes = (NO_PLATES,) if no_plates and not lives_in else ()
+    notes = (NO_PLATES,) if no_plates else ()
     info = DrawInfo(plate, ENUMERATED, "Enumerate", None, False, notes)
     return make_draw(info, [value, log_prob, weight])
 
@@ -227,7 +227,12 @@ def add_plates(frame: Frame, plates: Plates | None) -> Frame:
     if plates is None:
         return frame
     for plate in plate_list(plates):
-        known = frame.find(plate) if isinstance(plate, str) else frame.get(plate.name)
+        known = frame.get(plate if isinstance(plate, str) else plate.name)
+        if known is None and isinstance(plate, str):
+            raise PlateError(
+                f"The distribution has no plate {plate!r}, only {frame}, so its size is not known. "
+                f"Pass Plate objects, as in plates=x.plates or plates=[tt.Plate({plate!r}, size)]."
+            )
         if not isinstance(plate, str) and known is not plate:
             frame = frame.merge(Frame.of_one(plate))
     return frame
