@@ -25,7 +25,7 @@ RELEASED = {
         most_likely posterior_sample constrain unconstrain to_xarray from_xarray rename merge_plates
         segment_sum scan""",
     tt.func: """grad grad_and_value vmap jacrev jacfwd hessian jvp vjp scan pure checkpoint cond
-        while_loop switch jit""",
+        while_loop switch jit custom_jvp custom_vjp custom_root""",
     tt.optim: """Optimizer sgd adam adamw clip_by_norm chain accumulate add_decayed_weights
         cosine_schedule from_torch join_schedules linear_schedule lion momentum muon partition
         scale_by_adam scale_by_lr skip_nonfinite""",

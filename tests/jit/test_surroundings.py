@@ -141,6 +141,12 @@ HARMLESS = {
         "f = nn.Linear(2, 2).requires_grad_(False)",
         "f.load_state_dict(nn.Linear(2, 2).state_dict())",
     ),
+    "chain": (
+        "d = torch.distributions.Categorical(torch.ones(2))\n"
+        "z = tt.chain('z', d, lambda _: d, along=tt.Plate('time', 3))\n"
+        "f = lambda x: tt.marginalize(x[z.value], z)",
+        "pass",
+    ),
     "equal number": ("lr = 0.1; f = lambda x: x * lr", "lr = float('0.1')"),
     "unread item": ("c = {'lr': 2, 'step': 0}; f = lambda x: x * c['lr']", "c['step'] = 1"),
     "unread attribute": (TRAINER, "t.steps += 1"),

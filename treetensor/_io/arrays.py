@@ -66,7 +66,7 @@ def bytes_of(array: Any) -> Tensor:
 
 
 def _order_of(tensor: Tensor) -> list[int]:
-    return sorted(range(tensor.ndim), key=lambda i: (-tensor.stride(i), -tensor.shape[i]))
+    return sorted(range(tensor.ndim), key=lambda i: (-tensor.stride()[i], -tensor.shape[i]))
 
 
 def _follows_from_order(tensor: Tensor) -> bool:

@@ -145,7 +145,7 @@ class Surroundings:
         elif issubclass(cls, Iterator) and (depth == 0 or "next" in self.names):
             raise Unrecordable(f"can take items from the iterator {label}. Pass each item in")
         elif cls in NODES and (_is_ours(value) or not self._is_users(cls.__module__)):
-            self._visit_node(value, label, depth)
+            self._visit_node(value, label, depth, is_watched)
         else:
             self._visit_object(value, label, depth, is_watched)
 
@@ -156,9 +156,12 @@ class Surroundings:
             self.snapshot.watch_attribute(tensor, GRADIENT_HOOKS, f"a hook on {label}")
             self._add(getattr(tensor, GRADIENT_HOOKS), f"a hook on {label}", depth)
 
-    def _visit_node(self, node: Any, label: str, depth: int) -> None:
+    def _visit_node(self, node: Any, label: str, depth: int, is_watched: bool) -> None:
         """A struct or a distribution is its leaves. Its other attributes are caches."""
         leaves, treedef = tree_flatten(node)
+        if _leaf_ids(node) != (list(map(id, leaves)), treedef):  # it makes its leaves on demand
+            self._visit_object(node, label, depth, is_watched)
+            return
         self.snapshot.watch_summary(functools.partial(_leaf_ids, node), label)
         self.found[id(leaves)] = leaves  # so that no new leaf gets the id of an old one
         for leaf in (*leaves, *static_data(treedef)):
