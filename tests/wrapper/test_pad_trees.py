@@ -1,8 +1,10 @@
 """Padding dicts and structs, and wrappers with several sequences."""
 
+import ast
 import collections
 import math
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -52,6 +54,20 @@ def test_lists_of_numbers_count_as_keys_and_single_numbers_do_not():
             tt.pad([row], value=1)
     row = {"ids": [5], "words": ["a"], "label": 3, "score": torch.ones(())}
     assert tt.pad([row], value=1, multiple_of=2)["ids"].tolist() == [[5, 1]]
+
+
+@pytest.mark.parametrize("nest", [lambda row: row, lambda row: {"text": row}])
+def test_the_advice_of_a_refusal_pads_what_was_meant(nest):
+    def follow_advice(rows, **option):
+        with pytest.raises(tt.StructureError) as refusal:
+            tt.pad(list(map(nest, rows)), **option)
+        name, advice = re.search(r"as in (\w+)=({.*})", str(refusal.value)).groups()
+        return tt.tree_leaves(tt.pad(list(map(nest, rows)), **{name: ast.literal_eval(advice)}))
+
+    rows = [{"image": torch.ones(3), "ids": count(n), "mask": torch.ones(n)} for n in (3, 2)]
+    assert [x.shape[1] for x in follow_advice(rows, multiple_of=4)] == [3, 4, 4]
+    rows = [{"ids": count(n), "mask": torch.ones(n)} for n in (3, 2)]
+    assert [x[1, -1] for x in follow_advice(rows, value=7)] == [7, 0]
 
 
 def test_one_multiple_needs_one_length():

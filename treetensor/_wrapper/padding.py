@@ -88,17 +88,28 @@ class Padding:
             raise StructureError(
                 f"value={self.value!r} would pad both {show_path(first)} and {show_path(second)}, "
                 "but a mask must not get the padding of ids. Name each key that it is meant for, "
-                f"as in value={{{first[0]!r}: {self.value!r}}}. The others get 0."
+                f"as in value={_option_for([first], self.value)}. The others get 0."
             )
         if declared or isinstance(self.multiple_of, dict) or self.multiple_of == 1:
             return
         for first, second in itertools.pairwise(self.lengths):
             if self.lengths[first] != self.lengths[second]:
+                # Keys of one length, such as ids and their mask, must grow together.
+                varied = max(self.lengths.values(), key=lambda sizes: len(set(sizes)))
+                alike = [path for path, sizes in self.lengths.items() if sizes == varied]
                 raise StructureError(
                     f"The lengths at {show_path(first)} and {show_path(second)} differ, so one may "
                     "be a fixed size, which multiple_of must not change. Name each key that it is "
-                    f"meant for, as in multiple_of={{{first[0]!r}: {self.multiple_of}}}."
+                    f"meant for, as in multiple_of={_option_for(alike, self.multiple_of)}."
                 )
+
+
+def _option_for(paths: list[Path], value: Any) -> Any:
+    """The nested dict that gives `value` to these paths, and to no others."""
+    if paths == [()]:
+        return value
+    keys = dict.fromkeys([path[0] for path in paths])
+    return {key: _option_for([p[1:] for p in paths if p[0] == key], value) for key in keys}
 
 
 def _check_keys(name: str, option: Any, paths: list[Path], at: Path) -> None:
