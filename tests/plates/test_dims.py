@@ -152,26 +152,16 @@ def test_a_reduction_of_one_axis_merges_several_plates(name, keepdim):
 @pytest.mark.parametrize("keepdim", [False, True])
 @pytest.mark.parametrize("name", ["quantile", "nanquantile"])
 @pytest.mark.parametrize("dim", ["b", ("b", "u"), ("a", "b", "u")])
-@pytest.mark.parametrize(
-    ("shape", "plates"), [((), ""), ((2,), ""), ((2,), "q"), ((1, 2, 4), "pq")]
-)
-def test_a_tensor_of_quantiles(name, dim, shape, plates, keepdim):
+@pytest.mark.parametrize("shape", [(), (1,), (2,)])
+def test_a_tensor_of_quantiles(name, dim, shape, keepdim):
     x, q = arg(SIZES, "abu", (5,)), torch.rand(shape, dtype=torch.float64, requires_grad=True)
     left = [n for n in "abu" if n not in dim]
     data = tt.untag(x.plated(SIZES), *dim, *left).flatten(0, len(dim) - 1)
-    expected = getattr(data, name)(q.flatten(), 0)
-    expected = expected.reshape([*shape, *expected.shape[1:]])
-    result = getattr(x.plated(SIZES), name)(q=tt.tag(q, *plates), dim=dim, keepdim=keepdim)
-    found = tt.untag(result, *plates, *left)
-    if len(shape) > len(plates):  # the axis of q is the first of the element
-        found = found.movedim(len(plates) + len(left), len(plates))
-    assert_same([found], [expected], [x.data, q])
+    found = tt.untag(getattr(x.plated(SIZES), name)(q, dim, keepdim=keepdim), *left)
+    found = found.movedim(len(left), 0) if shape else found  # q's axis is the element's first
+    assert_same([found], [getattr(data, name)(q, 0)], [x.data, q])
 
 
-def test_quantiles_that_share_a_plate_with_the_data_are_refused_and_the_fix_runs():
-    data, q = torch.randn(2, 9), torch.tensor([0.0, 1.0])
-    x, levels = tt.tag(data, "a", "b"), tt.tag(q, "a")
-    with pytest.raises(tt.PlateError, match=r"none of the plates.*tt\.vmap"):
-        x.quantile(levels, "b")
-    found = tt.vmap(lambda x, q: x.quantile(q, "b"), "a")(x, levels)
-    assert tt.untag(found).tolist() == [data[0].min(), data[1].max()]
+def test_plated_quantiles_are_refused():
+    with pytest.raises(tt.PlateError, match="a plain q"):
+        tt.tag(torch.ones(3), "a").quantile(tt.tag(torch.rand(2), "q"), "a")

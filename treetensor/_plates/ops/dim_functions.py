@@ -14,15 +14,7 @@ from torch import Tensor
 from treetensor._errors import PlateError
 from treetensor._plates.core.frame import check_mixable
 from treetensor._plates.core.plate import Plate, name_of, plate_list
-from treetensor._plates.core.plated import (
-    Plated,
-    axes_to_plates,
-    data_and_axes,
-    expand_along,
-    frame_of,
-    make_plated,
-    plates_first,
-)
+from treetensor._plates.core.plated import Plated, data_and_axes, expand_along, make_plated
 
 REDUCTIONS = {
     **dict.fromkeys(
@@ -58,13 +50,10 @@ def names_plates(dim: Any) -> bool:
     return any([isinstance(entry, (str, Plate)) for entry in _dim_entries(dim)])
 
 
-def call_with_dim(
-    fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any], new_axes: int = 0
-) -> Any:
+def call_with_dim(fn: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a function of `REDUCTIONS` or `SCANS`, with `dim` translated to the stored axes.
 
-    The result is None if the call has to be mapped over the elements instead. `new_axes` is the
-    number of axes that `fn` puts in front of its result.
+    The result is None if the call has to be mapped over the elements instead.
     """
     position = REDUCTIONS.get(name) or SCANS[name]
     if name == "flip" and len(args) > 1 and not isinstance(args[1], (tuple, list)):
@@ -74,16 +63,15 @@ def call_with_dim(
     if name in _ALL_BY_DEFAULT and len(args) == 1 and not kwargs and args[0].ndim:
         takes_all = name != "norm" or args[0].ndim <= 2  # its default order takes two axes at most
         dim, keywords = (tuple(range(args[0].ndim)), ["dim"]) if takes_all else (None, [])
-    if "quantile" in name and names_plates(dim) and args and isinstance(args[0], Plated):
-        q = args[1] if len(args) > 1 else kwargs.get("q")
-        if isinstance(q, (Tensor, Plated)):
-            return _quantiles(fn, name, q, args, kwargs)
-    more_tensors = any([isinstance(x, (Tensor, Plated)) for x in [*args[1:], *kwargs.values()]])
-    if more_tensors or not (args and isinstance(args[0], Plated)):
+    others = [x for x in [*args[1:], *kwargs.values()] if isinstance(x, (Tensor, Plated))]
+    has_quantiles = "quantile" in name and names_plates(dim) and len(others) == 1
+    has_quantiles = has_quantiles and isinstance(others[0], Tensor)
+    new_axes = others[0].ndim if has_quantiles else 0  # torch puts the axis of q first
+    if (others and not has_quantiles) or not (args and isinstance(args[0], Plated)):
         if names_plates(dim):
             raise PlateError(
                 f"{name} over the plates {_dim_entries(dim)} takes the plated value as its first "
-                "argument, and no other tensor. Use tt.reduce for anything else."
+                "argument, and no other tensor but a plain q. Use tt.reduce for anything else."
             )
         return None
     value, (data, have) = args[0], data_and_axes(args[0])
@@ -144,28 +132,6 @@ def _over_merged_axes(call: Any, data: Tensor, axes: list[int], new_axes: int) -
         return output.reshape([*output.shape[:new_axes], *kept]) if has_kept_axis else output
 
     return _map_outputs(call(merged, 0), restore)
-
-
-def _quantiles(fn: Callable[..., Any], name: str, q: Any, args: Any, kwargs: Any) -> Any:
-    """Quantiles over plates, for a tensor or a `Plated` `q`. Its axis comes first, as in torch."""
-    frame = frame_of(q)
-    if q.ndim > 1 or len(frame.beyond(args[0]._frame)) < len(frame.plates):
-        raise PlateError(
-            f"{name} takes a q with at most one axis, and with none of the plates of the data, "
-            f"{args[0]._frame}. For a q of its own in each element, use tt.vmap."
-        )
-    levels = plates_first(q, frame.axes)[0]
-    options = {key: x for key, x in kwargs.items() if key != "q"}
-    result = call_with_dim(
-        lambda data, _, *rest, **options: fn(data, levels.reshape(-1), *rest, **options),
-        name,
-        (args[0], None, *args[2:]),
-        options,
-        new_axes=1,
-    )
-    data, axes = data_and_axes(result)
-    result = make_plated(data.reshape([*levels.shape, *data.shape[1:]]), frame_of(result), axes)
-    return axes_to_plates(result, frame.axes, frame)
 
 
 def _map_outputs(result: Any, fn: Callable[[Tensor], Any]) -> Any:
