@@ -400,3 +400,24 @@ def test_without_fullgraph_a_loop_that_cannot_be_compiled_runs_in_python(compile
 
     assert torch.compile(run, backend="aot_eager")(torch.tensor(1)) == 16
     assert len(seen) == 4
+
+
+@pytest.mark.parametrize("name", ["module", "density", "vmap"])
+def test_a_mapped_call_in_a_plated_branch_keeps_nan_from_shared_weights(name):
+    apply, params, state = func.pure(torch.nn.Linear(1, 1).double())
+
+    def module(params, x):
+        return apply(params, state, x.log()[None])[0][0]
+
+    def density(params, x):
+        loc, factor = x.sqrt()[None], params["weight"].exp()
+        normal = torch.distributions.MultivariateNormal(loc, scale_tril=factor, validate_args=False)
+        return normal.log_prob(XS[:1])
+
+    def loss(params, x, cond):
+        branch = {"module": module, "density": density, "vmap": tt.vmap(module)}[name]
+        return cond(x > 0, lambda x: branch(params, x), lambda x: x, x)
+
+    found = func.grad(lambda p: loss(p, tt.tag(XS, "data"), func.cond).sum("data"))(params)
+    expected = func.grad(lambda p: sum(loss(p, x, python_if) for x in XS))(params)
+    assert_close(tt.tree_leaves(found), tt.tree_leaves(expected))

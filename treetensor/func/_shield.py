@@ -152,7 +152,7 @@ def _nan_unless(kept: Any, x: Any) -> Any:
     return x + torch.where(kept, 0.0, torch.nan).to(x.dtype)
 
 
-def plated_shields(name: str = "") -> list[Shield]:
+def plated_shields() -> list[Shield]:
     """The running shields that must see a call on plated values, which no function mode does."""
     return [mode for mode in function_modes() if isinstance(mode, Shield) and is_lifted(mode.pred)]
 

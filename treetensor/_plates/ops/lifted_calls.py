@@ -76,7 +76,7 @@ def lifted_call(fn: Any, name: str, args: Any, kwargs: Any, is_shielded: bool = 
     ran out, if `fn` writes in place (each turn would write to the same tensor), or for `as_strided`
     (which would reach the memory of other elements).
     """
-    if count_function_modes() and not is_shielded and (shields := plated_shields(name)):
+    if count_function_modes() and not is_shielded and (shields := plated_shields()):
         return call_through(
             shields, lambda *a, **k: lifted_call(fn, name, a, k, True), name, args, kwargs
         )

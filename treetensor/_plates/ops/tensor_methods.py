@@ -25,7 +25,7 @@ from treetensor._plates.ops import lifted_calls
 from treetensor._plates.ops.fast_paths import binary
 from treetensor._plates.ops.lifted_calls import lifted_call
 from treetensor._plates.ops.random_calls import call_without_expanding
-from treetensor._plates.transforms.vmap import stochastic
+from treetensor._plates.transforms.vmap import shielded, stochastic
 from treetensor.func._shield import plated_shields
 
 _STORED_PROPERTIES = "dtype device layout requires_grad is_cpu is_cuda is_meta is_sparse is_nested"
@@ -51,7 +51,7 @@ def _lifted_operator(name: str) -> Callable[..., Any]:
     def operator(self: Plated, other: Any) -> Any:
         if ALIASES_ESCAPE:
             check_operands((self, other))
-        is_shielded = count_function_modes() and plated_shields(name)  # in a branch of func.cond
+        is_shielded = count_function_modes() and plated_shields()  # in a branch of func.cond
         result = binary(name, self, other) if is_pointwise and not is_shielded else None
         if result is not None:
             return result
@@ -194,7 +194,7 @@ def _members() -> dict[str, Any]:
         "is_floating_point": lambda self: self.dtype.is_floating_point,
         "is_complex": lambda self: self.dtype.is_complex,
         "_call_per_element": lambda _, fn, *args, **kwargs: stochastic(fn)(*args, **kwargs),
-        "_call_without_expanding": lambda _, /, *a, **kw: call_without_expanding(*a, **kw),
+        "_call_without_expanding": lambda _, /, *a, **kw: shielded(call_without_expanding, a, kw),
     }
 
 

@@ -16,6 +16,7 @@ from treetensor._axes.slots import first_value
 from treetensor._compat.interrupts import run_under
 from treetensor._compat.keyed.stream import repeating_draws
 from treetensor._compat.nested_vmap import Labelled, vmap_levels
+from treetensor._compat.replay.origins import count_function_modes
 from treetensor._compat.rules.function_mode import batchable
 from treetensor._errors import PlateError
 from treetensor._plates.core import plated
@@ -26,6 +27,7 @@ from treetensor._plates.core.plated import Plated, Unmappable, expand_along, fra
 from treetensor._plates.transforms.empty_plates import StandIns
 from treetensor._tree.leaves import show_path
 from treetensor._tree.walk import flatten_checked, paths_of, tree_flatten
+from treetensor.func._shield import call_through, plated_shields
 
 P = ParamSpec("P")
 LeafCall = Callable[[list[Any]], Any]
@@ -164,6 +166,14 @@ def map_leaves(
             labels.remove("")
         outputs[i] = plated.from_labels(data, labels, outer_frame(frame_of(outputs[i]), mapped))
     return rebuild(outputs)
+
+
+def shielded(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call `fn`, which maps over plates. In a branch of `func.cond`, its inputs need shields."""
+    if not (count_function_modes() and (shields := plated_shields())):
+        return fn(*args, **kwargs)
+    leaves, call = flatten_call(fn, args, kwargs)
+    return call_through(shields, lambda *leaves: call(list(leaves)), "", leaves, {})
 
 
 def with_mended_rules(call: LeafCall, mapped: Frame) -> LeafCall:
@@ -317,7 +327,7 @@ def vmap(
             return map_leaves(run, leaves, mapped, randomness, whole=names is None)
         return _map_chunks(run, leaves, mapped, randomness, chunk_size)
 
-    return named_like(fn, lifted)
+    return named_like(fn, lambda *args, **kwargs: shielded(lifted, args, kwargs))
 
 
 def named_like(fn: Callable[..., Any], lifted: Callable[..., Any]) -> Callable[..., Any]:
