@@ -6,6 +6,7 @@ import itertools
 import queue
 import types
 import weakref
+from collections import UserList
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -207,7 +208,7 @@ def test_a_generator_is_replayed():
 @pytest.mark.parametrize("forward_casts", [True, False])
 def test_autocast_is_replayed(grad, forward_casts):
     w, x = [x.float() for x in inputs()]
-    dtypes = []
+    dtypes = UserList()  # a plain list would not show the second run
 
     def block(w):
         dtypes.append((x @ w).dtype)
@@ -466,7 +467,7 @@ def test_an_interrupt_leaves_no_mode_on():
 @pytest.mark.filterwarnings("ignore:RNN module weights are not part")
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_a_recurrent_layer_drops_the_same_units_again(kind, device):
-    rnn, outputs = kind(4, 8, 3, dropout=0.5, batch_first=True).to(device), []
+    rnn, outputs = kind(4, 8, 3, dropout=0.5, batch_first=True).to(device), UserList()
     x = torch.randn(2, 5, 4, device=device, requires_grad=True)
 
     def run(x):
@@ -554,8 +555,8 @@ def test_it_lowers_the_peak_memory(route):
     assert peak_bytes(with_it) < peak_bytes(without) / 4
 
 
-def test_a_cache_that_grows_is_refused():
-    cache = [torch.ones(1)]
+def test_another_librarys_cache_that_grows_is_refused():
+    cache = UserList([torch.ones(1)])
 
     def attend(w):
         cache.append(w.detach())

@@ -50,7 +50,7 @@ class ObjectGraph:
         shared: Whether a path to a tensor was left out because its container was entered before.
         none_paths: The paths that lead to None.
         buffers: The paths of the buffers of modules.
-        functions: The functions that are attributes of modules, with their paths.
+        functions: The functions that modules hold, hooks among them, with their paths.
         first: The first vertex of each container or object, by its id.
         _entered: The vertices that the walk is inside of, by the id of their value.
         _holders: The ids of the values that are known to hold a place.
@@ -156,8 +156,11 @@ class ObjectGraph:
         self.modules.append(vertex)
         self.buffers += [(*path, name) for name in getattr(module, BUFFERS)]
         for name, value in zip(parts.keys, parts.children):
-            if isinstance(value, types.FunctionType):
-                self.functions.append(((*path, name), value))
+            held = value.values() if isinstance(value, dict) else [value]
+            for x in value if isinstance(value, (list, tuple)) else held:
+                function = x.func if type(x) is functools.partial else x
+                if type(function) is types.FunctionType and "state_dict" not in str(name):
+                    self.functions.append(((*path, name), function))
 
     def _visit_references(self) -> None:
         """Walk the deferred children, which may refer to tensors and objects that have places."""

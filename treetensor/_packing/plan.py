@@ -6,6 +6,8 @@ optree treespec that was made outside the compiled function cannot be used insid
 
 import contextlib
 import copy
+import dis
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -20,6 +22,7 @@ from treetensor._tree.registry import NODES
 from treetensor._tree.walk import too_deep_error
 
 Step = tuple[Callable[[Any, list[Any]], Any], Any, tuple[int, ...]]
+_WRITES = {"STORE_ATTR", "STORE_SUBSCR", "append", "extend", "setattr", "setdefault", "update"}
 
 
 class Plan:
@@ -50,10 +53,10 @@ class Plan:
     ) -> None:
         replaced = _replaced_numbers(graph, numbers)
         holders = _ancestors(graph, replaced)
-        _check_closures(graph, holders)
         needed = _ancestors(graph, [*holders, *graph.modules])
         copied = _ancestors(graph, [*needed, *also]) if also else needed
         constants, objects, containers = _build_order(graph.root, copied, replaced)
+        _check_closures(graph, holders, objects + containers)
         position = {vertex: i for i, vertex in enumerate(constants)}
         position |= {vertex: len(constants) + number for vertex, number in replaced.items()}
         start = len(constants) + count
@@ -136,25 +139,29 @@ def _ancestors(graph: ObjectGraph, vertices: Iterable[Vertex]) -> set[Vertex]:
     return found
 
 
-def _check_closures(graph: ObjectGraph, holders: set[Vertex]) -> None:
-    """Refuse a function on a module that has captured something which the copy replaces."""
+def _check_closures(graph: ObjectGraph, holders: set[Vertex], built: list[Vertex]) -> None:
+    """Refuse a function on a module that has captured something which the copy replaces.
+
+    What holds no tensor of the module, such as a config, may be captured to be read.
+    """
     originals = {id(vertex.value) for vertex in holders}
-    for path, function in graph.functions:
-        if any(id(getattr(x, "__self__", x)) in originals for x in _captured_values(function)):
+    copied = {id(vertex.value) for vertex in built if not isinstance(vertex.value, tuple)}
+    for function, path in {function: path for path, function in graph.functions}.items():
+        steps = list(dis.get_instructions(function))
+        values = [function.__globals__.get(x.argval) for x in steps if x.opname == "LOAD_GLOBAL"]
+        values += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # a variable that was never set
+                values.append(cell.cell_contents)
+        captured = {id(getattr(x, "__self__", x) if inspect.isroutine(x) else x) for x in values}
+        writes = _WRITES.intersection([*function.__code__.co_names, *[x.opname for x in steps]])
+        if captured & originals or (writes and captured & copied):
             raise StructureError(
-                f"The function at {show_path(path)} has captured the original module or a "
-                "parameter, so a copy would go on using the old values. Make it a method, or, if "
-                "it comes from torch.compile, pack the module first and compile the function that "
-                "uses it."
+                f"The function at {show_path(path)} has captured the original module or a part "
+                "of it, so a copy would go on using the old values. Make it a method, or pass it "
+                "the module by functools.partial. If it comes from torch.compile, pack the module "
+                "first and compile the function that uses it."
             )
-
-
-def _captured_values(function: Any) -> list[Any]:
-    values = []
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # a variable that was never set
-            values.append(cell.cell_contents)
-    return values
 
 
 def _build_order(

@@ -25,7 +25,7 @@ from treetensor._struct.allowed_values import all_plain
 from treetensor._tree.leaves import show_path
 from treetensor._tree.pairing import tree_map
 from treetensor._tree.walk import Path, tree_leaves
-from treetensor.func._rehearsal import made_up, names_in_code, outline, state_matters
+from treetensor.func._rehearsal import Leftovers, Rehearsal, made_up, names_in_code, outline
 
 _NOTHING = contextlib.nullcontext()
 # Compiled code that has none of these names changes no Python state and no parameter.
@@ -60,6 +60,9 @@ class ModuleCaller:
         written_inputs: For each kind of call that has run, which of its tensors it writes to.
         expected: The changes to a copy that `collect` deals with, or that torch's own layers make.
         harmless: The changes to Python state that were found not to matter, with their method.
+        leftovers: The values of those changes, by mode, method and names. All modes share it.
+        unread: The pairs of a method and a key of `leftovers` that it was found not to read.
+        caches: The numbers of the buffers that a call has resized, and noted so in an attribute.
     """
 
     def __init__(
@@ -79,6 +82,9 @@ class ModuleCaller:
         self.counters: list[int] = []
         self.written_inputs: dict[Any, set[int]] = {}
         self.harmless: set[Any] = set()
+        self.leftovers: dict[Any, Leftovers] = {}
+        self.unread: set[Any] = set()
+        self.caches: set[int] = set()
         self.code_names: dict[Any, set[str]] = {}
         values = self.copier.build(tensors)
         position = {id(value): at for at, value in enumerate(values)}
@@ -102,7 +108,8 @@ class ModuleCaller:
                             (self.counters if name == norms.COUNTER else self.averages).append(
                                 number
                             )
-        self.training = any(part.training for part in modules.values())
+        self.modes = bytes(bool(part.training) for part in modules.values())
+        self.training = any(self.modes)
         self.recurrent = [at for at, part in modules.items() if isinstance(part, nn.RNNBase)]
         self.expected |= {(at, name) for at in self.recurrent for name in FLAT_WEIGHTS}
         weights = [x for at in self.recurrent for x in modules[at].parameters()]
@@ -153,6 +160,9 @@ class ModuleCaller:
             self.written_inputs.pop(kind, None)
             self._refuse_write([x == y for x, y in zip(counts, now)].index(False), fixed, True)
         self.written_inputs[kind] = written
+        for writer in list(self.leftovers):
+            if (kind[0], writer) not in self.unread and writer[:2] != (self.modes, kind[0]):
+                self._check_unread(writer, method, tensors, (args, kwargs))
         if changes and (_key_of(method), *changes) not in self.harmless:
             self._judge(changes, method, tensors, (args, kwargs))
         return result
@@ -196,15 +206,22 @@ class ModuleCaller:
             values = self.build(own)
             counts = copier.reference_counts(values) if copier.is_cyclic and not traced else None
             before = None if traced else copier.contents(values)
+            flags = [] if traced else [x.requires_grad for x in tensors]
             try:
                 output = self.invoke(values, method, args, kwargs)
             except RuntimeError as error:
                 # Running statistics are provided for, so only another buffer can be the cause.
                 if mapped and not {*self.averages, *self.counters}.issuperset(self.scratch):
                     error.add_note(_SHARED_STATE)
+                if "requires_grad_()" in str(error) or "requires_grad flags" in str(error):
+                    raise RefusedCall(_FREEZES) from error
                 raise
-        after = self.collect(values, own)
+            finally:
+                for x, flag in zip(tensors, flags):
+                    if x.requires_grad != flag and x.is_leaf:  # the tensor is the caller's
+                        x.requires_grad = flag
         changes = {} if before is None else self._changes(values, before, own)
+        after = self.collect(values, own)
         del before
         if counts is not None:
             copier.release(values, counts)
@@ -260,7 +277,8 @@ class ModuleCaller:
                         f"The module removed or untied {show_path(self.paths[number])}, so the "
                         "state would change its keys. Call the module once before func.pure."
                     )
-                after[number] = new
+                if number not in self.caches or new.shape == own[number].shape:
+                    after[number] = new
         return after
 
     def _changes(self, values: list[Any], before: Any, own: list[Tensor]) -> dict[Spot, str]:
@@ -288,25 +306,40 @@ class ModuleCaller:
                 changes[at, key] = name
                 if isinstance(values[at], nn.Module) and not in_transform():
                     _cut_history(vars(owner), key)
-        # An attribute may say what a table holds, as in dynamic rotary embeddings. If the table has
-        # not merely grown, a later call would find the new table beside the old attribute.
-        for held, key in self.expected.intersection(spots) if changes else ():
+        # An attribute may say what a table holds, and no later call may find the new table beside
+        # the old attribute. So a resized table is forgotten too, if the trial calls allow that.
+        for held, key in sorted(self.expected.intersection(spots)) if changes else ():
             at = self.registries.get(held, -1)
-            if at >= 0 and key in getattr(values[at], UNSAVED):
-                beside = [name for spot, name in changes.items() if spot[0] == at]
-                if beside and before[held][key].shape == values[held][key].shape:
-                    raise RefusedCall(_PYTHON_STATE.format(beside[0], "would read"))
+            beside = [name for place, name in changes if place == at]
+            if not beside or (new := values[held].get(key)) is None:
+                continue
+            if new.shape != before[held][key].shape:
+                if not all([isinstance(getattr(values[at], x, None), Tensor) for x in beside]):
+                    self.caches |= {i for i in self.holders if own[i] is before[held][key]}
+                    changes[held, key] = f"{type(values[at]).__name__}.{key}"
+            elif key in getattr(values[at], UNSAVED):
+                raise RefusedCall(_NEW_TABLE.format(changes[at, beside[0]], key))
         return changes
 
     def _judge(self, changes: dict[Spot, str], method: Any, tensors: Any, inputs: Any) -> None:
         names = ", ".join(list(dict.fromkeys(changes.values()))[:5])
         try:
-            matters = run_apart(state_matters, self, method, tensors, inputs)
+            left = run_apart(lambda: Rehearsal(self, method, tensors, inputs).leftovers(changes))
         except Exception as error:
             raise RuntimeError(_PYTHON_STATE.format(names, "may read")) from error
-        if matters:
+        if left is None:
             raise RefusedCall(_PYTHON_STATE.format(names, "would read"))
         self.harmless.add((_key_of(method), *changes))
+        if left:
+            self.leftovers[self.modes, _key_of(method), names] = left
+
+    def _check_unread(self, writer: Any, method: Any, tensors: Any, inputs: Any) -> None:
+        left, reads = self.leftovers[writer], False
+        with contextlib.suppress(Exception):  # this call cannot be tried, and has changed nothing
+            reads = run_apart(lambda: Rehearsal(self, method, tensors, inputs).reads(left))
+        if reads:
+            raise RefusedCall(_OTHER_METHOD.format(writer[2]))
+        self.unread.add((_key_of(method), writer))
 
     def _run_traced(self, method: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> Any:
         """Compiled code cannot be watched, so a call on made-up values stands in for it."""
@@ -323,7 +356,7 @@ class ModuleCaller:
 
     @run_while_tracing
     def _may_write(self, method: Any) -> bool:
-        return not _WRITING_NAMES.isdisjoint(self._names(method))
+        return bool(self.leftovers) or not _WRITING_NAMES.isdisjoint(self._names(method))
 
     @run_while_tracing
     def _try_out(self, method: Any, *outlines: Any) -> str | None:
@@ -377,6 +410,20 @@ _PYTHON_STATE = (
     "The module changed {}, which its next call {}, but only tensors in the state carry over. "
     "Hold it in a buffer: see register_buffer. If only the first call sets it, call the module "
     "once before func.pure."
+)
+_OTHER_METHOD = (
+    "Another method or mode of the module changed {}, which this call would read, but only tensors "
+    "in the state carry over. Hold it in a buffer, or make both calls in one function, as in "
+    "apply.method(lambda module, x: module.loss(module.encode(x)))."
+)
+_NEW_TABLE = (
+    "The module changed {} together with its table {!r}, but only the table would carry over. "
+    "Configure a table that suits all inputs. For dynamic rotary embeddings, that is a larger "
+    "max_position_embeddings or a fixed rope_type, such as 'linear' or 'yarn'."
+)
+_FREEZES = (
+    "The module sets requires_grad, as peft's disable_adapter does, which torch does not allow "
+    "here. Make this call outside the transform and pass its result in, or use detach instead."
 )
 _SHARED_STATE = (
     "If the module writes through a view of a buffer, give each element a state of its own: map "

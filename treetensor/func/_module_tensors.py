@@ -149,7 +149,8 @@ class StaleTensor:
     def _refuse(self, *_: Any) -> NoReturn:
         raise RuntimeError(
             f"The attribute {self._name} is a view of a parameter, or has autograd history, so it "
-            "would not follow params. Compute it in forward, or make it a detached clone."
+            "would not follow params. Compute it in forward, or make it a detached clone. If "
+            "forward sets it, as with weight_norm, read it after a call of this module."
         )
 
     __getitem__ = __add__ = __radd__ = __mul__ = __rmul__ = __truediv__ = __neg__ = _refuse

@@ -216,6 +216,7 @@ class Apply(Generic[Module]):
                 "eval() or train() on apply.module(params, state), and pass that to func.pure."
             )
         caller = ModuleCaller(ObjectGraph(module), forms, old.paths, old.trained, old.overlapping)
+        caller.leftovers = old.leftovers
         return Apply(caller, self._params, self._state, self._forms, self._devices, self._unsaved)
 
     def eval(self) -> "Apply[Module]":
@@ -258,7 +259,9 @@ class Apply(Generic[Module]):
         if missing or unexpected:
             raise StructureError(
                 f"The state dict does not fit this module. Missing keys: {missing}. Unexpected "
-                f"keys: {unexpected}. Add, rename or drop them."
+                f"keys: {unexpected}. Add, rename or drop them, or let a module load them: "
+                "model.load_state_dict(weights, strict=False), or for an adapter "
+                "peft.set_peft_model_state_dict(model, weights). Then pass model.state_dict()."
             )
         for key, tensor in given.items():
             if not isinstance(tensor, Tensor) or tensor.shape != self._forms[numbers[key]].shape:

@@ -1,21 +1,24 @@
 """Find out whether the Python state that a call has changed matters to the next call.
 
 A counter, a cache and an attribute that is only written look alike after one call. So a copy is
-called twice, and its second call must equal that of a fresh copy. This runs once for each set of
-changed attributes, on plain tensors, and leaves the random streams where they were.
+called again and again, and its later calls must equal those of fresh copies. This runs once for
+each set of changed attributes, on plain tensors. What it leaves in those attributes is kept, to
+try the module's other methods and modes with.
 """
 
 import collections
 import contextlib
 import copy
 import dis
+import functools
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from treetensor._compat.replay.python_state import PythonState
 from treetensor._compat.watched_calls import first_element, guarded, noise_rewinder, static_or
 from treetensor._packing.object_graph import ObjectGraph
 
@@ -23,59 +26,116 @@ if TYPE_CHECKING:
     from treetensor.func._module_calls import ModuleCaller
 
 _MANY = 10_000  # entries to add to a list that grows, so that a use which would come later shows
+_LARGE = 2**24  # elements of a tensor that is taken to be data, which no call writes to
+_TORCHS = frozenset(vars(nn.Module()))  # with `training`, which each `apply` sets for itself
+
+Leftovers = dict[tuple[str, str], Any]  # by the name of a submodule and of its attribute
 
 
-def state_matters(caller: "ModuleCaller", method: Any, tensors: list[Tensor], inputs: Any) -> bool:
-    """Whether a call after another one differs from a first call, in results or in attributes."""
-    copier, rewind = caller.copier, noise_rewinder()
-    tensors, copies = [first_element(x) for x in tensors], []
+class Rehearsal:
+    """Trial calls of one method, on copies of the module and of the arguments."""
 
-    def call(values: list[Any], own: list[Tensor], inputs: Any) -> dict[Any, Any]:
-        copies.append(values)
-        for x in own[: caller.trained]:
+    def __init__(self, caller: "ModuleCaller", method: Any, tensors: Any, inputs: Any) -> None:
+        self.caller, self.method, self.inputs = caller, method, inputs
+        self.tensors = [first_element(x) for x in tensors]
+        self.copies: list[list[Any]] = []
+
+    @contextlib.contextmanager
+    def _without_traces(self) -> Iterator[None]:
+        """Spare the random streams, and what the method closes over, such as a teacher."""
+        forwards = [getattr(cls, "forward", None) for cls in self.caller.classes]
+        rewind, outside = noise_rewinder(), PythonState(None, [self.method, *forwards])
+        try:
+            outside.lend_copies(lambda x: x if x.numel() > _LARGE else first_element(x).clone())
+            yield
+        finally:
+            outside.undo()
+            rewind()
+            for values in self.copies:
+                self.caller.copier.clear(values)
+
+    def _call(self, values: list[Any], own: list[Tensor], vary: Any) -> dict[Any, Any]:
+        self.copies.append(values)
+        for x in own[: self.caller.trained]:
             x.requires_grad_(x.is_floating_point())
-        with guarded([own[i] for i in caller.fixed]) as touched:
-            output = caller.invoke(values, method, *inputs)
+        with guarded([own[i] for i in self.caller.fixed]) as touched:
+            output = self.caller.invoke(values, self.method, *_copied(self.inputs, vary))
         if touched:
             raise RuntimeError("The module wrote to a parameter.")
         leaves = [x.value for x in ObjectGraph(output).vertices]
-        return {"output": dict(enumerate(leaves)), **copier.contents(values)}
+        return {"output": dict(enumerate(leaves)), **self.caller.copier.contents(values)}
 
-    try:
-        for vary in (_varied, torch.clone):  # other values, unless the module rejects those
-            own = caller.with_copies(tensors)
-            # Training changes the parameters too, so there a cache of them would go stale.
-            own[: caller.trained] = map(
-                vary if caller.training else Tensor.detach, own[: caller.trained]
-            )
-            used = caller.build(own)
-            before = copier.contents(used)
-            with contextlib.suppress(Exception if vary is _varied else ()):  # type: ignore[arg-type]
-                call(used, own, _copied(inputs, vary))
-                break
-        for new, old in zip(own[: caller.trained], tensors):
-            new.data = old
-        grown = [at for at in {*before, *copier.empty} if _has_grown(used[at], before.get(at, ()))]
-        for at in grown:
-            used[at].extend([None] * _MANY)
-        own, again, fresh = caller.collect(used, own), noise_rewinder(), []
-        for _ in range(2):  # twice, to learn what differs anyway, such as the time
-            start = caller.with_copies([x.detach() for x in own])
-            fresh.append(call(caller.build(start), start, _copied(inputs, torch.clone)))
+    def _unlike_fresh(self, used: list[Any], own: list[Tensor], vary: Any, ignored: Any) -> bool:
+        """Whether a call of `used` and one of a fresh copy differ, outside `ignored` positions."""
+        again, start = noise_rewinder(), [x.detach() for x in self.caller.with_copies(own)]
+
+        def fresh() -> dict[Any, Any]:
             again()
+            tensors = self.caller.with_copies(start)
+            return self._call(self.caller.build(tensors), tensors, vary)
+
+        expected, other = fresh(), functools.cache(fresh)  # some differ anyway, such as the time
+        again()
         try:
-            second = call(used, own, _copied(inputs, torch.clone))
+            found = self._call(used, own, vary)
         except Exception:
             return True
-        return len(second["output"]) != len(fresh[0]["output"]) or any(
-            _differ(value, second[at].get(key)) and not _differ(value, fresh[1][at].get(key))
-            for at, held in fresh[0].items()
-            for key, value in (() if at in grown else held.items())
+        return len(found["output"]) != len(expected["output"]) or any(
+            _differ(value, found[at].get(key)) and not _differ(value, other()[at].get(key))
+            for at, held in expected.items()
+            for key, value in (() if at in ignored else held.items())
         )
-    finally:
-        rewind()
-        for values in copies:
-            copier.clear(values)
+
+    def leftovers(self, spots: Iterable[Any]) -> Leftovers | None:
+        """What a call leaves at the changed `spots`, or None if that matters to the next."""
+        caller, copier, trained = self.caller, self.caller.copier, self.caller.trained
+        with self._without_traces():
+            for vary in (_varied, torch.clone):  # other values, unless the module rejects those
+                own = caller.with_copies(self.tensors)
+                # Training changes the parameters too, so there a cache of them would go stale.
+                own[:trained] = map(vary if caller.training else Tensor.detach, own[:trained])
+                used = caller.build(own)
+                before, varied = copier.contents(used), [x.detach() for x in own[:trained]]
+                with contextlib.suppress(Exception if vary is _varied else ()):  # type: ignore[arg-type]
+                    self._call(used, own, vary)
+                    break
+            left = _left_at(spots, used, used[copier.plan.root])
+            grown = [i for i in {*before, *copier.empty} if _has_grown(used[i], before.get(i, ()))]
+            for at in grown:
+                used[at].extend([None] * _MANY)
+            # Both orders, as a running maximum shows only when smaller values follow larger ones.
+            for change, values in ((torch.clone, self.tensors), (vary, varied)):
+                for parameter, value in zip(own[:trained], values):
+                    parameter.data = value
+                if self._unlike_fresh(used, caller.collect(used, own), change, grown):
+                    return None
+        return left
+
+    def reads(self, left: Leftovers) -> bool:
+        """Whether the output or the state depends on what another method or mode has left."""
+        caller = self.caller
+        with self._without_traces():
+            own = caller.with_copies(self.tensors)
+            used = caller.build(own)
+            modules = dict(used[caller.copier.plan.root].named_modules())
+            for (path, name), value in _copied(left, torch.clone).items():
+                vars(modules[path])[name] = value
+            ignored = set(range(len(used))).difference(caller.registries)
+            return self._unlike_fresh(used, own, torch.clone, ignored)
+
+
+def _left_at(spots: Iterable[Any], values: list[Any], root: nn.Module) -> Leftovers:
+    """Copies of the attributes that were assigned, or that hold a changed container or object."""
+    assigned = {(id(values[at]), key) for at, key in spots}
+    changed = {id(values[at]) for at, _ in spots if not isinstance(values[at], nn.Module)}
+    left: Leftovers = {}
+    for path, module in root.named_modules():
+        for name, value in vars(module).items():
+            if name not in _TORCHS and ((id(module), name) in assigned or id(value) in changed):
+                left[path, name] = object()  # for what cannot be copied: any use of it raises
+                with contextlib.suppress(Exception), torch.no_grad():
+                    left[path, name] = _copied(value, torch.clone)
+    return left
 
 
 def _has_grown(value: Any, before: Any) -> bool:

@@ -24,6 +24,7 @@ _CONTAINERS = (list, tuple)
 _JOINS = {torch.cat, torch.concat, torch.concatenate, torch.stack, torch.hstack, torch.vstack}
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_SET_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 # These read no values. We call them on unwrapped tensors, which must not count as closed over.
 _DESCRIPTIONS = {
     *[getattr(Tensor, name).__get__ for name in "_version device dtype grad_fn ndim shape".split()],
@@ -197,6 +198,12 @@ class ClosureSearch(Substitution):
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
+        freezes = func in _SET_REQUIRES_GRAD and not all([*args[1:], *kwargs.values()])
+        if freezes and id(args[0]) in self.versions and is_differentiated(args[0]):
+            raise NotRepeatable(
+                "The function of func.checkpoint turns off requires_grad of a parameter or an "
+                "argument. Use detach or torch.no_grad(), or checkpoint the layers within."
+            )
         if name in _NORMS:
             statistics = [x for x in (*args[1:], *kwargs.values()) if id(x) in self.versions]
             self._keep_originals([x for x in statistics if not is_differentiated(x)])

@@ -1,23 +1,29 @@
 """Show a function's second run the Python state of its first, and undo what it assigns.
 
 The search starts at the function and its arguments. It enters modules, distributions, the user's
-own objects and functions, and small dicts and lists. Other libraries' objects, such as a queue or
-a progress bar, are left alone.
+own objects and functions, small containers and random generators. Other libraries' objects, such as
+a queue or a progress bar, are left alone.
 """
 
 import argparse
 import functools
+import itertools
 import operator
+import pickle
+import random
 import sys
 import types
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 from torch.utils import _pytree
 
 from treetensor._compat.names import BUFFERS, PARAMETERS, SUBMODULES
+from treetensor._compat.replay.closures import NotRepeatable
 
 MAX_DEPTH, MAX_ITEMS = 6, 256  # neither limits submodules
 _ABSENT: Any = object()
@@ -27,7 +33,7 @@ _OWN_KEYS = frozenset(vars(nn.Module()))
 
 
 class _Place:
-    """A dict, a list or a variable's cell, with what it held before the first run.
+    """A dict or a variable's cell, with what it held before the first run.
 
     Attributes:
         names: The keys to look at, if not all.
@@ -49,17 +55,13 @@ class _Place:
             if self.names is None:
                 return dict(self.holder)
             return {name: self.holder[name] for name in self.names if name in self.holder}
-        if isinstance(self.holder, list):
-            return dict(enumerate(self.holder))
         return {} if self.holder == types.CellType() else {0: self.holder.cell_contents}
 
     def changes(self) -> dict[Any, Any]:
-        """The present values that differ from the saved ones. A list that has grown is a log."""
+        """The present values that differ from the saved ones."""
         is_plain = type(self.holder) is dict and self.names is None
         now, saved = self.holder if is_plain else self.read(), self.saved
         if len(now) == len(saved) and all(map(operator.is_, now.values(), saved.values())):
-            return {}
-        if isinstance(self.holder, list) and len(now) != len(saved):
             return {}
         present = {key: now.get(key, _ABSENT) for key in {**saved, **now}}
         return {key: x for key, x in present.items() if x is not saved.get(key, _ABSENT)}
@@ -75,6 +77,49 @@ class _Place:
                 self.holder[key] = value
 
 
+class _Items(_Place):
+    """A list or a deque. Of a long list, only what is appended counts."""
+
+    def __init__(self, holder: Any, lives_long: bool) -> None:
+        self.start = len(holder) if len(holder) > MAX_ITEMS else 0
+        super().__init__(holder, lives_long)
+
+    def read(self) -> dict[Any, Any]:
+        return dict(enumerate(self.holder[self.start :] if self.start else self.holder))
+
+    def write(self, values: dict[Any, Any]) -> None:
+        items = self.read() | values
+        count = max([i + 1 for i, x in items.items() if x is not _ABSENT], default=0)
+        while len(self.holder) > self.start:
+            self.holder.pop()
+        self.holder.extend([items.get(i) for i in range(count)])
+
+
+class _Stream(_Place):
+    """A random generator of Python or NumPy, as the functions that get and set its state."""
+
+    def read(self) -> dict[Any, Any]:
+        return {0: pickle.dumps(self.holder[0]())}  # bytes, to compare the arrays within
+
+    def changes(self) -> dict[Any, Any]:
+        return {} if (now := self.read()) == self.saved else now
+
+    def write(self, values: dict[Any, Any]) -> None:
+        for state in values.values():
+            self.holder[1](pickle.loads(state))
+
+
+def _state_functions(value: Any) -> tuple[Any, Any] | None:
+    if value is random or type(value) is random.Random:
+        return value.getstate, value.setstate
+    if value is np.random or isinstance(value, np.random.RandomState):
+        return functools.partial(value.get_state, legacy=False), value.set_state
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return lambda: bits.state, functools.partial(setattr, bits, "state")
+    return None
+
+
 class PythonState:
     """What `fn` and its arguments can reach, noted before the first run.
 
@@ -84,7 +129,10 @@ class PythonState:
 
     def __init__(self, fn: Any, arguments: list[Any]) -> None:
         self.objects: list[Any] = []
-        self._places: list[_Place] = []
+        self._places: list[_Place] = [
+            _Stream(_state_functions(x), True) for x in (random, np.random)
+        ]
+        self._counts: list[tuple[Any, str]] = []
         self._empty: list[dict[str, Any]] = []  # most dicts of modules, which seldom need a place
         self._seen: dict[int, list[int]] = {}
         self._own = fn  # `with_present_variables` keeps its variables
@@ -108,11 +156,23 @@ class PythonState:
         for place in self._places:
             place.write({key: place.saved.get(key, _ABSENT) for key in place.changes()})
 
+    def lend_copies(self, copy: Callable[[Tensor], Tensor]) -> None:
+        """Until `undo`, put copies in the place of the tensors that are no parameters."""
+        copy = functools.cache(copy)
+        for place in self._places:
+            if found := {key: copy(x) for key, x in place.saved.items() if type(x) is Tensor}:
+                place.write(found)
+
     def end_first_run(self, used: set[int]) -> None:
         """Note what the run assigned, and let go of histories in which it `used` no tensor.
 
         Such a history may hold the last step's checkpoint, and so all those before it.
         """
+        if any([repr(count) != before for count, before in self._counts]):
+            raise NotRepeatable(
+                "The function of func.checkpoint advances an itertools.count, which cannot be "
+                "set back for its second run. Count in an int, or pass the number as an argument."
+            )
         self._add_filled()
         for place in self._places:
             place.written = list(place.changes())
@@ -120,16 +180,18 @@ class PythonState:
                 place.dropped = [k for k, ids in place.histories.items() if used.isdisjoint(ids)]
                 place.saved.update(dict.fromkeys(place.dropped, _ABSENT))
         self.objects = []
+        self._places = [x for x in self._places if x.written or type(x) is not _Stream]
         self._places = [
             x for x in self._places if x.lives_long or not 0 < len(x.histories) == len(x.dropped)
         ]
 
     def replay(self, fn: Callable[[], Any]) -> Any:
-        """Call `fn` with the old state, and put the present one back. New keys stay as they are."""
+        """Call `fn` with the old state, and put the present one back. A dict keeps its new keys."""
         swaps = []
         for place in self._places:
             if (changes := place.changes()) or place.written:
-                keys = [*[key for key in changes if key in place.saved], *place.written]
+                keys = [key for key in changes if key in place.saved or type(place) is _Items]
+                keys += place.written
                 now = place.read()
                 present = {key: now.get(key, _ABSENT) for key in keys}
                 old = {k: place.saved.get(k, _ABSENT) for k in keys if k not in place.dropped}
@@ -170,12 +232,17 @@ class PythonState:
             return self._search([value.__self__, value.__func__], depth)
         if isinstance(value, functools.partial):
             return self._search([value.func, *value.args, *value.keywords.values()], depth)
-        if isinstance(value, (dict, list, tuple)):
-            if len(value) > MAX_ITEMS:
+        if isinstance(value, (dict, list, tuple, deque)):
+            if len(value) > MAX_ITEMS and not isinstance(value, list):
                 return []
             if isinstance(value, tuple):
                 return self._search(value, depth)
-            return self._note(_Place(value, depth < 3), depth)
+            kind = _Place if isinstance(value, dict) else _Items
+            return self._note(kind(value, depth < 3), depth)
+        if functions := _state_functions(value):
+            self._places.append(_Stream(functions, True))
+        elif type(value) is itertools.count:
+            self._counts.append((value, repr(value)))
         is_open = isinstance(value, _OPEN_CLASSES) or _is_users(type(value).__module__)
         if is_open and type(getattr(value, "__dict__", None)) is dict:
             self.objects.append(value)
