@@ -79,6 +79,32 @@ def test_a_buffer_that_is_resized_stays_in_step_with_its_attributes(habit, persi
     for rows in (4, 1, 4, 2):
         output, state = apply(params, state, x := torch.randn(rows, 3))
         close(output, module(x))
+    close(apply.eval()(params, state, x[:1])[0], module(x[:1]))
+
+
+def test_changes_that_belong_together_are_tried_together():
+    def prepares(self, y):
+        if not self.ready:
+            self.ready, self.box["inner"]["table"] = True, torch.arange(3)
+            self.register_buffer("shift", torch.ones(3), persistent=False)
+        return y * self.box["inner"]["table"] + self.shift
+
+    module, x = module_that(prepares, ready=False, box={"inner": {}}), torch.randn(2, 3)
+    apply, params, state = func.pure(module)
+    for call in (apply, apply.eval(), apply.method("forward")):
+        close(call(params, state, x)[0], module(x))
+
+
+def test_a_distribution_that_another_method_reads_is_refused():
+    def keeps(self, y):
+        self.posterior = torch.distributions.Normal(y, 1.0)
+        return y
+
+    apply, params, state = func.pure(module_that(keeps, posterior=None))
+    for call in (apply, apply.eval()):
+        call(params, state, torch.ones(3))
+    with pytest.raises(RuntimeError, match=r"Another method.*posterior"):
+        apply.method(lambda module: module.posterior.mean if module.posterior else 0)(params, state)
 
 
 class Coder(nn.Linear):
@@ -152,16 +178,19 @@ def test_trial_calls_leave_what_a_method_closes_over():
     twin, average = copy.deepcopy(teacher), teacher.running_mean
 
     def loss(module, x):
-        module.last = 1
+        module.last, module.calls[0] = 1, module.calls[0] + 1
         total.add_(1)
         log.append(len(x))
         return (module(x) - teacher(x)).square().mean()
 
-    apply, params, state = func.pure(nn.Linear(3, 3))
+    student = nn.Linear(3, 3)
+    student.calls = np.zeros(1)
+    apply, params, state = func.pure(student)
     apply.method(loss)(params, state, x)
     twin(x)
     close(teacher.state_dict(), twin.state_dict())
     assert teacher.running_mean is average and total == 1 and log == [4]
+    assert student.calls[0] == 1
 
 
 def lora():
@@ -212,6 +241,8 @@ HELD = {
     "list": (sums, []),
     "long list": (sums, [0.01] * 300),
     "deque": (sums, collections.deque(maxlen=2)),
+    "set": (lambda self, y: self.held.add(len(self.held)) or y * len(self.held), set()),
+    "array": (lambda self, y: y * np.add(self.held, 1, out=self.held)[0], np.zeros(1)),
     "python": (draws, random.Random(0)),
     "numpy": (draws, np.random.default_rng(0)),
     "old numpy": (draws, np.random.RandomState(0)),

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from treetensor._compat.names import BUFFERS
 from treetensor._compat.replay.python_state import PythonState
 from treetensor._compat.watched_calls import first_element, guarded, noise_rewinder, static_or
 from treetensor._packing.object_graph import ObjectGraph
@@ -27,9 +28,9 @@ if TYPE_CHECKING:
 
 _MANY = 10_000  # entries to add to a list that grows, so that a use which would come later shows
 _LARGE = 2**24  # elements of a tensor that is taken to be data, which no call writes to
-_TORCHS = frozenset(vars(nn.Module()))  # with `training`, which each `apply` sets for itself
 
-Leftovers = dict[tuple[str, str], Any]  # by the name of a submodule and of its attribute
+# By the name of a submodule, whether a buffer is meant, and the name of that or of an attribute.
+Leftovers = dict[tuple[str, bool, str], Any]
 
 
 class Rehearsal:
@@ -44,7 +45,8 @@ class Rehearsal:
     def _without_traces(self) -> Iterator[None]:
         """Spare the random streams, and what the method closes over, such as a teacher."""
         forwards = [getattr(cls, "forward", None) for cls in self.caller.classes]
-        rewind, outside = noise_rewinder(), PythonState(None, [self.method, *forwards])
+        shared = [x for x in self.caller.copier.plan.constants if not callable(x)]
+        rewind, outside = noise_rewinder(), PythonState(None, [self.method, *forwards, *shared])
         try:
             outside.lend_copies(lambda x: x if x.numel() > _LARGE else first_element(x).clone())
             yield
@@ -99,7 +101,7 @@ class Rehearsal:
                 with contextlib.suppress(Exception if vary is _varied else ()):  # type: ignore[arg-type]
                     self._call(used, own, vary)
                     break
-            left = _left_at(spots, used, used[copier.plan.root])
+            left = self._left_at(spots, used)
             grown = [i for i in {*before, *copier.empty} if _has_grown(used[i], before.get(i, ()))]
             for at in grown:
                 used[at].extend([None] * _MANY)
@@ -118,24 +120,36 @@ class Rehearsal:
             own = caller.with_copies(self.tensors)
             used = caller.build(own)
             modules = dict(used[caller.copier.plan.root].named_modules())
-            for (path, name), value in _copied(left, torch.clone).items():
-                vars(modules[path])[name] = value
-            ignored = set(range(len(used))).difference(caller.registries)
-            return self._unlike_fresh(used, own, torch.clone, ignored)
+            compared = set(caller.registries)
+            for (path, is_buffer, name), value in _copied(left, torch.clone).items():
+                held = getattr(modules[path], BUFFERS) if is_buffer else vars(modules[path])
+                held[name] = value
+                compared = {at for at in compared if used[at] is not held}
+            return self._unlike_fresh(used, own, torch.clone, set(range(len(used))) - compared)
 
-
-def _left_at(spots: Iterable[Any], values: list[Any], root: nn.Module) -> Leftovers:
-    """Copies of the attributes that were assigned, or that hold a changed container or object."""
-    assigned = {(id(values[at]), key) for at, key in spots}
-    changed = {id(values[at]) for at, _ in spots if not isinstance(values[at], nn.Module)}
-    left: Leftovers = {}
-    for path, module in root.named_modules():
-        for name, value in vars(module).items():
-            if name not in _TORCHS and ((id(module), name) in assigned or id(value) in changed):
-                left[path, name] = object()  # for what cannot be copied: any use of it raises
-                with contextlib.suppress(Exception), torch.no_grad():
-                    left[path, name] = _copied(value, torch.clone)
-    return left
+    def _left_at(self, spots: Iterable[Any], values: list[Any]) -> Leftovers:
+        """Copies of the attributes that were assigned, or that lead to a changed object."""
+        copier, assigned = self.caller.copier, {(id(values[at]), key) for at, key in spots}
+        changed, found = set[int](), {at for at, _ in spots} - set(self.caller.registries)
+        while found := {at for at in found - changed if not isinstance(values[at], nn.Module)}:
+            changed |= found
+            found = {at for at, held in copier.children.items() if not found.isdisjoint(held)}
+        ids, left = {id(values[at]) for at in changed}, Leftovers()
+        for path, module in values[copier.plan.root].named_modules():
+            buffers = getattr(module, BUFFERS)
+            left |= {(path, True, k): x for k, x in buffers.items() if (id(buffers), k) in assigned}
+            for name, x in vars(module).items():  # each `apply` has training modes of its own
+                if name != "training" and ((id(module), name) in assigned or id(x) in ids):
+                    left[path, False, name] = x
+        with torch.no_grad():
+            for key, x in left.items():
+                try:
+                    if any([isinstance(v.value, nn.Module) for v in ObjectGraph([x]).vertices]):
+                        return {}  # it fits only this copy of the module
+                    _copied(x, Tensor.detach)
+                except Exception:
+                    left[key] = object()  # it cannot be copied, and any use of this raises
+            return _copied(left, torch.clone)  # type: ignore[no-any-return]
 
 
 def _has_grown(value: Any, before: Any) -> bool:
@@ -151,7 +165,7 @@ def _copied(inputs: Any, change: Any) -> Any:
     """A deep copy of the arguments, as a call may fill a cache among them."""
     tensors = [x.value for x in ObjectGraph(inputs).vertices if isinstance(x.value, Tensor)]
     memo = {id(x): change(first_element(x)) for x in tensors}
-    for x in [x for x in tensors if x.requires_grad]:
+    for x in [x for x in tensors if x.requires_grad and torch.is_grad_enabled()]:
         memo[id(x)] = memo[id(x)].requires_grad_().clone()
     return copy.deepcopy(inputs, memo)
 

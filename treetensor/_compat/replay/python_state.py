@@ -78,7 +78,7 @@ class _Place:
 
 
 class _Items(_Place):
-    """A list or a deque. Of a long list, only what is appended counts."""
+    """A list, a deque or a set. Of a long list, only what is appended counts."""
 
     def __init__(self, holder: Any, lives_long: bool) -> None:
         self.start = len(holder) if len(holder) > MAX_ITEMS else 0
@@ -92,11 +92,12 @@ class _Items(_Place):
         count = max([i + 1 for i, x in items.items() if x is not _ABSENT], default=0)
         while len(self.holder) > self.start:
             self.holder.pop()
-        self.holder.extend([items.get(i) for i in range(count)])
+        add = self.holder.update if isinstance(self.holder, set) else self.holder.extend
+        add([items.get(i) for i in range(count)])
 
 
 class _Stream(_Place):
-    """A random generator of Python or NumPy, as the functions that get and set its state."""
+    """A random generator or a small array, as the functions that get and set its state."""
 
     def read(self) -> dict[Any, Any]:
         return {0: pickle.dumps(self.holder[0]())}  # bytes, to compare the arrays within
@@ -117,6 +118,8 @@ def _state_functions(value: Any) -> tuple[Any, Any] | None:
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         return lambda: bits.state, functools.partial(setattr, bits, "state")
+    if type(value) is np.ndarray and value.size <= MAX_ITEMS and not value.dtype.hasobject:
+        return value.copy, functools.partial(np.copyto, value)
     return None
 
 
@@ -232,7 +235,7 @@ class PythonState:
             return self._search([value.__self__, value.__func__], depth)
         if isinstance(value, functools.partial):
             return self._search([value.func, *value.args, *value.keywords.values()], depth)
-        if isinstance(value, (dict, list, tuple, deque)):
+        if isinstance(value, (dict, list, tuple, deque, set)):
             if len(value) > MAX_ITEMS and not isinstance(value, list):
                 return []
             if isinstance(value, tuple):
