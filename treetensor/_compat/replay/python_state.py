@@ -193,9 +193,9 @@ class PythonState:
         swaps = []
         for place in self._places:
             if (changes := place.changes()) or place.written:
-                keys = [key for key in changes if key in place.saved or type(place) is _Items]
-                keys += place.written
                 now = place.read()
+                keys = [*[key for key in changes if key in place.saved], *place.written]
+                keys += [*place.saved, *now] if type(place) is _Items else []  # items shift
                 present = {key: now.get(key, _ABSENT) for key in keys}
                 old = {k: place.saved.get(k, _ABSENT) for k in keys if k not in place.dropped}
                 swaps.append((place, old, present))
