@@ -178,6 +178,38 @@ def test_a_backward_that_is_not_linear_sees_each_element():
     assert func.grad(lambda x: func.vmap(clip)(x) @ A)(A).tolist() == [1, 2, 3]
 
 
+@pytest.mark.parametrize(
+    "custom",
+    [
+        func.custom_vjp(torch.exp, lambda x: (x.exp(), x), lambda x, g: (g * x.exp_(),)),
+        func.custom_vjp(torch.exp, lambda x: (x.exp(), x), lambda x, g: (g.mul_(x.exp()),)),
+        func.custom_jvp(torch.exp, lambda xs, ts: (xs[0].exp(), ts[0].mul_(xs[0].exp()))),
+    ],
+    ids=["saved", "cotangent", "tangent"],
+)
+def test_a_rule_may_write_to_what_it_gets(custom):
+    def results(f):
+        a, weights = A.clone(), A + 1
+        slope = func.grad(lambda a: (f(a) + a) @ weights)
+        pull = func.vjp(f, a)[1]
+        yield slope(a), func.jit(slope)(a), pull(weights), pull(weights)
+        yield func.vmap(func.grad(f))(a), func.jacrev(f)(a), func.hessian(loss_of(f))(a / 5)
+        yield a, weights
+
+    close(list(results(custom)), list(results(torch.exp)))
+
+
+def test_a_rule_that_forgets_its_tangent_is_refused():
+    forgets = func.custom_jvp(torch.square, lambda xs, ts: (xs[0] ** 2, 2 * xs[0]))
+    jitted = func.jit(func.grad(lambda a: forgets(a).sum()))
+    assert not jitted(0 * A).any()  # the slope is 0 here, so it is the replay that must notice
+    for derived in (jitted, func.jacfwd(forgets), func.vmap(func.grad(forgets))):
+        with pytest.raises(tt.StructureError, match="not linear"):
+            derived(A)
+    assert func.grad(by_jvp)(0 * A[0]) == torch.inf
+    assert func.grad(by_jvp)(A[0].to("meta")).is_meta
+
+
 def test_a_forward_may_draw_for_a_first_derivative_only():
     def forward(x):
         noise = torch.rand_like(x)

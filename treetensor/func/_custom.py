@@ -99,9 +99,21 @@ def _call_with_jvp(fn: Any, rule: Any, *args: Any) -> Any:
         linear = lambda ts: closure.run(partial(run, dict(enumerate(ts))), inputs)[1]  # noqa: E731
         return _pull_back(linear, [torch.zeros_like(x) for x in inputs], cotangents, wanted)
 
-    outputs, rebuild = _flatten(closure.first_run(partial(run, {}), given)[0])
+    output, of_zeros = closure.first_run(partial(run, {}), given)
     closure.refuse_draws()
+    _refuse_offsets(list(of_zeros.values()))
+    outputs, rebuild = _flatten(output)
     return rebuild([x.clone() for x in _attach(closure, gradients, given, outputs)])
+
+
+def _refuse_offsets(tangents: list[Tensor]) -> None:
+    """A linear rule turns zeros into zeros, or into NaN where its slope is infinite."""
+    readable = [] if levels.values_hidden() else [x for x in tangents if x.is_cpu]
+    if not all([all_true(~(x.detach().abs() > 0)) for x in readable]):
+        raise StructureError(
+            "The rule of custom_jvp is not linear: tangents of 0 give a tangent that is not 0. "
+            "Multiply each slope by its tangent, as in slope * tangents[0]."
+        )
 
 
 def _call_with_vjp(fn: Any, forward: Any, backward: Any, *args: Any) -> Any:
@@ -113,7 +125,8 @@ def _call_with_vjp(fn: Any, forward: Any, backward: Any, *args: Any) -> Any:
         raise StructureError("custom_vjp has no forward mode. Use func.jacrev, or func.custom_jvp.")
 
     def pull(tensors: Any, cotangents: Any, output: Any, saved: Any) -> Any:
-        found = backward(saved, _as_tree(cotangents, output))
+        kept, refill = _flatten(saved)  # it may write to these, and must find them whole next time
+        found = backward(refill([x.clone() for x in kept]), _as_tree(cotangents, output))
         return _as_dict(() if found is None else found, fill(tensors), "gradients from backward")
 
     def first_run(tensors: Any) -> Any:
@@ -154,9 +167,9 @@ def _pair(closure: Closure, result: Any) -> Any:
 
 
 def _as_tree(vectors: dict[int, Tensor], tree: Any) -> Any:
-    """The derivative of `tree`, from vectors by the positions of its tensors, and zeros."""
+    """The derivative of `tree`, from copies of vectors by its tensors' positions, and zeros."""
     floats = [(i, x) for i, x in enumerate(_flatten(tree)[0]) if is_inexact(x)]
-    filled = [vectors[i] if i in vectors else torch.zeros_like(x) for i, x in floats]
+    filled = [vectors[i].clone() if i in vectors else torch.zeros_like(x) for i, x in floats]
     return Differentiable(tree, is_argument=False).derivative(filled)
 
 
