@@ -201,3 +201,23 @@ def test_a_rate_before_adam_would_be_lost():
         optim.chain(optim.scale_by_lr(0.1), optim.scale_by_adam())
     opt, w = optim.chain(optim.scale_by_adam(), optim.scale_by_lr(0.1)), torch.ones(())
     assert opt.update(w, opt.init(w), w)[0].item() == pytest.approx(-0.1)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: optim.accumulate(x, 2), optim.skip_nonfinite])
+def test_what_would_step_on_the_zeros_between_steps(wrap):
+    first, w = optim.chain(wrap(optim.clip_by_norm(9.0))), torch.ones(())
+    for after in [
+        optim.adam(0.1),
+        optim.sgd(0.1, weight_decay=0.1),
+        optim.scale_by_lr(optim.linear_schedule(1, 0, 5)),
+        optim.partition({"a": optim.momentum(0.9)}, "a"),
+        optim.accumulate(optim.sgd(0.1), 2),
+        optim.from_torch(torch.optim.Rprop),
+        optim.Optimizer(torch.zeros_like, lambda g, total, _: (total + g, total + g)),
+    ]:
+        with pytest.raises(ValueError, match=r"Argument 2.*argument 0. Wrap the whole chain"):
+            optim.chain(first, optim.clip_by_norm(9.0), after).init(w)
+    stateless = optim.Optimizer(lambda _: (), lambda g, state, _: (2 * g, state))
+    parts = stateless, optim.sgd(0.1)
+    whole = wrap(optim.chain(optim.clip_by_norm(9.0), *parts))
+    assert_close(train(optim.chain(first, *parts), w), train(whole, w))

@@ -123,6 +123,24 @@ def test_muon_is_torchs(options, path):
     assert_close(train(optim.muon(0.02, **options), params, 50), expected, **TIGHT)
 
 
+def test_a_swept_muon_differs_only_by_rounding(monkeypatch):
+    monkeypatch.setattr("treetensor.optim._muon._PRODUCT_DTYPE", torch.float64)
+    params, rates = torch.randn(8, 5).double(), torch.tensor([0.01, 0.1], dtype=torch.float64)
+    expected = torch.stack([train(optim.muon(x), params, 3) for x in rates.tolist()])
+    assert_close(tt.untag(train(optim.muon(tt.tag(rates, "run")), params, 3)), expected, **TIGHT)
+
+
+def test_a_boundary_can_be_swept():
+    def values(boundary):
+        parts = [optim.linear_schedule(0, 1, boundary), optim.cosine_schedule(1, 4), 0.5]
+        return optim.join_schedules(parts, [boundary, 5])(torch.arange(7))
+
+    swept = tt.untag(values(tt.tag(torch.tensor([1, 3]), "run")))
+    assert_close(swept, torch.stack([values(1), values(3)]), **TIGHT)
+    with pytest.raises(ValueError, match=r"boundaries\[1\] is 5"):
+        values(tt.tag(torch.tensor([1, 6]), "run"))
+
+
 def test_muon_is_swept_mapped_and_differentiated():
     def trained(x):
         return train(optim.muon(x / 10, momentum=x), params, 1)

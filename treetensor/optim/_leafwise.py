@@ -38,6 +38,11 @@ class Leafwise(BuiltIn):
     def _gives_sign(self) -> bool:
         return "lr" in self._settings
 
+    def _heeds_zeros(self) -> bool:
+        decays = not is_zero(self._settings.get("weight_decay", 0.0))
+        is_scheduled = any(map(callable, tree_leaves(self._settings.get("lr"), callable)))
+        return bool(self._moments()) or decays or is_scheduled
+
     def _step(self, group: LeafGroup) -> list[Any]:
         directions = group.grads
         for formula in self._formulas:

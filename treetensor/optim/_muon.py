@@ -14,6 +14,8 @@ from treetensor.optim._optimizer import Optimizer
 from treetensor.optim._rates import Rate
 from treetensor.optim._settings import Scalar, as_node, checked_count, checked_flag, checked_scalar
 
+_PRODUCT_DTYPE = torch.bfloat16
+
 
 def _orthogonalise(group: LeafGroup, grads: list[Any]) -> list[Any]:
     settings = group.settings
@@ -27,7 +29,7 @@ def _newton_schulz(matrix: Any, settings: dict[str, Any]) -> Any:
     """Push all singular values towards 1, by a quintic polynomial. As in torch, in bfloat16."""
     linear, cubic, quintic = settings["ns_coefficients"]
     is_tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.transpose(0, 1) if is_tall else matrix).to(torch.bfloat16)
+    x = (matrix.transpose(0, 1) if is_tall else matrix).to(_PRODUCT_DTYPE)
     x = x / torch.linalg.vector_norm(x).clamp(min=settings["eps"])
     for _ in range(settings["ns_steps"]):
         gram = x @ x.transpose(0, 1)

@@ -42,6 +42,7 @@ class Optimizer(Configured):
     """
 
     __module__ = "treetensor.optim"
+    _pauses = False  # whether it gives zeros in place of some steps
 
     def __init__(self, init: Callable[..., Any], update: Callable[..., tuple[Any, Any]]) -> None:
         for name, function in (("init", init), ("update", update)):
@@ -103,16 +104,24 @@ class Optimizer(Configured):
         taken = {name: x for name, x in extras.items() if _takes(self, name)}
         return self._settings["update"](grads, state, leaves.tree, **taken)
 
+    def _members(self) -> list["Optimizer"]:
+        return []
+
     def _parts(self) -> list["Optimizer"]:
-        """The innermost optimizers that this one is made of."""
-        return [self]
+        """This optimizer, and all that it holds at any depth."""
+        return [self, *[part for member in self._members() for part in member._parts()]]
+
+    def _heeds_zeros(self) -> bool:
+        """Whether it is known that a gradient of 0 changes its updates, now or later."""
+        return False
 
     def _gives_sign(self) -> bool:
         """Whether it is known to turn gradients into steps downhill."""
-        return any([part is not self and part._gives_sign() for part in self._parts()])
+        return any([member._gives_sign() for member in self._members()])
 
     def _holds_function(self, leaves: list[Any]) -> bool:
-        settings = [x for part in self._parts() for x in part._settings.values()]
+        innermost = [part for part in self._parts() if not part._members()]
+        settings = [x for part in innermost for x in part._settings.values()]
         return any([callable(x) for x in leaves + settings if not isinstance(x, float)])
 
     def _rounds(self, leaves: ParamLeaves) -> bool:
@@ -158,6 +167,9 @@ class OptimizerChain(BuiltIn):
     """Optimizers in a row. The state is a tuple of their states."""
 
     def _init(self, leaves: ParamLeaves) -> Any:
+        _refuse_after_pause(
+            self._members(), lambda x: not isinstance(x, BuiltIn) and tree_leaves(x._init(leaves))
+        )
         return tuple([optimizer._init(leaves) for optimizer in self._settings["optimizers"]])
 
     def _update(self, grads: Any, state: Any, leaves: ParamLeaves, extras: Extras) -> Any:
@@ -170,8 +182,20 @@ class OptimizerChain(BuiltIn):
             states.append(part)
         return grads, tuple(states)
 
-    def _parts(self) -> list[Optimizer]:
-        return [part for member in self._settings["optimizers"] for part in member._parts()]
+    def _members(self) -> list[Optimizer]:
+        return list(self._settings["optimizers"])
+
+
+def _refuse_after_pause(optimizers: Sequence[Optimizer], is_harmed: Callable[..., Any]) -> None:
+    paused = None
+    for i, optimizer in enumerate(optimizers):
+        if paused is not None and any([is_harmed(part) for part in optimizer._parts()]):
+            raise ValueError(
+                f"Argument {i} of chain has a state, a schedule or a decay, so it would step on "
+                f"the zeros from accumulate or skip_nonfinite in argument {paused}. Wrap the "
+                "whole chain, as in accumulate(chain(...), every) or skip_nonfinite(chain(...))."
+            )
+        paused = i if any([part._pauses for part in optimizer._parts()]) else paused
 
 
 def chain(*optimizers: Optimizer) -> Optimizer:
@@ -185,7 +209,8 @@ def chain(*optimizers: Optimizer) -> Optimizer:
 
     Raises:
         TypeError: If an argument is not an `Optimizer`.
-        ValueError: If a rate, a decay or `scale_by_adam` follows the optimizer that gives the sign.
+        ValueError: If a rate, a decay or `scale_by_adam` follows the optimizer that gives the sign,
+            or a state, a schedule or a decay follows `accumulate` or `skip_nonfinite`.
 
     >>> from treetensor import optim
     >>> opt = optim.chain(optim.clip_by_norm(1.0), optim.sgd(0.1))
@@ -211,4 +236,5 @@ def chain(*optimizers: Optimizer) -> Optimizer:
                 "and end with one scale_by_lr."
             )
         signed = i if optimizer._gives_sign() else signed
+    _refuse_after_pause(optimizers, lambda part: part._heeds_zeros())
     return OptimizerChain(optimizers=optimizers)

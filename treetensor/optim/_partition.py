@@ -18,8 +18,8 @@ class Partition(BuiltIn):
 
     _static_names = ("labels",)
 
-    def _parts(self) -> list[Optimizer]:
-        return [part for x in self._settings["optimizers"].values() for part in x._parts()]
+    def _members(self) -> list[Optimizer]:
+        return list(self._settings["optimizers"].values())
 
     def _labels(self, leaves: ParamLeaves) -> list[Any]:
         labels, keys = self._settings["labels"], list(self._settings["optimizers"])

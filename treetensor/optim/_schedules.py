@@ -9,15 +9,7 @@ import torch
 from treetensor._compat.widest_float import widest_float
 from treetensor._tree.describe import describe
 from treetensor._tree.lifted_values import TENSORS
-from treetensor.optim._settings import (
-    Configured,
-    Scalar,
-    as_node,
-    checked_count,
-    checked_scalar,
-    holds,
-    is_zero,
-)
+from treetensor.optim._settings import Configured, Scalar, as_node, checked_scalar, holds, is_zero
 
 Schedule = Callable[[Any], Any]
 
@@ -49,14 +41,15 @@ class CosineSchedule(Configured):
 
 @as_node
 class JoinedSchedules(Configured):
-    _static_names = ("boundaries",)
+    """Each boundary is a setting of its own, so that a number is static and a tensor a leaf."""
 
     def __call__(self, count: Any) -> Any:
         count = count if isinstance(count, TENSORS) else torch.tensor(count)
         first, *later = self._settings["schedules"]
         zero = _as_float(count) * 0  # a schedule may give a number, which `where` would round
         value = first(count) + zero
-        for start, schedule in zip(self._settings["boundaries"], later):
+        for i, schedule in enumerate(later):
+            start = self._settings[f"boundary{i}"]
             value = torch.where(count < start, value, schedule((count - start).clamp(min=0)) + zero)
         return value
 
@@ -113,12 +106,13 @@ def cosine_schedule(peak: Scalar, steps: Scalar, warmup: Scalar = 0, end: Scalar
     return CosineSchedule(peak=peak, steps=steps, warmup=warmup, end=end)
 
 
-def join_schedules(schedules: Sequence[Any], boundaries: Sequence[int]) -> Schedule:
+def join_schedules(schedules: Sequence[Any], boundaries: Sequence[Scalar]) -> Schedule:
     """Make a schedule that runs several in turn. Each counts its steps from 0.
 
     Args:
         schedules: Schedules, or constant values.
-        boundaries: The counts at which the second and the later ones start.
+        boundaries: The counts at which the second and the later ones start. Each may be a tensor
+            or a `Plated` too.
 
     Returns:
         A node that is a function of the step count.
@@ -135,8 +129,10 @@ def join_schedules(schedules: Sequence[Any], boundaries: Sequence[int]) -> Sched
             f"boundaries is {describe(boundaries)}, for {len(schedules)} schedules. Give a list "
             "with the count at which each one after the first starts."
         )
-    starts = [0]
+    starts = {}
+    last: Any = 0
     for i, boundary in enumerate(boundaries):
-        starts.append(checked_count(boundary, f"boundaries[{i}]", starts[-1]))
+        last = _checked_steps(boundary, f"boundaries[{i}]", last, f"{describe(last)} or more")
+        last = starts[f"boundary{i}"] = int(last) if isinstance(last, float) else last.long()
     parts = [x if callable(x) else linear_schedule(x, x, 1) for x in schedules]
-    return JoinedSchedules(schedules=tuple(parts), boundaries=tuple(starts[1:]))
+    return JoinedSchedules(schedules=tuple(parts), **starts)

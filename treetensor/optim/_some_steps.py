@@ -24,8 +24,10 @@ from treetensor.optim._settings import as_node, beside, checked_count, holds
 
 
 class _Gated(BuiltIn):
-    def _parts(self) -> list[Optimizer]:
-        return list(self._settings["inner"]._parts())
+    _pauses = True
+
+    def _members(self) -> list[Optimizer]:
+        return [self._settings["inner"]]
 
     def _step_if(
         self, taken: Any, grads: Any, state: Any, leaves: ParamLeaves, extras: Extras
@@ -59,6 +61,9 @@ def _zero_unless(kept: Any, values: list[Any]) -> list[Any]:
 
 @as_node
 class Accumulate(_Gated):
+    def _heeds_zeros(self) -> bool:
+        return True
+
     def _init(self, leaves: ParamLeaves) -> Any:
         inner = self._settings["inner"]._init(leaves)
         return {"count": leaves.zero_counts(), "mean": leaves.zeros(leaves.sweep), "inner": inner}
