@@ -159,6 +159,8 @@ def test_arrays_that_are_not_read_are_described(render, array):
 @pytest.mark.parametrize("placeholder", [None, 0, "leaf", {"a": [1]}, torch.ones(7)])
 @pytest.mark.parametrize("index", range(5))
 def test_placeholders_and_holes(render, index, placeholder):
+    if index == 1 and torch.is_tensor(placeholder):  # a wrapper refuses rows that its list lacks
+        placeholder = torch.ones(3, 7)
     node = optree.tree_map(lambda _: placeholder, nodes()[index], namespace=tt.NAMESPACE)
     page = render(node)
     assert type(node).__name__ in page.text
