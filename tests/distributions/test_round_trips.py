@@ -221,3 +221,27 @@ slope = lambda x: torch.func.jvp(torch.exp, (x,), (x + 2,))[1]
 assert torch.compile(slope, fullgraph=True, backend="eager")(torch.zeros(())) == 2
 """
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+JOINS = {
+    "stack": tt.stack,
+    "cat": tt.cat,
+    "where": lambda pair: tt.tree_where(torch.tensor([True, False]), *pair),
+    "plate": lambda pair: tt.stack(pair, "k"),
+    "struct": lambda pair: torch.stack([tt.TensorStruct({"d": d}) for d in pair])["d"],
+}
+
+
+@pytest.mark.parametrize("join", JOINS.values(), ids=JOINS)
+@pytest.mark.parametrize("inner", [False, True])
+def test_a_join_needs_equal_added_attributes(join, inner):
+    def make(**added):
+        dist = D.Normal(torch.zeros(2, 3), 1.0)
+        vars(dist).update(added)
+        return D.Independent(dist, 1) if inner else tt.tree_index(dist, (slice(None), 0))
+
+    for a, b in [({"step": 1}, {"step": 2}), ({"step": 1}, {}), ({}, {"has_rsample": False})]:
+        with pytest.raises(tt.StructureError, match="differ in the attribute"):
+            join([make(**a), make(**b)])
+    joined = join([make(step=1, has_rsample=True), tt.tree_map(same, make(step=1))])
+    assert (joined.base_dist if inner else joined).step == 1

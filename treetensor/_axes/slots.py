@@ -31,6 +31,8 @@ from treetensor._tree.walk import Path, flatten_checked
 KEEP, JOIN, DROP, ADD, HIDE, REVEAL = "keep", "join", "drop", "add", "hide", "reveal"
 # What ADD, JOIN and DROP do along a plate. `_plates`, which lies above this package, fills it.
 ALONG_PLATE: dict[str, Callable[[Any, Any], Any]] = {}
+# For a class with data that its structure leaves out, the check that its objects agree in them.
+CHECK_JOIN: dict[type, Callable[[Sequence[Any], Path], None]] = {}
 
 
 class Slot:
@@ -122,6 +124,8 @@ def check_constant(value: Any, path: Path) -> None:
 def slots_along_batch(column: Sequence[Any], axis: int | None, path: Path, hint: str = "") -> Slots:
     """The slots of nodes whose arrays all share their leading axes."""
     found, paths, treedef = leaf_columns(column, is_lifted, path)
+    if len(column) > 1 and type(column[0]) in CHECK_JOIN:
+        CHECK_JOIN[type(column[0])](column, path)
     slots = [
         Slot(p, c, axis if isinstance(c[0], ARRAYS) else None, hint) for c, p in zip(found, paths)
     ]

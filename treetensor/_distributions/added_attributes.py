@@ -8,6 +8,8 @@ who assigned it, and that caller is never our code. So we look up which names th
 import dis
 import functools
 import inspect
+import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 from torch.compiler import is_compiling
@@ -17,8 +19,10 @@ from treetensor import _compat
 from treetensor._compat.names import VALIDATE
 from treetensor._distributions.families import FAMILIES, STORED
 from treetensor._distributions.plated import MAPPED_METHODS, TWIN, PerElement
-from treetensor._distributions.rebuilt import STAGE
-from treetensor._tree.leaves import ARRAYS, refers_to_tensors
+from treetensor._distributions.rebuilt import STAGE, stored_arguments
+from treetensor._errors import StructureError
+from treetensor._tree.leaves import ARRAYS, refers_to_tensors, same_values, show_path
+from treetensor._tree.walk import Path
 
 # An instance may override these class attributes, as Pyro's `has_rsample_` does.
 FLAGS = ("has_rsample", "has_enumerate_support")
@@ -94,3 +98,30 @@ def suits_any_leaves(value: Any) -> bool:
     A tensor may have one row for each of the batch, and a function may refer to the old object.
     """
     return not (isinstance(value, ARRAYS) or callable(value) or refers_to_tensors(value))
+
+
+def check_agreement(column: Sequence[Any], path: Path) -> None:
+    """Refuse to join distributions whose added attributes differ: the result has the first's."""
+    first = _kept_attributes(column[0])
+    for other in [_kept_attributes(obj) for obj in column[1:]]:
+        for name in {**first, **other}:
+            if not (name in first and name in other and same_values(first[name], other[name])):
+                a, b = [reprlib.repr(x[name]) if name in x else "unset" for x in (first, other)]
+                raise StructureError(
+                    f"The distributions at {show_path(path)} differ in the attribute {name!r}, "
+                    f"which is {a} and {b}. Set it alike on all, or keep it beside them."
+                )
+
+
+def _kept_attributes(obj: Any) -> dict[str, Any]:
+    """The added attributes that any copy gets, with those of inner distributions."""
+    cls, state, kept = type(obj), _compat.attributes(obj), {}
+    for name, value in added_attributes(obj, state).items():
+        if suits_any_leaves(value) and not (name in FLAGS and value is getattr(cls, name)):
+            kept[name] = value
+    arguments = stored_arguments(obj) if STORED in state else state
+    for part in FAMILIES[cls].names:
+        if type(arguments.get(part)) in FAMILIES:
+            for name, value in _kept_attributes(arguments[part]).items():
+                kept[f"{part}.{name}"] = value
+    return kept

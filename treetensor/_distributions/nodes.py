@@ -13,10 +13,12 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution, Independent, MixtureSameFamily, Transform
 
 from treetensor import _compat
+from treetensor._axes.slots import CHECK_JOIN
 from treetensor._compat.names import VALIDATE
 from treetensor._distributions import rebuilt, transforms
 from treetensor._distributions.added_attributes import (
     added_attributes,
+    check_agreement,
     is_unknown,
     suits_any_leaves,
 )
@@ -281,5 +283,5 @@ def register_family(cls: type, name: str, family: Family) -> None:
             derivative=rebuilt.mark_derivative,
         )
     )
-    FAMILIES[cls] = family
+    FAMILIES[cls], CHECK_JOIN[cls] = family, check_agreement
     hook_lazy_parameters(cls, family.names)

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 
 from treetensor._axes import joining
-from treetensor._axes.slots import ADD, ALONG_PLATE, DROP, JOIN, Slot, leaf_columns
+from treetensor._axes.slots import ADD, ALONG_PLATE, CHECK_JOIN, DROP, JOIN, Slot, leaf_columns
 from treetensor._errors import PlateError
 from treetensor._plates.core import along
 from treetensor._plates.core.plate import Plate
 from treetensor._plates.core.plated import plates_to_axes
 from treetensor._tree.leaves import ARRAYS
+from treetensor._tree.walk import tree_leaves
 
 
 def _stack(trees: list[Any], dim: str | Plate) -> Any:
@@ -34,6 +35,7 @@ def _cat(trees: list[Any], dim: str | Plate) -> Any:
 def _join(trees: list[Any], old: list[Plate] | None, new: Plate) -> Any:
     """Concatenate trees along the plate that each has in `old`, or stack them if that is None."""
     columns, paths, treedef = leaf_columns(trees, along.is_whole, ())
+    _check_unstructured(trees)
     joined = []
     for column, path in zip(columns, paths):
         if old is None and isinstance(column[0], ARRAYS):
@@ -46,6 +48,19 @@ def _join(trees: list[Any], old: list[Plate] | None, new: Plate) -> Any:
             continue
         joined.append(along.with_plate(joining.join_slot(Slot(path, parts, 0), old is None), new))
     return treedef.unflatten(joined)
+
+
+def _check_unstructured(trees: list[Any]) -> None:
+    """Refuse trees that differ in data that their structure leaves out."""
+
+    def is_leaf(value: Any) -> bool:
+        return type(value) in CHECK_JOIN or along.is_whole(value)
+
+    if any([type(x) in CHECK_JOIN for x in tree_leaves(trees[0], is_leaf)]):
+        columns, paths, _ = leaf_columns(trees, is_leaf, ())
+        for column, path in zip(columns, paths):
+            if type(column[0]) in CHECK_JOIN:
+                CHECK_JOIN[type(column[0])](column, path)
 
 
 def _unstack(tree: Any, dim: str | Plate) -> list[Any]:
