@@ -187,3 +187,42 @@ def test_has_rsample_survives_plates(joint):
         return tt.expectation(z.value.sum() > 0, z)
 
     assert abs(func.grad(loss)(torch.zeros(1)) - (2 * math.pi) ** -0.5) < 0.02
+
+
+def expected(cost, *estimator, reduce=tt.expectation):
+    def loss(mean):
+        z = tt.sample("z", Normal(mean, 1e-3), *estimator, plates=[tt.Plate("data", 2)])
+        return reduce(cost(z.value), z)
+
+    return loss
+
+
+@pytest.mark.parametrize("step", [torch.round, torch.sign, torch.floor, torch.ceil, torch.trunc])
+def test_a_step_function_of_floats_needs_an_estimator(step):
+    mean = torch.tensor(1.25)
+    for reduce in (tt.expectation, tt.marginalize):
+        loss = expected(lambda z: step(2 * z).exp(), reduce=reduce)
+        for derivative in (func.grad(loss), torch.func.grad(loss)):
+            with pytest.raises(tt.PlateError, match="ScoreFunction"):
+                derivative(mean)
+    with pytest.raises(tt.PlateError, match="ScoreFunction"):
+        loss(mean.clone().requires_grad_())
+    close(expected(step)(mean), 2 * step(mean))
+    assert func.grad(expected(step, Pathwise()))(mean) == 0
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, func.jit], ids=["eager", "jit"])
+def test_a_step_function_beside_a_smooth_path_runs(wrap):
+    mean, scale = torch.tensor(1.25), torch.tensor(1.25, requires_grad=True)
+    for cost in (lambda z: z.sign() * z, lambda z: z + (z.round() - z).detach()):
+        close(wrap(func.grad(expected(cost)))(mean), torch.tensor(2.0))
+    close(func.grad(expected(lambda z: z * scale.round()))(mean), torch.tensor(2.0))
+
+
+def test_a_smooth_path_may_lead_through_the_weights_of_a_child():
+    def loss(mean):
+        z = tt.sample("z", Normal(mean, 1e-6))
+        coin = tt.sample("coin", Bernoulli(logits=z.value - 1), Enumerate())
+        return tt.expectation(coin.value * z.value.sign(), z, coin)
+
+    close(func.grad(loss)(torch.tensor(1.0)), torch.tensor(0.25))

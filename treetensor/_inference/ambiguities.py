@@ -1,10 +1,13 @@
 """Refuse the programs that have two plausible readings, and name both."""
 
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from treetensor import _compat
 from treetensor._compat.backward_pass import in_backward_pass
-from treetensor._compat.levels import derivative_depth, is_tracked
+from treetensor._compat.levels import derivative_depth, is_tracked, unwrapping
 from treetensor._compat.rules.samplers import hides_derivatives
 from treetensor._errors import PlateError
 from treetensor._inference.chains import Chain
@@ -17,6 +20,8 @@ from treetensor.estimators._kinds import PATHWISE
 
 # The name of the plate of size 1 that `distributed.once` gives to a rank's share of a term.
 ONCE = "distributed.once"
+# The autograd nodes of step functions, which pass on a derivative of 0.
+_STEPS = ("RoundBackward", "SignBackward", "FloorBackward", "CeilBackward", "TruncBackward")
 
 
 def is_share(plate: Plate) -> bool:
@@ -83,12 +88,40 @@ def check_estimators_given(graph: DrawGraph, terms: list[Factor]) -> None:
     for i, draw in enumerate(graph.draws if flat & ~smooth else ()):
         if draw._aux.method != PATHWISE:  # its weights pass a derivative on to its parents
             smooth |= graph.parents_of(draw) & ~(1 << i)
+    stepped = flat & ~smooth | graph.in_whole_numbers | _behind_steps(graph, terms, chosen)
     for i in chosen:
-        is_step = (flat & ~smooth | graph.in_whole_numbers) >> i & 1
+        is_step = stepped >> i & 1
         if is_step and _compat.is_differentiated(data_and_axes(graph.draws[i].value)[0]):
             raise PlateError(
                 f"A term depends on the draw {graph.names[i]!r} but has no derivative by it, so "
                 "Pathwise, the default, would give a gradient of 0. If the term jumps, as "
-                "z.value > 0 does, draw with ScoreFunction(n, baseline=LeaveOneOut()). If it is "
-                "constant or detached on purpose, pass Pathwise()."
+                "z.value > 0 and round do, draw with ScoreFunction(n, baseline=LeaveOneOut()). If "
+                "it is constant or detached on purpose, pass Pathwise()."
             )
+
+
+def _behind_steps(graph: DrawGraph, terms: list[Factor], chosen: list[int]) -> int:
+    """Those of the `chosen` draws that autograd reaches through step functions alone, as bits."""
+    if _compat.values_hidden():
+        return 0
+    unseen = {node: i for i in chosen for node in _nodes_of(graph.draws[i].value._data)}
+    weights = tree_leaves([x._children[1:] for x in graph.draws if x._aux.method != PATHWISE])
+    pending = [node for x in weights + [term.data for term in terms] for node in _nodes_of(x)]
+    seen, steps, found = {None}, [], 0
+    for past_steps in (False, True):  # follow all smooth paths first
+        while pending and unseen:
+            node = pending.pop()
+            if node in seen:
+                continue
+            seen.add(node)
+            if node in unseen:
+                found |= past_steps << unseen.pop(node)
+            inputs = [child for child, _ in node.next_functions]
+            (steps if node.name().startswith(_STEPS) else pending).extend(inputs)
+        pending = steps
+    return found
+
+
+def _nodes_of(tensor: Tensor) -> list[Any]:
+    """A tensor's autograd node in each running transform, and beneath them."""
+    return [x.grad_fn for x in unwrapping(tensor) if x.grad_fn is not None]
