@@ -7,6 +7,7 @@ from torch import distributions as D
 import treetensor as tt
 from tests.distributions.laws import N, assert_same_law, assert_uncorrelated
 from tests.distributions.table import EVERYTHING, WITH_DENSITY, draw, each, has, raw
+from treetensor import func
 
 # A distribution built directly from plated parameters, and one that got its plates afterwards.
 WAYS = pytest.mark.parametrize(
@@ -119,3 +120,20 @@ def test_plated_parameters_compile(compiled):
     log_prob, noise = compiled(step)(logits, value)
     torch.testing.assert_close(log_prob, D.Bernoulli(logits=logits).log_prob(value))
     assert_same_law(noise, torch.randn(N))
+
+
+@pytest.mark.parametrize("family", [lambda w, **kw: D.Gamma(w, 1.0, **kw), D.Chi2, D.HalfCauchy])
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_density_in_a_branch_that_is_not_taken_adds_no_nan(family, inside):
+    data, weight = torch.tensor([2.0, -1.0, 0.0, -torch.inf, 0.5]), torch.tensor(1.5)
+
+    def loss(w):
+        x, outside = tt.tag(data, "data"), family(w, validate_args=False)
+
+        def density(x):
+            return (family(w, validate_args=False) if inside else outside).log_prob(x)
+
+        return tt.untag(func.cond(x > 0, density, torch.zeros_like, x)).sum()
+
+    expected = func.grad(lambda w: family(w).log_prob(data[data > 0]).sum())(weight)
+    torch.testing.assert_close(func.grad(loss)(weight), expected)

@@ -17,10 +17,11 @@ from torch.distributions.utils import lazy_property
 from treetensor import _compat
 from treetensor._compat import names
 from treetensor._compat.patches import patch, with_hook, wrap
+from treetensor._compat.replay.origins import count_function_modes
 from treetensor._compat.rules import samplers
 from treetensor._compat.rules.function_mode import maps_outcomes
 from treetensor._distributions import plated, rebuilt
-from treetensor._distributions.families import STORED
+from treetensor._distributions.families import FAMILIES, STORED
 from treetensor._distributions.plated import TWIN
 from treetensor._distributions.rebuilt import STAGE, build, not_built_error
 from treetensor._tree.arithmetic import map_tensors
@@ -116,11 +117,19 @@ def _per_element(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     """Map `original` over any plates, as it checks for real tensors or writes through a view."""
     for value in (*args, *kwargs.values()):
         if isinstance(value, Lifted):
-            if args and isinstance(args[0], Distribution) and TWIN not in args[0].__dict__:
-                # As an argument, it would be taken apart and its constructor run again.
+            if args and isinstance(args[0], Distribution) and _may_close_over(args[0]):
                 original, args = functools.partial(original, args[0]), args[1:]
             return plated.call_without_expanding([value], original, True, *args, **kwargs)
     return original(*args, **kwargs)
+
+
+def _may_close_over(dist: Any) -> bool:
+    """Whether a distribution need not be an argument, whose constructor would run again.
+
+    A branch of `func.cond`, which runs under a function mode, must see a density's parameters.
+    """
+    is_density = isinstance(dist, (D.Gamma, D.HalfCauchy)) and type(dist) in FAMILIES
+    return TWIN not in dist.__dict__ and not (is_density and count_function_modes())
 
 
 def _check_sample(original: Callable[..., Any], self: Any, value: Any) -> None:
