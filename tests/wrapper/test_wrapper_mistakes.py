@@ -182,3 +182,21 @@ def test_a_repr_is_bounded_in_total():
         data = {f"k{i}": data for i in range(10)}
     for node in (tt.TensorStruct(data), Pair(data, tt.TensorStruct(data))):
         assert len(repr(node)) < 2100 and repr(node).endswith(", ...)")
+
+
+class Notes(tt.TensorWrapper):
+    ids: torch.Tensor
+    steps: list
+
+
+@pytest.mark.parametrize("start", [[[], []], [[None], [None]], [[0.0], [0.0]], ["", ""]])
+def test_a_list_that_is_filled_with_tensors_in_place_is_cast(start):
+    notes = Notes(IDS, copy.deepcopy(start))
+    assert notes.to(torch.float64).steps == start
+    for i in range(2):
+        if isinstance(start[i], list):
+            notes.steps[i][:] = [torch.ones(())]
+        else:
+            notes.steps[i] = torch.ones(3)
+    cast = tt.tree_leaves(notes.to(torch.float64).steps)
+    assert [x.dtype for x in cast] == [torch.float64] * 2

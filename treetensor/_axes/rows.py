@@ -17,7 +17,7 @@ from treetensor import _compat
 from treetensor._compat.dynamo.python_data import AtReturn, is_edited, may_store, surely_one
 from treetensor._compat.recording.recorder import current_recorder
 from treetensor._errors import StructureError
-from treetensor._tree.leaves import show_path
+from treetensor._tree.leaves import ARRAYS, show_path
 
 Call = tuple[Callable[..., Any], list["Rows"], tuple[Any, ...]]
 
@@ -73,7 +73,13 @@ class Rows:
         """Whether this is still the box of `value`, which may have been changed in place."""
         if is_compiling():
             return surely_one(self._value, value)
-        return self._value is value and (type(value) is not list or self.length == len(value))
+        if self._value is not value or type(value) is not list:
+            return self._value is value
+        if self.length != len(value):
+            return False
+        # Only the first entry is read, as a scan of every token would slow down every call.
+        first = next(iter(value[0]), None) if type(value[0]) is list else value[0]
+        return first is not None and not isinstance(first, ARRAYS)
 
     def __eq__(self, other: object) -> bool:
         if self is other or not isinstance(other, Rows):
