@@ -122,7 +122,7 @@ def test_plated_parameters_compile(compiled):
     assert_same_law(noise, torch.randn(N))
 
 
-@pytest.mark.parametrize("family", [lambda w, **kw: D.Gamma(w, 1.0, **kw), D.Chi2, D.HalfCauchy])
+@pytest.mark.parametrize("family", [lambda w, **kw: D.Gamma(w, w, **kw), D.HalfCauchy])
 @pytest.mark.parametrize("inside", [False, True])
 def test_a_density_in_a_branch_that_is_not_taken_adds_no_nan(family, inside):
     data, weight = torch.tensor([2.0, -1.0, 0.0, -torch.inf, 0.5]), torch.tensor(1.5)

@@ -107,7 +107,8 @@ def _behind_steps(graph: DrawGraph, terms: list[Factor], chosen: list[int]) -> i
     unseen = {node: i for i in chosen for node in _nodes_of(graph.draws[i].value._data)}
     weights = tree_leaves([x._children[1:] for x in graph.draws if x._aux.method != PATHWISE])
     pending = [node for x in weights + [term.data for term in terms] for node in _nodes_of(x)]
-    seen, steps, found = {None}, [], 0
+    seen, found = {None}, 0
+    steps: list[Any] = []
     for past_steps in (False, True):  # follow all smooth paths first
         while pending and unseen:
             node = pending.pop()
