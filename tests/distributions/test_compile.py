@@ -38,7 +38,7 @@ def test_one_compiled_function_tells_the_forms_of_a_distribution_apart(compiled)
     normal = D.Normal(x, x)
     assert_same(detach(normal), normal)
     with pytest.raises(AttributeError, match="holds derivatives"):
-        detach(func.grad(lambda d: d.entropy().sum())(normal)).sample()
+        detach(func.grad(lambda d: d.entropy().sum())(D.Normal(x, x.clone()))).sample()
 
 
 def rows(names):
