@@ -54,6 +54,8 @@ def test_every_released_name_and_argument_is_still_there():
         if name in NOW_ASKED_FOR:
             parameter = NOW_ASKED_FOR[name]
             before = [re.sub(rf"^({parameter} .*) = \(\)$", r"\1 = None", x) for x in before]
+        if name == "treetensor.tree_at":  # `value` has gained a default, as `fn=` may replace it
+            before = [f"{x} = Ellipsis" if x.startswith("value ") else x for x in before]
         if name.startswith("treetensor.optim.Optimizer.") and not before:
             continue  # properties that gave functions, and are methods
         added = [parameter for parameter in today[name] if parameter not in before]
