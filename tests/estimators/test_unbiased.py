@@ -82,10 +82,23 @@ def test_a_rollout_with_a_baseline_at_each_step(method):
 
 
 @pytest.mark.parametrize("method", ["disarm", "unordered"])
-def test_the_harness_sees_a_biased_derivative(method):
+def test_a_biased_second_derivative_is_refused(method):
     model = Model([], [Variable("z", KINDS[method], "", "", method)], [Term("z")])
-    with pytest.raises(AssertionError, match="not close"):
+    with pytest.raises(ValueError, match=r"Second derivatives .* are biased"):
         assert_unbiased(model.estimate, model.expected_cost, 2)
+
+
+def test_the_harness_sees_a_biased_derivative():
+    def with_no_score(tape, theta):
+        value, _ = tape.independent(D.Bernoulli(logits=theta), 1)
+        return value.sum() * theta
+
+    def truth(theta):
+        return theta.sigmoid() * theta
+
+    assert_unbiased(with_no_score, truth, 0)
+    with pytest.raises(AssertionError, match="not close"):
+        assert_unbiased(with_no_score, truth, 1)
 
 
 @pytest.mark.parametrize("k", [1, 2, 3, 4, 5])

@@ -1,6 +1,7 @@
 """Missing data, indexing a plate, and an expectation for each row."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -226,8 +227,11 @@ def test_an_earlier_index_is_never_used_for_a_later_one(boundary):
         return
     first = func.jit(spread) if boundary == "result" else spread
     second = func.jit(total) if boundary == "argument" else total
-    for index in indices:
-        close(second(first(index)), total(spread(index)))
+    # A result whose plate remembers the index cannot be replayed, and jit says so.
+    warns = pytest.warns(UserWarning, match="no node") if boundary == "result" else nullcontext()
+    with warns:
+        for index in indices:
+            close(second(first(index)), total(spread(index)))
 
 
 def test_a_draw_outside_the_plate_may_use_any_estimator():
