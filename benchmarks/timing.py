@@ -69,8 +69,9 @@ def peak_bytes(fn):
     fn()
     objects = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    # Without `acc_events`, torch 2.11 warns.
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as run:
         fn()
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events = [e for e in run.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
     return objects + int(torch.tensor([0, *changes]).cumsum(0).max())

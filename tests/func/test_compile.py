@@ -50,7 +50,10 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_one_graph_for_all_data(compiled, name):
+def test_one_graph_for_all_data(compiled, name, request):
+    if torch.__version__ < "2.12" and name in ("jacfwd", "hessian"):
+        reason = "torch 2.11 cannot compile its jacfwd of more than one tensor"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=torch._dynamo.exc.UserError))
     run = compiled(CALLS[name])
     for p in (tree(), tree()):
         found, expected = run(p), CALLS[name](p)

@@ -172,7 +172,7 @@ def test_stock_hessian(tree):
 @pytest.mark.parametrize("name", CORPUS)
 def test_compile_once(name, compiled):
     def square(tree):
-        return map_raw(lambda x, y: x * y, tree, tree)
+        return tt.tree_map(lambda x, y: x * y, tree, tree)
 
     fast = compiled(square)
     for _ in range(2):

@@ -12,15 +12,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from treetensor import _compat
+from treetensor._compat.dynamo.compiler import is_exporting
 from treetensor._compat.dynamo.loop_tracing import traces_transform
 from treetensor._compat.interrupts import function_modes, run_under
 from treetensor._compat.opaque_operators import define_derivatives, define_operator
 from treetensor._compat.replay.origins import next_node_number, origin_of
-from treetensor._compat.rules.vmap_autocast import tensors_in
 from treetensor._tree.leaves import is_inexact, is_lifted
 from treetensor._tree.lifted_values import TENSORS, plate_names, raw_of, with_raw
 from treetensor._tree.walk import flatten_checked
@@ -114,7 +114,7 @@ class Shield(TorchFunctionMode):
 
     def call(self, pred: Any, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call `func` with the shields that its arguments need against `pred`."""
-        values = [] if name in _QUESTIONS else tensors_in([*args, *kwargs.values()])
+        values = [] if name in _QUESTIONS else _tensors_in([*args, *kwargs.values()])
         origins = [_origin_of(x) for x in values] if torch.is_grad_enabled() else []
         if all([node is None for node, _ in origins]):
             return func(*args, **kwargs)
@@ -163,6 +163,12 @@ def call_through(shields: list[Shield], fn: Any, name: str, args: Any, kwargs: A
     if name == "where" and args and (args[0] is pred or args[0].device != pred.device):
         return fn(*args, **kwargs)  # a shield is made of this call
     return shields[-1].call(pred, fn, name, args, kwargs)
+
+
+def _tensors_in(value: Any) -> list[Any]:
+    if type(value) in (list, tuple):
+        return [x for part in value for x in _tensors_in(part)]
+    return [value] if isinstance(value, TENSORS) else []
 
 
 def _apply(fn: Callable[[Any], Any], value: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,6 +26,13 @@ def run_while_tracing(fn: F) -> F:
     """`torch.compiler.assume_constant_result`, without its slow import of the compiler."""
     fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return fn
+
+
+def compiler_is_running() -> bool:
+    """`is_compiling()`, which in torch 2.11 is false while the compiler inspects its inputs."""
+    if torch.compiler.is_compiling():
+        return True
+    return TORCH_2_11 and torch._guards.CompileContext.try_get() is not None
 
 
 def tracer() -> Any:
@@ -53,6 +60,12 @@ def bind_method(function: Any, instance: Any) -> Any:
     if TORCH_2_11 and is_dynamo_compiling():
         return functools.partial(function, instance)
     return function.__get__(instance)
+
+
+@run_while_tracing
+def is_exporting() -> bool:
+    """Whether torch.export is tracing. Compiled by torch 2.11, torch's own always says so."""
+    return torch.compiler.is_exporting()
 
 
 def in_export() -> bool:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from treetensor._compat.dynamo.compiler import run_while_tracing
+from treetensor._compat.dynamo.compiler import is_exporting, run_while_tracing
 from treetensor._compat.levels import write_count
 from treetensor._compat.replay.origins import traced_argument
 

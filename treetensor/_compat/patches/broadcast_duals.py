@@ -29,6 +29,7 @@ def _make_dual(original: Any, tensor: Tensor, tangent: Tensor, **options: Any) -
         tensor = tensor.contiguous()
     if is_dynamo_compiling():
         _keep_stock_traceable()
+        original = STOCK_MAKE_DUAL  # torch 2.11 has judged the argument before the rule was there
     return original(tensor, tangent, **options)
 
 

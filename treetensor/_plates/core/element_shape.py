@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from treetensor._compat import name_of
+from treetensor._compat.dynamo.compiler import compiler_is_running
 from treetensor._compat.names import RANDOM_CALLS
 from treetensor._compat.rules import callers
 from treetensor._errors import PlateError
@@ -27,7 +28,7 @@ class ElementShape:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """For `isinstance`. The compiler would go on to call the methods of `tuple` itself."""
-        return ElementShape if torch.compiler.is_compiling() else torch.Size
+        return ElementShape if compiler_is_running() else torch.Size
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.sizes, name)
