@@ -9,6 +9,7 @@ from torch.distributions import Bernoulli, Beta, Categorical, Normal, Uniform
 from torch.testing import assert_close as close
 
 import treetensor as tt
+from tests.peers import import_pyro
 from treetensor import func
 from treetensor.estimators import Enumerate, LeaveOneOut, Pathwise, ScoreFunction
 
@@ -178,7 +179,7 @@ def test_take_does_not_lose_a_total():
 
 @pytest.mark.parametrize("joint", [False, True])
 def test_has_rsample_survives_plates(joint):
-    distributions = pytest.importorskip("pyro.distributions")
+    distributions = import_pyro().distributions
 
     def loss(mean):
         dist = distributions.Normal(mean, 1.0).has_rsample_(False)
